@@ -1,0 +1,1 @@
+//! Devices, tensors, NVRTC, caches, launch and CPU execution.
