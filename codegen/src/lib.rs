@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bind;
+pub mod decl;
 mod dtype;
 
 pub use dtype::DType;
