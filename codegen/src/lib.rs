@@ -5,5 +5,8 @@
 pub mod bind;
 pub mod decl;
 mod dtype;
+#[cfg(feature = "gpu")]
+pub mod gpu;
+pub mod ir;
 
 pub use dtype::DType;

@@ -1,0 +1,383 @@
+//! The store of interned expressions, variables and tensors.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Id, Interval, Node, Reduce, ReduceOp, Source, Tensor, TensorId, Type, Value, Var};
+use crate::DType;
+
+#[derive(Clone, Debug)]
+struct Entry {
+    node: Node,
+    ty: Type,
+    range: Interval,
+    /// Sorted.
+    free: Arc<[Var]>,
+    reads_data: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Graph {
+    precision: DType,
+    entries: Vec<Entry>,
+    ids: FxHashMap<Node, Id>,
+    extents: Vec<i64>,
+    tensors: Vec<Tensor>,
+    no_vars: Arc<[Var]>,
+}
+
+impl Graph {
+    /// An empty graph whose reals are `precision`, `f32` or `f64`.
+    pub fn new(precision: DType) -> Graph {
+        Graph {
+            precision,
+            entries: Vec::new(),
+            ids: FxHashMap::default(),
+            extents: Vec::new(),
+            tensors: Vec::new(),
+            no_vars: Arc::new([]),
+        }
+    }
+
+    pub fn precision(&self) -> DType {
+        self.precision
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn node(&self, id: Id) -> &Node {
+        &self.entries[id.index()].node
+    }
+
+    pub fn ty(&self, id: Id) -> Type {
+        self.entries[id.index()].ty
+    }
+
+    /// Holds every value of an integer expression while its variables are within their extents.
+    pub fn range(&self, id: Id) -> Interval {
+        self.entries[id.index()].range
+    }
+
+    /// The variables that the expression mentions and does not reduce over, sorted.
+    pub fn free_vars(&self, id: Id) -> &[Var] {
+        &self.entries[id.index()].free
+    }
+
+    pub fn mentions(&self, id: Id, var: Var) -> bool {
+        self.free_vars(id).binary_search(&var).is_ok()
+    }
+
+    /// Whether the value depends on a tensor or a launch argument, and not on its variables alone.
+    pub fn reads_data(&self, id: Id) -> bool {
+        self.entries[id.index()].reads_data
+    }
+
+    /// The expressions under `roots`, each once, operands first.
+    pub fn reachable(&self, roots: &[Id]) -> Vec<Id> {
+        let mut seen: FxHashSet<Id> = roots.iter().copied().collect();
+        let mut found: Vec<Id> = seen.iter().copied().collect();
+        let mut next = 0;
+        while let Some(&id) = found.get(next) {
+            self.node(id).for_each_operand(|operand| {
+                if seen.insert(operand) {
+                    found.push(operand);
+                }
+            });
+            next += 1;
+        }
+        found.sort_unstable();
+        found
+    }
+
+    /// The node as given, with no simplification. An integer with one possible value is that value.
+    pub(super) fn intern(&mut self, node: Node, ty: Type, range: Interval) -> Id {
+        if let Some(&id) = self.ids.get(&node) {
+            return id;
+        }
+        if ty == Type::Int && range.low == range.high && !matches!(node, Node::Int(_)) {
+            return self.int(range.low);
+        }
+        let mut reads_data = matches!(
+            node,
+            Node::Load(..) | Node::IntArg(_) | Node::RealArg(_) | Node::External(_)
+        );
+        node.for_each_operand(|operand| reads_data |= self.reads_data(operand));
+        let id = Id(self.entries.len() as u32);
+        self.entries.push(Entry {
+            free: self.gather_free_vars(&node),
+            node: node.clone(),
+            ty,
+            range,
+            reads_data,
+        });
+        self.ids.insert(node, id);
+        id
+    }
+
+    pub(super) fn intern_real(&mut self, node: Node) -> Id {
+        self.intern(node, Type::Real, Interval::FULL)
+    }
+
+    pub(super) fn intern_bool(&mut self, node: Node) -> Id {
+        self.intern(node, Type::Bool, Interval::new(0, 1))
+    }
+
+    fn gather_free_vars(&self, node: &Node) -> Arc<[Var]> {
+        if let Node::Var(var) = node {
+            return Arc::new([*var]);
+        }
+        let mut free = self.no_vars.clone();
+        node.for_each_operand(|operand| {
+            let more = &self.entries[operand.index()].free;
+            if free.iter().all(|var| more.contains(var)) {
+                free = more.clone();
+            } else if !more.iter().all(|var| free.contains(var)) {
+                let mut both = [&free[..], &more[..]].concat();
+                both.sort_unstable();
+                both.dedup();
+                free = both.into();
+            }
+        });
+        if let Node::Reduce(reduce) = node {
+            let unbound = |var: &Var| reduce.over.iter().all(|(bound, _)| bound != var);
+            return free.iter().copied().filter(unbound).collect();
+        }
+        free
+    }
+
+    pub fn int(&mut self, value: i64) -> Id {
+        self.intern(Node::Int(value), Type::Int, Interval::point(value))
+    }
+
+    pub fn real(&mut self, value: f64) -> Id {
+        self.intern_real(Node::Real(self.precision.round(value).to_bits()))
+    }
+
+    pub fn bool(&mut self, value: bool) -> Id {
+        self.intern_bool(Node::Bool(value))
+    }
+
+    pub fn constant(&mut self, value: Value) -> Id {
+        match value {
+            Value::Int(value) => self.int(value),
+            Value::Real(value) => self.real(value),
+            Value::Bool(value) => self.bool(value),
+        }
+    }
+
+    pub fn zero(&mut self, ty: Type) -> Id {
+        self.constant(Value::zero(ty))
+    }
+
+    pub fn as_constant(&self, id: Id) -> Option<Value> {
+        match *self.node(id) {
+            Node::Int(value) => Some(Value::Int(value)),
+            Node::Real(bits) => Some(Value::Real(f64::from_bits(bits))),
+            Node::Bool(value) => Some(Value::Bool(value)),
+            _ => None,
+        }
+    }
+
+    pub fn as_int(&self, id: Id) -> Option<i64> {
+        match *self.node(id) {
+            Node::Int(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn as_real(&self, id: Id) -> Option<f64> {
+        match *self.node(id) {
+            Node::Real(bits) => Some(f64::from_bits(bits)),
+            _ => None,
+        }
+    }
+
+    pub fn as_bool(&self, id: Id) -> Option<bool> {
+        match *self.node(id) {
+            Node::Bool(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Whether this is the constant 0 or +0.0.
+    pub fn is_zero(&self, id: Id) -> bool {
+        matches!(self.node(id), Node::Int(0) | Node::Real(0))
+    }
+
+    pub fn new_var(&mut self, extent: i64) -> Var {
+        self.extents.push(extent);
+        Var(self.extents.len() as u32 - 1)
+    }
+
+    pub fn var_count(&self) -> usize {
+        self.extents.len()
+    }
+
+    pub fn extent(&self, var: Var) -> i64 {
+        self.extents[var.index()]
+    }
+
+    /// How many points the variables span together.
+    pub fn points(&self, vars: &[Var]) -> i64 {
+        let extents = vars.iter().map(|&var| self.extent(var));
+        extents.fold(1, i64::saturating_mul)
+    }
+
+    /// The variable as an expression: the constant 0 if its extent is 0 or 1.
+    pub fn var(&mut self, var: Var) -> Id {
+        let range = Interval::new(0, self.extent(var).max(1) - 1);
+        self.intern(Node::Var(var), Type::Int, range)
+    }
+
+    /// A launch-time integer. Every use of one position must give the same `range`.
+    pub fn int_arg(&mut self, position: u32, range: Interval) -> Id {
+        self.intern(Node::IntArg(position), Type::Int, range)
+    }
+
+    pub fn real_arg(&mut self, position: u32) -> Id {
+        self.intern_real(Node::RealArg(position))
+    }
+
+    /// A new opaque value. `range` matters for integers only.
+    pub fn external(&mut self, ty: Type, range: Interval) -> Id {
+        self.intern(Node::External(self.entries.len() as u32), ty, range)
+    }
+
+    pub fn tensor_count(&self) -> usize {
+        self.tensors.len()
+    }
+
+    pub fn tensor_ids(&self) -> impl DoubleEndedIterator<Item = TensorId> + use<> {
+        (0..self.tensors.len() as u32).map(TensorId)
+    }
+
+    pub fn tensor(&self, id: TensorId) -> &Tensor {
+        &self.tensors[id.index()]
+    }
+
+    pub fn new_tensor(
+        &mut self,
+        name: impl Into<String>,
+        dtype: DType,
+        shape: Vec<i64>,
+        source: Source,
+    ) -> TensorId {
+        let known = match &source {
+            _ if dtype.is_float() => Interval::FULL,
+            Source::Map { value, .. } => self.range(*value),
+            Source::SortOrder { .. } => Interval::new(0, shape[0].max(1) - 1),
+            Source::Table(values) => {
+                let points = values.iter().map(|value| Interval::point(value.int()));
+                points.fold(Interval::point(0), Interval::union)
+            }
+            Source::Input(_) | Source::Scatter { .. } => Interval::FULL,
+        };
+        let storable = Interval::of(dtype);
+        self.tensors.push(Tensor {
+            name: name.into(),
+            dtype,
+            shape,
+            source,
+            values: if known.within(storable) {
+                known
+            } else {
+                storable
+            },
+        });
+        TensorId(self.tensors.len() as u32 - 1)
+    }
+
+    /// A new map, whose shape follows from the extents of its variables.
+    pub fn new_map(
+        &mut self,
+        name: impl Into<String>,
+        dtype: DType,
+        axes: Vec<Vec<Var>>,
+        value: Id,
+    ) -> TensorId {
+        let shape = axes.iter().map(|axis| self.points(axis)).collect();
+        self.new_tensor(name, dtype, shape, Source::Map { axes, value })
+    }
+
+    /// Replaces a tensor's definition by one that gives the same elements.
+    pub fn redefine(&mut self, tensor: TensorId, source: Source) {
+        self.tensors[tensor.index()].source = source;
+    }
+
+    /// The element at `index`, or 0 outside the tensor.
+    pub fn load(&mut self, tensor: TensorId, index: &[Id]) -> Id {
+        let Tensor { dtype, values, .. } = *self.tensor(tensor);
+        let mut axes = index.iter().zip(&self.tensor(tensor).shape);
+        let misses = axes.any(|(&at, &size)| {
+            let range = self.range(at);
+            size == 0 || range.high < 0 || range.low >= size
+        });
+        if misses {
+            return self.zero(Type::of(dtype));
+        }
+        let range = values.union(Interval::point(0));
+        self.intern(Node::Load(tensor, index.into()), Type::of(dtype), range)
+    }
+
+    /// Whether `index` lies within `tensor`.
+    pub fn in_bounds(&mut self, tensor: TensorId, index: &[Id]) -> Id {
+        let mut conditions = Vec::new();
+        for (axis, &at) in index.iter().enumerate() {
+            let size = self.tensor(tensor).shape[axis];
+            if !self.range(at).within(Interval::new(0, size - 1)) {
+                conditions.push(self.in_range(at, size));
+            }
+        }
+        self.all(conditions)
+    }
+
+    /// A reduction. Over no integers, a sum is 0, a maximum is the low end of the body's range,
+    /// and a minimum the high end: see [`Graph::identity`].
+    pub fn reduce(&mut self, op: ReduceOp, over: &[(Var, Id)], body: Id) -> Id {
+        let (mut most, mut surely_some) = (1_i64, true);
+        for &(var, count) in over {
+            most = most.saturating_mul(self.range(count).high.clamp(0, self.extent(var)));
+            surely_some &= self.range(count).low > 0;
+        }
+        if most == 0 {
+            return self.constant(self.identity(op, body));
+        }
+        let repeats = |&&(var, count): &&(Var, Id)| {
+            let once = self.extent(var) == 1 || (op != ReduceOp::Sum && !self.mentions(body, var));
+            !(once && self.range(count).low > 0)
+        };
+        let over: Box<[_]> = over.iter().filter(repeats).copied().collect();
+        if over.is_empty() || (op == ReduceOp::Sum && self.is_zero(body)) {
+            return body;
+        }
+        let range = match op {
+            ReduceOp::Sum if most == i64::MAX => Interval::FULL,
+            ReduceOp::Sum => Interval::new(surely_some.into(), most)
+                .apply(super::IntOp::Mul, self.range(body))
+                .unwrap_or(Interval::FULL),
+            ReduceOp::Max | ReduceOp::Min => self.range(body),
+        };
+        let reduce = Reduce { op, over, body };
+        self.intern(Node::Reduce(reduce), self.ty(body), range)
+    }
+
+    /// A reduction over the whole extent of each variable.
+    pub fn reduce_all(&mut self, op: ReduceOp, vars: &[Var], body: Id) -> Id {
+        let count = |&var: &Var| (var, self.int(self.extent(var)));
+        let over: Vec<_> = vars.iter().map(count).collect();
+        self.reduce(op, &over, body)
+    }
+
+    /// What a reduction of `body` starts from, and gives when it is empty.
+    pub fn identity(&self, op: ReduceOp, body: Id) -> Value {
+        match (self.ty(body), op) {
+            (Type::Real, _) => Value::Real(op.real_identity()),
+            (_, ReduceOp::Sum) => Value::Int(0),
+            (_, ReduceOp::Max) => Value::Int(self.range(body).low),
+            (_, ReduceOp::Min) => Value::Int(self.range(body).high),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The op IR: tensors defined by pure expressions over index variables.
+//!
+//! Expressions live in one hash-consed [`Graph`], whose builder methods simplify as they go, so
+//! equal values are usually equal [`Id`]s. Every node is total: a read outside its tensor gives 0,
+//! so does a division by zero, and integer arithmetic wraps. Any node may therefore be evaluated
+//! early, or in a branch that is not taken. Faults are stated apart, as [`Check`]s.
+
+mod condition;
+mod divide;
+mod eval;
+mod graph;
+mod integer;
+mod interval;
+mod node;
+mod print;
+mod program;
+mod real;
+mod rewrite;
+mod scalar;
+mod verify;
+
+pub use eval::Value;
+pub use graph::Graph;
+pub use interval::Interval;
+pub use node::{
+    Comparison, Id, IntOp, Linear, Node, RealOp, Reduce, ReduceOp, TensorId, Type, Unary, Var,
+};
+pub use program::{Check, Program, Requirement, Source, Tensor};
+pub use rewrite::Substitution;
+pub use scalar::{floor_div, floor_mod, gcd};

@@ -1,0 +1,149 @@
+//! Tensors, and the program that asks for some of them.
+
+use std::sync::Arc;
+
+use super::{Graph, Id, Interval, Node, TensorId, Value, Var};
+use crate::DType;
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// For people to read. It never reaches emitted code.
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<i64>,
+    pub source: Source,
+    /// Holds every element of an integer tensor.
+    pub values: Interval,
+}
+
+impl Tensor {
+    pub fn elements(&self) -> i64 {
+        if self.shape.contains(&0) {
+            return 0;
+        }
+        self.shape.iter().fold(1, |n, &size| n.saturating_mul(size))
+    }
+
+    pub fn bytes(&self) -> i64 {
+        self.elements().saturating_mul(self.dtype.size() as i64)
+    }
+}
+
+/// Where a tensor's elements come from. Values round or wrap to its dtype as they are stored.
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// The call's tensor at this position.
+    Input(usize),
+    /// `value` at every point. Each axis is the product of its variables, the last fastest.
+    Map { axes: Vec<Vec<Var>>, value: Id },
+    /// Zeros, plus `value` at `index` for each point of `over` at which `guard` holds and `index`
+    /// is in range. Preparing a program turns these into maps.
+    Scatter {
+        over: Vec<Var>,
+        guard: Id,
+        index: Vec<Id>,
+        value: Id,
+    },
+    /// Constants, in row-major order.
+    Table(Arc<[Value]>),
+    /// The positions of a rank-1 `i32` tensor of non-negative keys, stably sorted by key.
+    SortOrder { keys: TensorId },
+}
+
+impl Source {
+    /// The expressions that define the tensor.
+    pub fn roots(&self) -> Vec<Id> {
+        match self {
+            Source::Map { value, .. } => vec![*value],
+            Source::Scatter {
+                guard,
+                index,
+                value,
+                ..
+            } => [&[*guard, *value], &index[..]].concat(),
+            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => Vec::new(),
+        }
+    }
+}
+
+/// A fault, if `bad` holds for any values of the variables that it mentions.
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub bad: Id,
+    /// What went wrong, such as "an index into `table` is out of range".
+    pub message: String,
+}
+
+/// A condition on launch-time integers alone, tested on the host before each call.
+#[derive(Clone, Debug)]
+pub struct Requirement {
+    pub holds: Id,
+    pub message: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub graph: Graph,
+    /// The results, in order. Once prepared, these are distinct maps.
+    pub outputs: Vec<TensorId>,
+    pub checks: Vec<Check>,
+    pub requirements: Vec<Requirement>,
+}
+
+impl Program {
+    pub fn new(graph: Graph, outputs: Vec<TensorId>) -> Program {
+        Program {
+            graph,
+            outputs,
+            checks: Vec::new(),
+            requirements: Vec::new(),
+        }
+    }
+
+    /// The tensors that the outputs and checks need, each after those that it reads.
+    pub fn live_tensors(&self) -> Vec<TensorId> {
+        let checked: Vec<Id> = self.checks.iter().map(|check| check.bad).collect();
+        let wanted = [self.graph.tensors_read(&checked), self.outputs.clone()].concat();
+        self.graph.dependency_order(&wanted)
+    }
+}
+
+impl Graph {
+    /// The distinct tensors that the expressions read.
+    pub fn tensors_read(&self, roots: &[Id]) -> Vec<TensorId> {
+        let mut read = Vec::new();
+        for id in self.reachable(roots) {
+            if let Node::Load(tensor, _) = self.node(id)
+                && !read.contains(tensor)
+            {
+                read.push(*tensor);
+            }
+        }
+        read
+    }
+
+    /// The tensors that the definition of `tensor` reads directly.
+    pub fn producers(&self, tensor: TensorId) -> Vec<TensorId> {
+        match &self.tensor(tensor).source {
+            Source::SortOrder { keys } => vec![*keys],
+            source => self.tensors_read(&source.roots()),
+        }
+    }
+
+    /// `wanted` and all that they read, each after its producers.
+    pub fn dependency_order(&self, wanted: &[TensorId]) -> Vec<TensorId> {
+        let mut seen = vec![false; self.tensor_count()];
+        let mut order = Vec::new();
+        let mut pending: Vec<_> = wanted.iter().rev().map(|&id| (id, false)).collect();
+        while let Some((tensor, producers_done)) = pending.pop() {
+            if producers_done {
+                order.push(tensor);
+            } else if !std::mem::replace(&mut seen[tensor.index()], true) {
+                pending.push((tensor, true));
+                let producers = self.producers(tensor).into_iter().rev();
+                pending.extend(producers.map(|id| (id, false)));
+            }
+        }
+        order
+    }
+}

@@ -1,0 +1,87 @@
+//! Real arithmetic and conversions. Only rules that keep every bit of the result belong here.
+
+use super::{Graph, Id, Interval, Node, RealOp, Type, Unary, scalar};
+use crate::DType;
+
+impl Graph {
+    pub fn unary(&mut self, op: Unary, x: Id) -> Id {
+        match (op, self.node(x)) {
+            (_, &Node::Real(bits)) => self.real(op.apply(f64::from_bits(bits))),
+            (Unary::Neg, &Node::Unary(Unary::Neg, inner)) => inner,
+            _ => self.intern_real(Node::Unary(op, x)),
+        }
+    }
+
+    pub fn real_op(&mut self, op: RealOp, a: Id, b: Id) -> Id {
+        match (op, self.as_real(a), self.as_real(b)) {
+            (_, Some(a), Some(b)) => self.real(op.apply(a, b)),
+            (RealOp::Mul | RealOp::Div, _, Some(1.0)) => a,
+            (RealOp::Mul, Some(1.0), _) => b,
+            (RealOp::Sub, ..) if self.is_zero(b) => a,
+            // Dividing by a power of two is multiplying by its exact reciprocal.
+            (RealOp::Div, _, Some(divisor))
+                if divisor.to_bits() << 12 == 0 && (1e-30..1e30).contains(&divisor.abs()) =>
+            {
+                let reciprocal = self.real(1.0 / divisor);
+                self.real_op(RealOp::Mul, a, reciprocal)
+            }
+            (RealOp::Add | RealOp::Mul, ..) if b < a => self.intern_real(Node::RealOp(op, b, a)),
+            _ => self.intern_real(Node::RealOp(op, a, b)),
+        }
+    }
+
+    /// `a * b + c`, rounded once.
+    pub fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
+        match [a, b, c].map(|id| self.as_real(id)) {
+            [Some(a), Some(b), Some(c)] => self.real(scalar::mul_add(self.precision(), a, b, c)),
+            _ => self.intern_real(Node::MulAdd(a, b, c)),
+        }
+    }
+
+    /// The real as it reads after being stored in `dtype`.
+    pub fn round(&mut self, dtype: DType, x: Id) -> Id {
+        if let Some(value) = self.as_real(x) {
+            return self.real(dtype.round(value));
+        }
+        let holds = match *self.node(x) {
+            Node::Load(tensor, _) => self.tensor(tensor).dtype,
+            Node::Round(holds, _) | Node::FromBits(holds, _) => holds,
+            _ => self.precision(),
+        };
+        if holds == dtype || holds.size() < dtype.size() || dtype == self.precision() {
+            return x;
+        }
+        self.intern_real(Node::Round(dtype, x))
+    }
+
+    /// An integer or a real as it reads after being stored in `dtype`.
+    pub fn stored(&mut self, dtype: DType, x: Id) -> Id {
+        if dtype.is_float() {
+            self.round(dtype, x)
+        } else {
+            self.wrap(dtype, x)
+        }
+    }
+
+    pub fn to_real(&mut self, x: Id) -> Id {
+        match self.as_int(x) {
+            Some(value) => self.real(scalar::to_real(self.precision(), value)),
+            None => self.intern_real(Node::ToReal(x)),
+        }
+    }
+
+    pub fn to_int(&mut self, x: Id) -> Id {
+        match self.as_real(x) {
+            Some(value) => self.int(value as i64),
+            None => self.intern(Node::ToInt(x), Type::Int, Interval::FULL),
+        }
+    }
+
+    /// The float of type `dtype` whose encoding is the low bits of an integer.
+    pub fn decode(&mut self, dtype: DType, bits: Id) -> Id {
+        match self.as_int(bits) {
+            Some(bits) => self.real(scalar::from_bits(dtype, bits)),
+            None => self.intern_real(Node::FromBits(dtype, bits)),
+        }
+    }
+}

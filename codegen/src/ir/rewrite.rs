@@ -1,0 +1,165 @@
+//! Rebuilding expressions from new parts, which simplifies them again.
+
+use rustc_hash::FxHashMap;
+
+use super::{Graph, Id, Node, Reduce, Source, TensorId, Var};
+
+/// Replaces variables by expressions, all at once. It remembers its results between uses.
+#[derive(Clone, Debug, Default)]
+pub struct Substitution {
+    pairs: Vec<(Var, Id)>,
+    done: FxHashMap<Id, Id>,
+}
+
+impl Substitution {
+    pub fn new(pairs: impl IntoIterator<Item = (Var, Id)>) -> Substitution {
+        Substitution {
+            pairs: pairs.into_iter().collect(),
+            done: FxHashMap::default(),
+        }
+    }
+
+    /// The result equals the original only where each replacement is within its variable's extent.
+    pub fn apply(&mut self, graph: &mut Graph, id: Id) -> Id {
+        if !self.pairs.iter().any(|&(var, _)| graph.mentions(id, var)) {
+            return id;
+        }
+        if let Some(&result) = self.done.get(&id) {
+            return result;
+        }
+        let result = match graph.node(id) {
+            Node::Var(var) => {
+                let pair = self.pairs.iter().find(|(from, _)| from == var);
+                pair.map_or(id, |&(_, to)| to)
+            }
+            Node::Reduce(reduce) => self.under_binder(&reduce.clone(), graph),
+            _ => graph.rebuild(id, |graph, operand| self.apply(graph, operand)),
+        };
+        self.done.insert(id, result);
+        result
+    }
+
+    /// Renames the reduction's own variables where they would be replaced, or would capture one.
+    fn under_binder(&mut self, reduce: &Reduce, graph: &mut Graph) -> Id {
+        let mut over = reduce.over.to_vec();
+        let mut pairs = self.pairs.clone();
+        pairs.retain(|&(from, _)| graph.mentions(reduce.body, from));
+        let mut unchanged = true;
+        for (var, count) in &mut over {
+            *count = self.apply(graph, *count);
+            unchanged &= pairs.iter().all(|(from, _)| from != var);
+            pairs.retain(|(from, _)| from != var);
+        }
+        for at in 0..over.len() {
+            let var = over[at].0;
+            let mut outside = pairs
+                .iter()
+                .map(|pair| pair.1)
+                .chain(over.iter().map(|o| o.1));
+            if outside.any(|id| graph.mentions(id, var)) {
+                over[at].0 = graph.new_var(graph.extent(var));
+                pairs.push((var, graph.var(over[at].0)));
+                unchanged = false;
+            }
+        }
+        let body = if unchanged {
+            self.apply(graph, reduce.body)
+        } else {
+            Substitution::new(pairs).apply(graph, reduce.body)
+        };
+        graph.reduce(reduce.op, &over, body)
+    }
+}
+
+impl Graph {
+    /// One use of a [`Substitution`].
+    pub fn substitute(&mut self, id: Id, pairs: &[(Var, Id)]) -> Id {
+        Substitution::new(pairs.iter().copied()).apply(self, id)
+    }
+
+    /// The same operation on the operands that `map` gives.
+    pub fn rebuild(&mut self, id: Id, mut map: impl FnMut(&mut Graph, Id) -> Id) -> Id {
+        let mut new = |graph: &mut Graph, ids: &[Id]| -> Vec<Id> {
+            ids.iter().map(|&id| map(graph, id)).collect()
+        };
+        let node = self.node(id).clone();
+        let old = node.operands();
+        // The branch not taken may be large, and is not needed.
+        let operands = if let Node::Select(condition, then, otherwise) = node {
+            let condition = new(self, &[condition]);
+            match self.as_bool(condition[0]) {
+                Some(taken) => return new(self, &[if taken { then } else { otherwise }])[0],
+                None => [condition, new(self, &[then, otherwise])].concat(),
+            }
+        } else {
+            new(self, &old)
+        };
+        if operands == old {
+            return id;
+        }
+        let at = |position: usize| operands[position];
+        match node {
+            Node::Int(_)
+            | Node::Real(_)
+            | Node::Bool(_)
+            | Node::Var(_)
+            | Node::IntArg(_)
+            | Node::RealArg(_)
+            | Node::External(_) => id,
+            Node::Linear(mut sum) => {
+                let terms = sum.terms.iter_mut().zip(&operands);
+                terms.for_each(|(term, &new)| term.0 = new);
+                self.linear(&sum.terms, sum.constant)
+            }
+            Node::IntOp(op, ..) => self.int_op(op, at(0), at(1)),
+            Node::Wrap(dtype, _) => self.wrap(dtype, at(0)),
+            Node::ToInt(_) => self.to_int(at(0)),
+            Node::Unary(op, _) => self.unary(op, at(0)),
+            Node::RealOp(op, ..) => self.real_op(op, at(0), at(1)),
+            Node::MulAdd(..) => self.mul_add(at(0), at(1), at(2)),
+            Node::Round(dtype, _) => self.round(dtype, at(0)),
+            Node::ToReal(_) => self.to_real(at(0)),
+            Node::FromBits(dtype, _) => self.decode(dtype, at(0)),
+            Node::AtLeast(_, bound) => self.at_least(at(0), bound),
+            Node::Equals(_, value) => self.equals(at(0), value),
+            Node::Compare(comparison, ..) => self.compare(comparison, at(0), at(1)),
+            Node::Overflows(op, ..) => self.overflows(op, at(0), at(1)),
+            Node::Not(_) => self.not(at(0)),
+            Node::All(_) => self.all(operands),
+            Node::Select(..) => self.select(at(0), at(1), at(2)),
+            Node::Load(tensor, _) => self.load(tensor, &operands),
+            Node::Reduce(mut reduce) => {
+                let counts = reduce.over.iter_mut().zip(&operands);
+                counts.for_each(|(over, &new)| over.1 = new);
+                self.reduce(reduce.op, &reduce.over, at(reduce.over.len()))
+            }
+        }
+    }
+
+    /// Rebuilds `roots` from the leaves up, passing each rebuilt node through `rule`.
+    pub fn rewrite(&mut self, roots: &[Id], mut rule: impl FnMut(&mut Graph, Id) -> Id) -> Vec<Id> {
+        let mut done = FxHashMap::default();
+        for id in self.reachable(roots) {
+            let rebuilt = self.rebuild(id, |_, operand| done[&operand]);
+            let result = rule(self, rebuilt);
+            done.insert(id, result);
+        }
+        roots.iter().map(|root| done[root]).collect()
+    }
+
+    /// What a load from a map gives, in terms of the map's own definition; `None` for other tensors.
+    pub fn inline_load(&mut self, tensor: TensorId, index: &[Id]) -> Option<Id> {
+        let Source::Map { axes, value } = self.tensor(tensor).source.clone() else {
+            return None;
+        };
+        let mut pairs = Vec::new();
+        for (axis, &at) in axes.iter().zip(index) {
+            let sizes: Vec<i64> = axis.iter().map(|&var| self.extent(var)).collect();
+            pairs.extend(axis.iter().copied().zip(self.unflatten(at, &sizes)));
+        }
+        let value = self.stored(self.tensor(tensor).dtype, value);
+        let value = self.substitute(value, &pairs);
+        let inside = self.in_bounds(tensor, index);
+        Some(self.guarded(inside, value))
+    }
+}
