@@ -8,5 +8,7 @@ mod dtype;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 pub mod ir;
+pub mod oracle;
+pub mod passes;
 
 pub use dtype::DType;

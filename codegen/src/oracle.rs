@@ -1,0 +1,196 @@
+//! The plain evaluator of the op IR: slow, and simple enough to test everything else against.
+
+use crate::ir::{Graph, Id, Node, Program, Reduce, Source, TensorId, Type, Value, Var};
+
+/// What a program takes at launch, each kind by position.
+#[derive(Clone, Debug, Default)]
+pub struct Arguments {
+    /// Row-major elements, which are rounded or wrapped to the input's dtype as they are read.
+    pub tensors: Vec<Vec<Value>>,
+    pub ints: Vec<i64>,
+    pub reals: Vec<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The row-major elements of each output.
+    pub outputs: Vec<Vec<Value>>,
+    /// The messages of the requirements and checks that failed.
+    pub faults: Vec<String>,
+}
+
+/// Evaluates a program, prepared or not. Sums of reals are taken in `f64`.
+pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
+    let graph = &program.graph;
+    let mut oracle = Oracle::new(graph, arguments);
+    for tensor in program.live_tensors() {
+        oracle.tensors[tensor.index()] = oracle.compute(tensor);
+    }
+    let mut faults = Vec::new();
+    for requirement in &program.requirements {
+        if !oracle.value(requirement.holds).is_true() {
+            faults.push(requirement.message.clone());
+        }
+    }
+    for check in &program.checks {
+        let mut found = false;
+        oracle.for_each_point(graph.free_vars(check.bad), &mut |oracle| {
+            found = found || oracle.value(check.bad).is_true();
+        });
+        if found {
+            faults.push(check.message.clone());
+        }
+    }
+    let elements = |output: &TensorId| oracle.tensors[output.index()].clone();
+    Outcome {
+        outputs: program.outputs.iter().map(elements).collect(),
+        faults,
+    }
+}
+
+/// The value of an expression that reads no data, at each point of `vars`, the last fastest.
+pub fn tabulate(graph: &Graph, vars: &[Var], expression: Id) -> Vec<Value> {
+    let mut values = Vec::new();
+    Oracle::new(graph, &Arguments::default()).for_each_point(vars, &mut |oracle| {
+        values.push(oracle.value(expression));
+    });
+    values
+}
+
+struct Oracle<'a> {
+    graph: &'a Graph,
+    arguments: &'a Arguments,
+    tensors: Vec<Vec<Value>>,
+    clock: u64,
+    /// Each variable's value, and when it was set.
+    vars: Vec<(i64, u64)>,
+    /// Each node's value, and when it was computed. It holds until one of its variables is set.
+    known: Vec<Option<(Value, u64)>>,
+}
+
+impl<'a> Oracle<'a> {
+    fn new(graph: &'a Graph, arguments: &'a Arguments) -> Self {
+        Oracle {
+            graph,
+            arguments,
+            tensors: vec![Vec::new(); graph.tensor_count()],
+            clock: 0,
+            vars: vec![(0, 0); graph.var_count()],
+            known: vec![None; graph.node_count()],
+        }
+    }
+
+    fn compute(&mut self, id: TensorId) -> Vec<Value> {
+        let tensor = self.graph.tensor(id);
+        let mut values = Vec::new();
+        match &tensor.source {
+            _ if tensor.elements() == 0 => {}
+            Source::Input(position) => values.clone_from(&self.arguments.tensors[*position]),
+            Source::Table(table) => values = table.to_vec(),
+            Source::Map { axes, value } => {
+                self.for_each_point(&axes.concat(), &mut |oracle| {
+                    values.push(oracle.value(*value));
+                });
+            }
+            Source::Scatter {
+                over,
+                guard,
+                index,
+                value,
+            } => {
+                values = vec![Value::zero(Type::of(tensor.dtype)); tensor.elements() as usize];
+                self.for_each_point(over, &mut |oracle| {
+                    if oracle.value(*guard).is_true()
+                        && let Some(at) = oracle.position(id, index)
+                    {
+                        let sum = crate::ir::ReduceOp::Sum;
+                        values[at] = sum.combine(values[at], oracle.value(*value));
+                    }
+                });
+            }
+            Source::SortOrder { keys } => {
+                let keys = &self.tensors[keys.index()];
+                values = (0..keys.len() as i64).map(Value::Int).collect();
+                values.sort_by_key(|position| keys[position.int() as usize].int());
+            }
+        }
+        let stored = |value: Value| value.stored(tensor.dtype);
+        values.into_iter().map(stored).collect()
+    }
+
+    fn position(&mut self, tensor: TensorId, index: &[Id]) -> Option<usize> {
+        let mut position = 0;
+        for (&at, &size) in index.iter().zip(&self.graph.tensor(tensor).shape) {
+            let at = self.value(at).int();
+            if !(0..size).contains(&at) {
+                return None;
+            }
+            position = position * size + at;
+        }
+        Some(position as usize)
+    }
+
+    fn value(&mut self, id: Id) -> Value {
+        let graph = self.graph;
+        let free = graph.free_vars(id);
+        if let Some((value, when)) = self.known[id.index()]
+            && free.iter().all(|var| self.vars[var.index()].1 <= when)
+        {
+            return value;
+        }
+        let value = match graph.node(id) {
+            Node::Var(var) => Value::Int(self.vars[var.index()].0),
+            Node::IntArg(position) => Value::Int(self.arguments.ints[*position as usize]),
+            Node::RealArg(position) => {
+                Value::Real(self.arguments.reals[*position as usize]).stored(graph.precision())
+            }
+            Node::Load(tensor, index) => match self.position(*tensor, index) {
+                Some(at) => self.tensors[tensor.index()][at],
+                None => Value::zero(graph.ty(id)),
+            },
+            Node::Reduce(reduce) => self.reduce(reduce),
+            _ => {
+                let value = graph.apply(id, |operand| self.value(operand));
+                value.expect("a program has no external values")
+            }
+        };
+        self.known[id.index()] = Some((value, self.clock));
+        value
+    }
+
+    fn reduce(&mut self, reduce: &Reduce) -> Value {
+        let graph = self.graph;
+        let count = |&(var, count): &(Var, Id)| (var, self.value(count).int());
+        let over: Vec<(Var, i64)> = reduce.over.iter().map(count).collect();
+        let mut result = graph.identity(reduce.op, reduce.body);
+        self.repeat(&over, &mut |oracle| {
+            result = reduce.op.combine(result, oracle.value(reduce.body));
+        });
+        match result {
+            Value::Real(_) => result.stored(graph.precision()),
+            _ => result,
+        }
+    }
+
+    fn for_each_point(&mut self, vars: &[Var], visit: &mut dyn FnMut(&mut Self)) {
+        let whole = |&var: &Var| (var, self.graph.extent(var));
+        self.repeat(&vars.iter().map(whole).collect::<Vec<_>>(), visit);
+    }
+
+    fn repeat(&mut self, over: &[(Var, i64)], visit: &mut dyn FnMut(&mut Self)) {
+        let Some((&(var, count), inner)) = over.split_first() else {
+            return visit(self);
+        };
+        let outer_value = self.vars[var.index()].0;
+        for value in 0..count.min(self.graph.extent(var)) {
+            self.set(var, value);
+            self.repeat(inner, visit);
+        }
+        self.set(var, outer_value);
+    }
+
+    fn set(&mut self, var: Var, value: i64) {
+        self.clock += 1;
+        self.vars[var.index()] = (value, self.clock);
+    }
+}
