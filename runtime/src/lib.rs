@@ -1,1 +1,3 @@
 //! Devices, tensors, NVRTC, caches, launch and CPU execution.
+
+pub mod cpu;
