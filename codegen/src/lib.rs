@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod bind;
+pub mod contraction;
 pub mod decl;
 mod dtype;
 #[cfg(feature = "gpu")]

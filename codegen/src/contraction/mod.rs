@@ -1,0 +1,103 @@
+//! Recognising matrix products whose operands are gathered by index math.
+//!
+//! A map that sums a product of two factors is a batched matrix product, if each of its variables
+//! is given the role that its uses imply: a *row* occurs in the left factor alone, a *column* in
+//! the right one alone, and a *batch* variable in both. Convolutions of any rank, their gradients
+//! and their transposes all have this form. Nothing here knows any of them by name.
+
+mod phases;
+mod roles;
+
+use crate::DType;
+use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Type, Unary, Var};
+
+/// A map as matrix products. Each of its elements belongs to exactly one phase.
+#[derive(Clone, Debug)]
+pub struct Contraction {
+    /// One, unless an axis is stepped through by a stride: then one for each remainder.
+    pub phases: Vec<Phase>,
+}
+
+/// One batched matrix product: the element at `index` is `value`, in which `sum` stands for the
+/// sum of `left × right` over `summed`.
+///
+/// Each list of variables is in the map's own order, the last fastest, and leaves out those of
+/// extent 1. The fastest output variable that is not a batch variable is a column.
+#[derive(Clone, Debug)]
+pub struct Phase {
+    pub batch: Vec<Var>,
+    pub rows: Vec<Var>,
+    pub columns: Vec<Var>,
+    /// Each takes its whole extent. With none, the sum has one term.
+    pub summed: Vec<Var>,
+    /// A real of the batch, row and summed variables, with no reduction in it. Both factors are
+    /// the constant 0 in a phase that no term reaches.
+    pub left: Id,
+    /// Likewise, of the batch, column and summed variables.
+    pub right: Id,
+    /// The element's position along each axis of the map, linear in the output variables.
+    pub index: Vec<Id>,
+    /// An external.
+    pub sum: Id,
+    /// The epilogue, which has no reduction in it.
+    pub value: Id,
+    /// The sum as declared, if a guard on the product became a guard on one factor. The two differ
+    /// only where the other factor is not finite, which makes the matrix product NaN: that element
+    /// is then to be taken from here.
+    pub exact: Option<Id>,
+}
+
+impl Phase {
+    /// The sizes of the batch, the rows, the columns and the sum.
+    pub fn sizes(&self, graph: &Graph) -> [i64; 4] {
+        [&self.batch, &self.rows, &self.columns, &self.summed].map(|vars| graph.points(vars))
+    }
+
+    /// The same product, with rows and columns exchanged.
+    pub fn transposed(mut self) -> Phase {
+        std::mem::swap(&mut self.rows, &mut self.columns);
+        std::mem::swap(&mut self.left, &mut self.right);
+        self
+    }
+}
+
+/// The map `tensor` as matrix products, if it holds one reduction and that is a sum of products.
+///
+/// Whether a product is large enough to be worth running as one is for the caller to judge.
+pub fn find(graph: &mut Graph, tensor: TensorId) -> Option<Contraction> {
+    let Source::Map { axes, value } = graph.tensor(tensor).source.clone() else {
+        return None;
+    };
+    let mut reductions = graph.reachable(&[value]);
+    reductions.retain(|&id| matches!(graph.node(id), Node::Reduce(_)));
+    let [sum] = reductions[..] else { return None };
+    let Node::Reduce(reduce) = graph.node(sum).clone() else {
+        return None;
+    };
+    let counted_by_data = reduce.over.iter().any(|over| graph.reads_data(over.1));
+    let empty = graph.tensor(tensor).elements() == 0;
+    if reduce.op != ReduceOp::Sum || graph.ty(sum) != Type::Real || counted_by_data || empty {
+        return None;
+    }
+    let whole = phases::Region::new(graph, &axes, value, sum, &reduce)?;
+    let regions = whole.split(graph).into_iter();
+    let phases = regions.map(|region| roles::assign(graph, region));
+    Some(Contraction {
+        phases: phases.collect::<Option<_>>()?,
+    })
+}
+
+/// Whether `dtype` holds every value of the real `id` exactly.
+pub fn fits(graph: &Graph, id: Id, dtype: DType) -> bool {
+    let within = |held: DType| held == dtype || held.size() < dtype.size();
+    match *graph.node(id) {
+        Node::Load(tensor, _) => within(graph.tensor(tensor).dtype),
+        Node::Round(held, _) | Node::FromBits(held, _) => within(held),
+        Node::Real(bits) => dtype.round(f64::from_bits(bits)).to_bits() == bits,
+        Node::Unary(Unary::Neg | Unary::Abs, x) => fits(graph, x, dtype),
+        Node::Select(_, a, b) | Node::RealOp(RealOp::Max | RealOp::Min, a, b) => {
+            fits(graph, a, dtype) && fits(graph, b, dtype)
+        }
+        _ => within(graph.precision()),
+    }
+}

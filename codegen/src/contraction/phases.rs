@@ -1,0 +1,175 @@
+//! Splitting output variables that occur under a division, until each part has a single role.
+//!
+//! A channel `o` whose group is `o / 4` becomes a group and a channel within it. A pixel `y` whose
+//! taps are those with `(y - i) % 2 == 0` becomes one region for each value of `y % 2`, and each
+//! region sums over its own taps alone.
+
+use crate::ir::{
+    Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
+};
+use crate::oracle::tabulate;
+
+const MOST_PHASES: i64 = 64;
+/// A summed variable's guard is evaluated at each of its values, up to this many.
+const MOST_TAPS: i64 = 4096;
+
+/// Part of a map: `value` at `index`, where `sum` is the sum of the guarded product.
+#[derive(Clone, Debug)]
+pub(super) struct Region {
+    pub outputs: Vec<Var>,
+    pub summed: Vec<Var>,
+    pub guard: Id,
+    pub factors: [Id; 2],
+    pub index: Vec<Id>,
+    pub sum: Id,
+    pub value: Id,
+}
+
+impl Region {
+    /// The whole map, if the terms of `reduction` are products.
+    pub fn new(
+        graph: &mut Graph,
+        axes: &[Vec<Var>],
+        value: Id,
+        reduction: Id,
+        reduce: &Reduce,
+    ) -> Option<Region> {
+        let (guard, product) = graph.as_guarded(reduce.body);
+        let Node::RealOp(RealOp::Mul, a, b) = *graph.node(product) else {
+            return None;
+        };
+        let mut guards = vec![guard];
+        for &(var, count) in &reduce.over {
+            let at = graph.var(var);
+            guards.push(graph.compare(Comparison::Less, at, count));
+        }
+        let sum = graph.external(Type::Real, Interval::FULL);
+        let replace = |_: &mut Graph, id| if id == reduction { sum } else { id };
+        Some(Region {
+            outputs: axes.concat(),
+            summed: reduce.over.iter().map(|&(var, _)| var).collect(),
+            guard: graph.all(guards),
+            factors: [a, b],
+            index: axes.iter().map(|axis| graph.flatten_vars(axis)).collect(),
+            sum,
+            value: graph.rewrite(&[value], replace)[0],
+        })
+    }
+
+    pub fn split(mut self, graph: &mut Graph) -> Vec<Region> {
+        let mut strided = Vec::new();
+        let mut phase_count = 1;
+        for var in self.outputs.clone() {
+            let Some(period) = self.period(graph, var) else {
+                continue;
+            };
+            let phases = period.min(graph.extent(var));
+            if let Some(factored) = self.factored(graph, var, period) {
+                self = factored;
+            } else if phases <= MOST_PHASES / phase_count {
+                phase_count *= phases;
+                strided.push((var, period));
+            }
+        }
+        let mut regions = vec![self];
+        for (var, period) in strided {
+            let mut finer = Vec::new();
+            for region in &regions {
+                for first in 0..period.min(graph.extent(var)) {
+                    let count = (graph.extent(var) - first - 1) / period + 1;
+                    finer.push(region.stepped(graph, var, first, period, count));
+                }
+            }
+            regions = finer;
+        }
+        let tightened = regions.into_iter().map(|region| region.tightened(graph));
+        tightened.collect()
+    }
+
+    /// The step of `var` under which the divisions that mix up its role are linear.
+    fn period(&self, graph: &mut Graph, var: Var) -> Option<i64> {
+        let at = graph.var(var);
+        let shared = self.factors.iter().all(|&id| graph.mentions(id, var));
+        let roots = [self.guard, self.factors[0], self.factors[1]];
+        let mut period = 1_i64;
+        for id in graph.reachable(if shared { &roots } else { &roots[..1] }) {
+            let quotient = graph.as_by_constant(IntOp::Div, id).filter(|_| shared);
+            if let Some((x, divisor)) = graph.as_by_constant(IntOp::Mod, id).or(quotient) {
+                let step = divisor / gcd(divisor, graph.as_linear(x).coefficient(at));
+                period = period.checked_mul(step / gcd(period, step))?;
+            }
+        }
+        (period > 1).then_some(period)
+    }
+
+    /// With `var = period × outer + inner`, if that leaves `inner` to one factor and no guard.
+    fn factored(&self, graph: &mut Graph, var: Var, period: i64) -> Option<Region> {
+        let extent = graph.extent(var);
+        if extent % period != 0 {
+            return None;
+        }
+        let [outer, inner] = [extent / period, period].map(|extent| graph.new_var(extent));
+        let joined = graph.flatten_vars(&[outer, inner]);
+        let region = self.replaced(graph, var, &[outer, inner], joined);
+        let shared = region.factors.iter().all(|&id| graph.mentions(id, inner));
+        (!shared && !graph.mentions(region.guard, inner)).then_some(region)
+    }
+
+    /// Restricted to `count` values of `var`: `first`, `first + step` and so on.
+    fn stepped(&self, graph: &mut Graph, var: Var, first: i64, step: i64, count: i64) -> Region {
+        let fewer = graph.new_var(count);
+        let at = graph.var(fewer);
+        let at = graph.linear(&[(at, step)], first);
+        self.replaced(graph, var, &[fewer], at)
+    }
+
+    fn replaced(&self, graph: &mut Graph, var: Var, parts: &[Var], by: Id) -> Region {
+        let splice = |vars: &[Var]| -> Vec<Var> {
+            let each = |&old: &Var| {
+                if old == var {
+                    parts.to_vec()
+                } else {
+                    vec![old]
+                }
+            };
+            vars.iter().flat_map(each).collect()
+        };
+        let mut substitution = Substitution::new([(var, by)]);
+        let mut apply = |id| substitution.apply(graph, id);
+        Region {
+            outputs: splice(&self.outputs),
+            summed: splice(&self.summed),
+            guard: apply(self.guard),
+            factors: self.factors.map(&mut apply),
+            index: self.index.iter().copied().map(&mut apply).collect(),
+            sum: self.sum,
+            value: apply(self.value),
+        }
+    }
+
+    /// With each summed variable running over just the values that its own guards let through.
+    fn tightened(mut self, graph: &mut Graph) -> Region {
+        for var in self.summed.clone() {
+            let conjuncts = graph.conjuncts(self.guard).into_iter();
+            let (own, others): (Vec<Id>, Vec<Id>) =
+                conjuncts.partition(|&id| graph.free_vars(id) == [var] && !graph.reads_data(id));
+            if own.is_empty() || graph.extent(var) > MOST_TAPS {
+                continue;
+            }
+            let own = graph.all(own);
+            let holds = (0..).zip(tabulate(graph, &[var], own));
+            let taps: Vec<i64> = holds.filter(|at| at.1.is_true()).map(|at| at.0).collect();
+            let Some(&first) = taps.first() else {
+                self.guard = graph.bool(false);
+                break;
+            };
+            let step = taps.iter().fold(0, |step, tap| gcd(step, tap - first));
+            let count = (taps[taps.len() - 1] - first) / step.max(1) + 1;
+            if count == taps.len() as i64 {
+                self.guard = graph.all(others);
+            }
+            self = self.stepped(graph, var, first, step, count);
+        }
+        self
+    }
+}
