@@ -11,5 +11,7 @@ pub mod gpu;
 pub mod ir;
 pub mod oracle;
 pub mod passes;
+#[cfg(feature = "syntax")]
+pub mod syntax;
 
 pub use dtype::DType;

@@ -3,6 +3,7 @@
 //! A [`Decl`] is a checked [`tree::Item`] linked to its callees. Its signature is flat: a parameter
 //! that is an option struct appears as that struct's fields.
 
+pub mod interface;
 pub mod tree;
 mod wire;
 
@@ -12,6 +13,9 @@ use std::sync::{Arc, OnceLock};
 use crate::DType;
 use tree::{Axis, Body, Expr, ExprId, Formal, FormalType, Item, TensorSpec};
 use wire::{Wire, wire_enums, wire_structs};
+
+/// The most axes that a tensor may have.
+pub const MAX_RANK: usize = 32;
 
 /// A tensor op, a scalar op or an option struct, with all that it refers to.
 pub struct Decl {

@@ -44,19 +44,6 @@ wire_structs! {
         pub choices: Vec<ExprId>,
         pub value: ExprId,
     }
-
-    /// One index of a reduction or scatter, which runs over `start..end`.
-    pub struct Loop {
-        pub index: Slot,
-        pub start: ExprId,
-        pub end: ExprId,
-    }
-
-    /// The value that a builder method gives to a field of an option struct.
-    pub struct Setting {
-        pub field: String,
-        pub value: ExprId,
-    }
 }
 
 wire_enums! {
@@ -80,6 +67,12 @@ wire_enums! {
         Product(parts: Vec<ExprId>),
         /// Any number of axes; with `end`, those before that axis.
         Group(name: Slot, end: Option<ExprId>),
+    }
+
+    /// What a reduction or scatter runs over.
+    pub enum Loop {
+        Range(index: Slot, start: ExprId, end: ExprId),
+        Group(indices: Slot, sizes: Slot),
     }
 
     pub enum Statement {
@@ -124,8 +117,10 @@ wire_enums! {
         Items(items: Vec<ExprId>),
         Item(items: ExprId, place: ExprId),
         Field(options: ExprId, name: String),
-        /// `Options::new(required).field(value)…`
-        Options(link: Link, required: Vec<ExprId>, settings: Vec<Setting>),
+        /// `Options::new(required)`
+        Options(link: Link, required: Vec<ExprId>),
+        /// `options.field(value)`
+        Set(options: ExprId, field: String, value: ExprId),
         Some(value: ExprId),
         None,
         If(condition: ExprId, then: ExprId, otherwise: ExprId),
@@ -137,7 +132,7 @@ wire_enums! {
         Read(tensor: Slot, index: Vec<Index>, outside: Option<ExprId>),
         Reduce(reduction: Reduction, loops: Vec<Loop>, value: ExprId),
         CallHelper(helper: Slot, args: Vec<ExprId>),
-        Call(callee: Link, args: Vec<ExprId>),
+        Call(callee: Link, types: Vec<Option<Elem>>, args: Vec<ExprId>),
         /// A tensor given element by element.
         Map(params: Vec<AxisParam>, value: ExprId),
         Scatter(loops: Vec<Loop>, entry: ExprId),
