@@ -120,7 +120,7 @@ wire_enums! {
         /// `Options::new(required)`
         Options(link: Link, required: Vec<ExprId>),
         /// `options.field(value)`
-        Set(options: ExprId, field: String, value: ExprId),
+        Set(link: Link, options: ExprId, field: String, value: ExprId),
         Some(value: ExprId),
         None,
         If(condition: ExprId, then: ExprId, otherwise: ExprId),

@@ -79,7 +79,7 @@ impl Checker {
             BinOp::Sub(_) => (Builtin::Sub, NUMBER, false),
             BinOp::Mul(_) => (Builtin::Mul, NUMBER, false),
             BinOp::Div(_) => (Builtin::Div, NUMBER, false),
-            BinOp::Rem(_) => (Builtin::Rem, NUMBER, false),
+            BinOp::Rem(_) => (Builtin::Rem, INT, false),
             BinOp::BitAnd(_) => (Builtin::BitAnd, INT | BOOL, false),
             BinOp::BitOr(_) => (Builtin::BitOr, INT | BOOL, false),
             BinOp::BitXor(_) => (Builtin::BitXor, INT | BOOL, false),

@@ -271,7 +271,7 @@ impl Checker {
             value,
             format!("`{field}`"),
         );
-        let id = self.push(Expr::Set(options, name_of(field), id));
+        let id = self.push(Expr::Set(link, options, name_of(field), id));
         Ok((id, Ty::Options(link)))
     }
 

@@ -86,7 +86,8 @@ pub(super) const BOOL: Classes = 4;
 pub(super) const ENUM: Classes = 8;
 pub(super) const OPAQUE: Classes = 16;
 pub(super) const COMPOUND: Classes = 32;
-pub(super) const ANY: Classes = 63;
+pub(super) const SCALAR: Classes = INT | REAL | BOOL | ENUM | OPAQUE;
+pub(super) const ANY: Classes = SCALAR | COMPOUND;
 
 enum Unknown {
     Open(Classes),

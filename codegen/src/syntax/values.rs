@@ -6,7 +6,7 @@ use syn::{Ident, Lit, Path, Result};
 
 use super::checker::{Checker, Typed, as_ident, fail, name_of, ungroup};
 use super::signature::array_len;
-use super::types::{ANY, INT, OPAQUE, Ty};
+use super::types::{ANY, INT, OPAQUE, SCALAR, Ty};
 use crate::decl::tree::Expr;
 
 /// `a::b::c` as `a::b` and `c`.
@@ -45,14 +45,17 @@ impl Checker {
                 Ok((self.push(Expr::Items(ids)), Ty::Tuple(tys.into())))
             }
             E::Array(array) => {
-                let item = self.types.fresh(ANY);
+                let item = self.types.fresh(SCALAR);
                 let ids = array.elems.iter().map(|expr| self.typed(expr, &item));
                 let ids = ids.collect::<Result<_>>()?;
                 let ty = Ty::Array(Rc::new(item), Some(array.elems.len()));
                 Ok((self.push(Expr::Items(ids)), ty))
             }
             E::Repeat(repeat) => {
-                let ((id, item), len) = (self.value(&repeat.expr)?, array_len(&repeat.len)?);
+                let ((id, item), len) = (
+                    self.of_class(&repeat.expr, SCALAR)?,
+                    array_len(&repeat.len)?,
+                );
                 let ty = Ty::Array(Rc::new(item), Some(len));
                 Ok((self.push(Expr::Items(vec![id; len])), ty))
             }

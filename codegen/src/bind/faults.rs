@@ -1,0 +1,176 @@
+//! Faults, from where they arise to where they can be told: at once, at each call, or on the device.
+
+use super::loops::affine_terms;
+use super::state::{Binder, Result, Stop};
+use crate::ir::{Check, Id, IntOp, Node, ReduceOp, Requirement, Var};
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Fault {
+    pub bad: Id,
+    pub message: String,
+    /// An index and a size, if the fault is exactly that the index lies outside `0..size`.
+    pub confines: Option<(Id, i64)>,
+}
+
+/// Past this many faults in one statement, those with one message are joined, so that nested
+/// helpers cannot multiply them. Apart, each mentions fewer variables and is cheaper to test.
+const MOST_APART: usize = 64;
+const MOST_CORNER_VARS: usize = 6;
+
+impl Binder<'_> {
+    pub fn fault(&mut self, bad: Id, message: impl FnOnce(&Self) -> String) {
+        self.confining_fault(bad, None, message);
+    }
+
+    pub fn confining_fault(
+        &mut self,
+        bad: Id,
+        confines: Option<(Id, i64)>,
+        message: impl FnOnce(&Self) -> String,
+    ) {
+        if self.graph.as_bool(bad) != Some(false) {
+            let message = self.located(message(self));
+            self.faults.push(Fault {
+                bad,
+                message,
+                confines,
+            });
+        }
+    }
+
+    /// Removes the faults raised since there were `first`, each once.
+    pub fn take_faults(&mut self, first: usize) -> Vec<Fault> {
+        let raised = self.faults.split_off(first);
+        let join = raised.len() > MOST_APART;
+        let mut kept: Vec<Fault> = Vec::new();
+        for fault in raised {
+            let alike = |other: &&mut Fault| {
+                other.message == fault.message && (join || other.bad == fault.bad)
+            };
+            match kept.iter_mut().find(alike) {
+                Some(other) if other.bad == fault.bad => {}
+                Some(other) => {
+                    other.bad = self.graph.or(other.bad, fault.bad);
+                    other.confines = None;
+                }
+                None if self.graph.as_bool(fault.bad) == Some(false) => {}
+                None => kept.push(fault),
+            }
+        }
+        kept
+    }
+
+    /// Runs `work` as the branch that is taken where `condition` holds.
+    pub fn under<R>(
+        &mut self,
+        condition: Id,
+        work: impl FnOnce(&mut Self) -> Result<R>,
+    ) -> Result<R> {
+        let first = self.faults.len();
+        self.path.push(condition);
+        let result = work(self);
+        self.path.pop();
+        for mut fault in self.take_faults(first) {
+            if self.graph.as_bool(condition) != Some(true) {
+                fault.bad = self.graph.and(condition, fault.bad);
+                fault.confines = None;
+            }
+            self.faults.push(fault);
+        }
+        result
+    }
+
+    /// Ends a loop for the faults raised since there were `first`. A variable that runs over its
+    /// whole extent may stay free in a check; any other is bound by a reduction.
+    pub fn close_faults(&mut self, first: usize, over: &[(Var, Id)]) {
+        for mut fault in self.take_faults(first) {
+            let (mut bound, mut conditions) = (Vec::new(), Vec::new());
+            for &(var, count) in over {
+                if self.graph.as_int(count).is_none() && self.graph.mentions(fault.bad, var) {
+                    bound.push((var, count));
+                } else {
+                    conditions.push(self.graph.at_least(count, 1));
+                }
+            }
+            let before = fault.bad;
+            if !bound.is_empty() {
+                let one = self.graph.int(1);
+                let flag = self.graph.guarded(fault.bad, one);
+                let count = self.graph.reduce(ReduceOp::Sum, &bound, flag);
+                fault.bad = self.graph.at_least(count, 1);
+            }
+            conditions.push(fault.bad);
+            fault.bad = self.graph.all(conditions);
+            fault.confines = fault.confines.filter(|_| fault.bad == before);
+            self.faults.push(fault);
+        }
+    }
+
+    pub fn certain_fault(&self) -> Option<Stop> {
+        let mut faults = self.faults.iter();
+        let certain = faults.find(|fault| self.graph.as_bool(fault.bad) == Some(true));
+        certain.map(|fault| Stop::Refused(fault.message.clone()))
+    }
+
+    /// Hands over the faults of a statement that is outside every `if` and loop.
+    pub fn flush_faults(&mut self) -> Result<()> {
+        if let Some(stop) = self.certain_fault() {
+            return Err(stop);
+        }
+        for Fault { bad, message, .. } in self.take_faults(0) {
+            if let Some(bad) = self.on_host(bad) {
+                let holds = self.graph.not(bad);
+                self.requirements.push(Requirement { holds, message });
+            } else if self.checks.iter().all(|check| check.bad != bad) {
+                self.checks.push(Check { bad, message });
+            }
+        }
+        Ok(())
+    }
+
+    /// The fault as a condition on launch-time integers alone, where there is one.
+    fn on_host(&mut self, bad: Id) -> Option<Id> {
+        let is_reduction = |&id: &Id| matches!(self.graph.node(id), Node::Reduce(_));
+        if self.launch_ints(bad)?.is_empty()
+            || self.graph.reachable(&[bad]).iter().any(is_reduction)
+        {
+            return None;
+        }
+        let vars = self.graph.free_vars(bad).to_vec();
+        let good = self.graph.not(bad);
+        let mut parts = self.graph.conjuncts(good).into_iter();
+        if vars.len() > MOST_CORNER_VARS || !parts.all(|part| self.is_convex(part)) {
+            return None;
+        }
+        // A convex condition holds throughout a box if it holds at the corners.
+        Some(vars.into_iter().fold(bad, |bad, var| {
+            let ends = [0, self.graph.extent(var) - 1].map(|end| {
+                let end = self.graph.int(end);
+                self.graph.substitute(bad, &[(var, end)])
+            });
+            self.graph.any(ends)
+        }))
+    }
+
+    /// Whether `condition` confines an affine function of the variables to an interval.
+    fn is_convex(&self, condition: Id) -> bool {
+        let graph = &self.graph;
+        let is_affine = |id: Id| {
+            affine_terms(graph, &[(id, 1)])
+                .0
+                .into_iter()
+                .all(|(term, _)| {
+                    graph.free_vars(term).is_empty() || matches!(graph.node(term), Node::Var(_))
+                })
+        };
+        if graph.free_vars(condition).is_empty() {
+            return true;
+        }
+        if let Node::Not(inner) = *graph.node(condition)
+            && let Node::Overflows(IntOp::Add | IntOp::Sub, a, b) = *graph.node(inner)
+        {
+            return is_affine(a) && is_affine(b);
+        }
+        graph.as_bound(condition).is_some_and(|(x, _)| is_affine(x))
+    }
+}
