@@ -48,6 +48,10 @@ impl Graph {
         self.entries.len()
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = Id> + use<> {
+        (0..self.entries.len() as u32).map(Id)
+    }
+
     pub fn node(&self, id: Id) -> &Node {
         &self.entries[id.index()].node
     }

@@ -1,0 +1,14 @@
+//! Calls: an untyped core, and the typed [`Call`] over it.
+//!
+//! A warm call builds its [`key`], finds its plan and launches it. All else is in [`cold`].
+
+mod cold;
+pub mod glue;
+mod history;
+mod key;
+mod raw;
+mod requirements;
+mod typed;
+
+pub use raw::{Argument, GradientStep, Options, RawCall};
+pub use typed::{Call, Destination, Outputs, Together, Tune, together};

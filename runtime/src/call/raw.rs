@@ -1,0 +1,293 @@
+//! The untyped call, and its warm path.
+
+use std::sync::Arc;
+
+use opforge_codegen::DType;
+use opforge_codegen::bind::TensorType;
+use opforge_codegen::decl::{Decl, Value};
+
+use super::cold::{self, Executor, Ready};
+use super::key::{self, Placement};
+use crate::cpu::Failure;
+use crate::device::CPU;
+use crate::raw::{RawTensor, RawView, RawViewMut, Storage};
+use crate::{Device, Error, Result};
+
+/// What is given for one of `Decl::params`.
+#[derive(Clone)]
+pub enum Argument<'a> {
+    Tensor(RawView<'a>),
+    /// Anything else; an absent tensor is [`Value::None`] too.
+    Value(Value),
+}
+
+/// Replaces the results so far by gradients of them, as `bind::Vjp` describes.
+#[derive(Clone)]
+pub struct GradientStep<'a> {
+    pub cotangents: Vec<Option<RawView<'a>>>,
+    /// Places among the call's tensors: those of the arguments, then the cotangents.
+    pub inputs: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Options {
+    pub tf32: bool,
+    /// See `gpu::Request::choice`.
+    pub choice: Option<usize>,
+    /// Overrides the choice of `gpu::Request::generic`.
+    pub generic: Option<bool>,
+}
+
+/// An op, its arguments, and what is wanted of it.
+#[derive(Clone)]
+pub struct RawCall<'a> {
+    pub decl: &'a Arc<Decl>,
+    /// The type parameters in order. One that is `None` or left off follows from the inputs.
+    pub dtypes: Vec<Option<DType>>,
+    pub args: Vec<Argument<'a>>,
+    pub steps: Vec<GradientStep<'a>>,
+    /// Where to run; needed only if there is no tensor to tell.
+    pub device: Option<&'a Device>,
+    pub options: Options,
+}
+
+impl<'a> RawCall<'a> {
+    pub fn new(decl: &'a Arc<Decl>, dtypes: Vec<Option<DType>>, args: Vec<Argument<'a>>) -> Self {
+        Self {
+            decl,
+            dtypes,
+            args,
+            steps: Vec::new(),
+            device: None,
+            options: Options::default(),
+        }
+    }
+
+    /// The place among the call's tensors of the parameter at `param`, if it is a tensor.
+    pub fn input_of(&self, param: usize) -> Option<usize> {
+        let is_tensor = |arg: &&Argument| matches!(arg, Argument::Tensor(_));
+        self.args.get(param).filter(is_tensor)?;
+        Some(self.args[..param].iter().filter(is_tensor).count())
+    }
+
+    /// The types and shapes of the results. Nothing is compiled.
+    pub fn output_types(&self) -> Result<Vec<TensorType>> {
+        let summary = cold::summary(self)?;
+        summary.requirements.test(self)?;
+        Ok(summary.outputs.clone())
+    }
+
+    /// Does all that the first [`run`](Self::run) would, short of running.
+    pub fn compile(&self) -> Result<()> {
+        let device = self.device(&[])?;
+        let mut key = key::for_plan(self, device, &[], false);
+        key.align(&self.addresses_at_rest(device)?);
+        self.ready(key, device, &[], false).map(drop)
+    }
+
+    pub fn run(&self) -> Result<Vec<RawTensor>> {
+        let device = self.device(&[])?;
+        let mut key = key::for_plan(self, device, &[], false);
+        let Some(stream) = &device.stream else {
+            let ready = self.ready(key, device, &[], false)?;
+            let allocate =
+                |(dtype, layout): &(_, _)| RawTensor::allocate(device, *dtype, Arc::clone(layout));
+            let mut results = ready
+                .outputs
+                .iter()
+                .map(allocate)
+                .collect::<Result<Vec<_>>>()?;
+            let mut views: Vec<_> = results.iter_mut().map(RawTensor::view_mut).collect();
+            self.run_on_cpu(&ready, &mut views)?;
+            return Ok(results);
+        };
+        let entered = stream.enter()?;
+        let mut guards = Vec::new();
+        let mut addresses = Vec::with_capacity(8);
+        addresses.extend(
+            self.inputs()
+                .map(|input| input.address(&stream.cuda, &mut guards)),
+        );
+        key.align(&addresses);
+        let ready = self.ready(key, device, &[], false)?;
+        let input_count = addresses.len();
+        let mut results = Vec::with_capacity(ready.outputs.len());
+        for (dtype, layout) in &ready.outputs {
+            let buffer = entered.allocate(layout.len().saturating_mul(dtype.size()))?;
+            addresses.push(buffer.address());
+            results.push(RawTensor {
+                device: device.clone(),
+                dtype: *dtype,
+                layout: Arc::clone(layout),
+                storage: Storage::Pooled(buffer),
+            });
+        }
+        let (ints, reals) = self.scalars();
+        // SAFETY: the plan's key holds this stream and the inputs' types, layouts and alignments;
+        // the outputs are new, contiguous and aligned, as a plan for no given outputs expects.
+        unsafe {
+            ready.gpu().launch(
+                entered,
+                addresses.split_at(input_count).into(),
+                &ints,
+                &reals,
+            )
+        }?;
+        Ok(results)
+    }
+
+    /// Stores the results in `outputs`, or with `accumulate` adds them to what is there.
+    pub fn run_into(&self, outputs: &mut [RawViewMut<'_>], accumulate: bool) -> Result<()> {
+        if outputs.is_empty() {
+            return Err(self.refuse("no output was given"));
+        }
+        let placements: Vec<_> = outputs.iter().map(Placement::of).collect();
+        let devices: Vec<_> = outputs.iter().map(|output| output.device).collect();
+        let device = self.device(&devices)?;
+        let mut key = key::for_plan(self, device, &placements, accumulate);
+        let Some(stream) = &device.stream else {
+            let ready = self.ready(key, device, &placements, accumulate)?;
+            return self.run_on_cpu(&ready, outputs);
+        };
+        let entered = stream.enter()?;
+        let mut guards = Vec::new();
+        let mut addresses = Vec::with_capacity(8);
+        addresses.extend(
+            self.inputs()
+                .map(|input| input.address(&stream.cuda, &mut guards)),
+        );
+        let input_count = addresses.len();
+        let mut placements = Vec::with_capacity(outputs.len());
+        for RawViewMut {
+            dtype,
+            layout,
+            memory,
+            ..
+        } in outputs
+        {
+            let start = memory.address(&stream.cuda, &mut guards);
+            addresses.push(start + (layout.offset() * dtype.size()) as u64);
+            placements.push(Placement {
+                dtype: *dtype,
+                layout,
+            });
+        }
+        key.align(&addresses);
+        let ready = self.ready(key, device, &placements, accumulate)?;
+        let (ints, reals) = self.scalars();
+        // SAFETY: the plan's key holds this stream and every tensor's type, layout and alignment.
+        // The outputs are borrowed exclusively, and none overlaps itself.
+        unsafe {
+            ready.gpu().launch(
+                entered,
+                addresses.split_at(input_count).into(),
+                &ints,
+                &reals,
+            )
+        }
+    }
+
+    fn ready(
+        &self,
+        key: key::Key,
+        device: &Device,
+        outputs: &[Placement],
+        accumulate: bool,
+    ) -> Result<Arc<Ready>> {
+        let ready = cold::ready(self, key, device, outputs, accumulate)?;
+        ready.requirements.test(self)?;
+        Ok(ready)
+    }
+
+    fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
+        let Executor::Cpu { executable, faults } = &ready.executor else {
+            unreachable!("a plan's key holds its device");
+        };
+        let inputs = self
+            .inputs()
+            .map(RawView::host_bytes)
+            .collect::<Result<Vec<_>>>()?;
+        let mut outputs: Vec<_> = outputs.iter_mut().map(RawViewMut::host_bytes).collect();
+        let (ints, reals) = self.scalars();
+        (executable.run(&inputs, &mut outputs, &ints, &reals)).map_err(|failure| match failure {
+            Failure::Fault(check) => Error::fault(self.decl.name(), &faults[check]),
+            Failure::OutOfMemory(bytes) => Error::OutOfMemory {
+                device: CPU.to_string(),
+                bytes,
+            },
+        })
+    }
+
+    /// The addresses of the inputs, for their alignment alone; none on the CPU.
+    pub(super) fn addresses_at_rest(&self, device: &Device) -> Result<Vec<u64>> {
+        let Some(stream) = &device.stream else {
+            return Ok(Vec::new());
+        };
+        stream.enter()?;
+        Ok(self
+            .inputs()
+            .map(|input| input.address(&stream.cuda, &mut Vec::new()))
+            .collect())
+    }
+
+    /// The call's tensors, in the order of the program's inputs.
+    pub fn inputs(&self) -> impl Iterator<Item = &RawView<'a>> {
+        let given = self.args.iter().filter_map(|arg| match arg {
+            Argument::Tensor(view) => Some(view),
+            Argument::Value(_) => None,
+        });
+        given.chain(
+            self.steps
+                .iter()
+                .flat_map(|step| step.cotangents.iter().flatten()),
+        )
+    }
+
+    /// The integer and the real arguments, numbered as `bind::Binding` numbers them.
+    pub(super) fn scalars(&self) -> (Vec<i64>, Vec<f64>) {
+        let (mut ints, mut reals) = (Vec::new(), Vec::new());
+        for arg in &self.args {
+            let Argument::Value(value) = arg else {
+                continue;
+            };
+            for scalar in value.scalars() {
+                match *scalar {
+                    Value::Int(int) => ints.push(int),
+                    Value::Real(real) => reals.push(real),
+                    _ => {}
+                }
+            }
+        }
+        (ints, reals)
+    }
+
+    /// The one device of the inputs and of `outputs`; the CPU if there is nothing to go by.
+    pub fn device<'s>(&'s self, outputs: &[&'s Device]) -> Result<&'s Device> {
+        let tensors = self
+            .inputs()
+            .map(|input| input.device)
+            .chain(outputs.iter().copied());
+        let mut devices = tensors.chain(self.device).enumerate();
+        let Some((_, first)) = devices.next() else {
+            return Ok(&CPU);
+        };
+        let Some((place, other)) = devices.find(|(_, device)| *device != first) else {
+            return Ok(first);
+        };
+        let params = self.decl.params().iter().zip(&self.args);
+        let mut names: Vec<_> = (params.filter(|(_, arg)| matches!(arg, Argument::Tensor(_))))
+            .map(|(param, _)| format!("`{}`", param.name))
+            .collect();
+        names.resize(self.inputs().count(), "the cotangent".into());
+        names.resize(names.len() + outputs.len(), "the output".into());
+        names.push("the call".into());
+        Err(self.refuse(format!(
+            "{} is on {first:?}, but {} is on {other:?}",
+            names[0], names[place]
+        )))
+    }
+
+    pub fn refuse(&self, message: impl ToString) -> Error {
+        Error::call(self.decl.name(), message)
+    }
+}

@@ -1,0 +1,16 @@
+//! Everything that talks to the driver or to NVRTC, and so all of the crate's GPU `unsafe`.
+
+mod buffer;
+mod context;
+mod fault;
+mod launch;
+mod locate;
+mod nvrtc;
+mod stream;
+
+pub(crate) use buffer::Buffer;
+pub(crate) use context::Context;
+pub use context::{driver_version, gpu_count};
+pub(crate) use launch::LoadedPlan;
+pub use nvrtc::{Nvrtc, Origin, Version};
+pub(crate) use stream::Stream;

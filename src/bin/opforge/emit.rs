@@ -1,0 +1,156 @@
+//! `emit` and `compile`: planning from shapes alone.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use opforge::__private::codegen::DType;
+use opforge::__private::codegen::decl::{Bound, Decl, Elem, ParamKind};
+use opforge::__private::codegen::gpu::{Plan, Target};
+use opforge::__private::runtime::cache::DiskCache;
+use opforge::__private::runtime::call::RawCall;
+use opforge::__private::runtime::cuda::{Nvrtc, Origin};
+use opforge::__private::runtime::raw::RawView;
+use opforge::__private::runtime::threads;
+use opforge::text::Op;
+
+use crate::Result;
+use crate::invocation::{Invocation, name_and_value};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    invocation: Invocation,
+    /// A tensor's shape, as in img=1,3,5,5. Without --dtype its type is f32, or i64 for an `Int`
+    #[arg(long = "shape", value_name = "NAME=SIZES", value_parser = name_and_shape)]
+    shapes: Vec<(String, Vec<usize>)>,
+    /// The GPU's architecture
+    #[arg(long, default_value = "sm_90", value_parser = architecture)]
+    arch: u32,
+}
+
+/// Shows the kernels of the gradients if any are asked for, else those of the outputs.
+pub fn emit(options: &Options) -> Result<String> {
+    let op = options.invocation.op()?;
+    let (forward, gradients) = options.calls(&op)?;
+    let plan = options.plan(&gradients.unwrap_or(forward))?;
+    let mut text = String::new();
+    for line in plan.explanation.lines() {
+        writeln!(text, "// {line}")?;
+    }
+    for (place, launch) in plan.launches.iter().enumerate() {
+        let [x, y, z] = launch.grid;
+        writeln!(
+            text,
+            "\n// Kernel {} of {}: grid ({x}, {y}, {z}), block ({}, 1, 1), {} bytes of shared memory\n{}",
+            place + 1,
+            plan.launches.len(),
+            launch.block,
+            launch.shared_bytes,
+            launch.source.trim_end()
+        )?;
+    }
+    Ok(text)
+}
+
+/// Compiles all that `run` would with the same arguments: the outputs, and any gradients.
+pub fn compile(options: &Options) -> Result<String> {
+    let op = options.invocation.op()?;
+    let (forward, gradients) = options.calls(&op)?;
+    let mut launches = Vec::new();
+    for call in [forward].iter().chain(&gradients) {
+        launches.extend(options.plan(call)?.launches);
+    }
+    let mut sources = HashSet::new();
+    launches.retain(|launch| sources.insert(launch.source.clone()));
+    let disk =
+        DiskCache::configured().map_err(|why| format!("there is no disk cache to fill: {why}"))?;
+    disk.temporary_file()
+        .map_err(|error| format!("cannot write to {}: {error}", disk.folder().display()))?;
+    let nvrtc = Nvrtc::get()?;
+    let origins = threads::map(&launches, |launch| Ok(nvrtc.image(launch, options.arch)?.1))?;
+    for launch in &launches {
+        if disk.load(&nvrtc.key(launch, options.arch)?).is_none() {
+            return Err(format!("{} has no room for the kernels", disk.folder().display()).into());
+        }
+    }
+    let compiled = origins
+        .iter()
+        .filter(|&&origin| origin == Origin::Compiled)
+        .count();
+    Ok(format!(
+        "{compiled} compiled, {} cached\n",
+        origins.len() - compiled
+    ))
+}
+
+impl Options {
+    /// The call for the outputs, and the one for the gradients if any are asked for.
+    fn calls<'a>(&self, op: &'a Op) -> Result<(RawCall<'a>, Option<RawCall<'a>>)> {
+        let mut arguments = self.invocation.arguments(op);
+        for (name, shape) in &self.shapes {
+            let view = RawView::placeholder(self.dtype_of(op.decl(), name), shape)
+                .map_err(|error| format!("{}: `{name}`: {error}", op.decl().name()))?;
+            arguments = arguments.raw_tensor(name, view);
+        }
+        let forward = arguments.raw_call()?;
+        let grads = self.invocation.grads();
+        if grads.is_empty() {
+            return Ok((forward, None));
+        }
+        for (place, output) in forward.output_types()?.iter().enumerate() {
+            if output.dtype.is_float() {
+                arguments = arguments
+                    .raw_cotangent(place, RawView::placeholder(output.dtype, &output.shape)?);
+            }
+        }
+        Ok((forward, Some(arguments.raw_gradients(&grads)?)))
+    }
+
+    /// A name that is not a tensor's gets any type, and is refused with the other arguments.
+    fn dtype_of(&self, decl: &Decl, tensor: &str) -> DType {
+        let param = decl.params().iter().find(|param| param.name == tensor);
+        let Some(ParamKind::Tensor(tensor)) = param.map(|param| &param.kind) else {
+            return DType::F32;
+        };
+        match tensor.elem {
+            Elem::Fixed(dtype) => dtype,
+            Elem::Real => DType::F32,
+            Elem::Param(place) => {
+                let param = &decl.type_params()[place];
+                match self
+                    .invocation
+                    .dtypes
+                    .iter()
+                    .find(|(name, _)| *name == param.name)
+                {
+                    Some(&(_, dtype)) => dtype,
+                    None if param.bound == Bound::Int => DType::I64,
+                    None => DType::F32,
+                }
+            }
+        }
+    }
+
+    fn plan(&self, call: &RawCall) -> Result<Plan> {
+        Ok(call.plan(Some(Target::typical(self.arch)))?)
+    }
+}
+
+fn name_and_shape(text: &str) -> std::result::Result<(String, Vec<usize>), String> {
+    let (name, sizes) = name_and_value(text)?;
+    let sizes = (sizes.split_terminator(',')).map(|size| {
+        size.trim()
+            .parse()
+            .map_err(|_| format!("`{size}` is not a size"))
+    });
+    Ok((name, sizes.collect::<std::result::Result<_, _>>()?))
+}
+
+fn architecture(text: &str) -> std::result::Result<u32, &'static str> {
+    let number = text
+        .strip_prefix("sm_")
+        .and_then(|number| number.parse().ok());
+    number
+        .filter(|number| (75..1000).contains(number))
+        .ok_or("expected sm_75 or later, as in sm_90")
+}

@@ -1,0 +1,77 @@
+//! The `opforge` command.
+
+mod doctor;
+mod emit;
+mod invocation;
+mod run;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use opforge::__private::runtime::text::parse_file;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Checks, compiles and runs the ops in a Rust source file.
+#[derive(Parser)]
+#[command(name = "opforge", version)]
+enum Command {
+    /// Check every op in a file
+    Check {
+        /// Rust source; items other than ops, enums and option structs are ignored
+        file: PathBuf,
+    },
+    /// Print an op's CUDA C and launch geometry; needs no GPU
+    Emit(emit::Options),
+    /// Compile an op's kernels into the disk cache; needs NVRTC, but no GPU
+    Compile(emit::Options),
+    /// Run an op on the tensors of a safetensors file
+    Run(run::Options),
+    /// Say what was found of the driver, NVRTC and the cache, and how to mend what was not
+    Doctor,
+}
+
+impl Command {
+    /// Gives what to print.
+    fn execute(self) -> Result<String> {
+        match self {
+            Self::Check { file } => {
+                let source = invocation::read_source(&file)?;
+                let decls =
+                    parse_file(&source).map_err(|error| invocation::in_file(&file, &error))?;
+                Ok(format!("{}: {} checked\n", file.display(), decls.len()))
+            }
+            Self::Emit(options) => emit::emit(&options),
+            Self::Compile(options) => emit::compile(&options),
+            Self::Run(options) => run::run(&options).map(|()| String::new()),
+            Self::Doctor => doctor::report(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        // clap's own status for a mistake would be 2; every error of ours is 1.
+        Err(error) => {
+            _ = error.print();
+            return ExitCode::from(u8::from(error.use_stderr()));
+        }
+    };
+    let printed =
+        command
+            .execute()
+            .and_then(|text| match io::stdout().write_all(text.as_bytes()) {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+                _ => Ok(()),
+            });
+    match printed {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
