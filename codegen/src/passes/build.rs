@@ -1,0 +1,155 @@
+//! Ways of building and editing IR that several passes use.
+
+use crate::DType;
+use crate::ir::{
+    Graph, Id, Interval, Node, Program, RealOp, Reduce, Source, Substitution, TensorId, Type,
+    Unary, Var,
+};
+
+/// A new map that holds the elements of `tensor` as `dtype`.
+pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
+    let vars = new_vars(graph, &graph.tensor(tensor).shape.clone());
+    let value = load_at(graph, tensor, &vars);
+    let name = graph.tensor(tensor).name.clone();
+    graph.new_map(name, dtype, one_per_axis(&vars), value)
+}
+
+pub(super) fn new_vars(graph: &mut Graph, extents: &[i64]) -> Vec<Var> {
+    extents.iter().map(|&size| graph.new_var(size)).collect()
+}
+
+pub(super) fn extents(graph: &Graph, vars: &[Var]) -> Vec<i64> {
+    vars.iter().map(|&var| graph.extent(var)).collect()
+}
+
+pub(super) fn as_index(graph: &mut Graph, vars: &[Var]) -> Vec<Id> {
+    vars.iter().map(|&var| graph.var(var)).collect()
+}
+
+pub(super) fn one_per_axis(vars: &[Var]) -> Vec<Vec<Var>> {
+    vars.iter().map(|&var| vec![var]).collect()
+}
+
+pub(super) fn load_at(graph: &mut Graph, tensor: TensorId, vars: &[Var]) -> Id {
+    let index = as_index(graph, vars);
+    graph.load(tensor, &index)
+}
+
+/// Pairs each variable with its part of a row-major `position` among them.
+pub(super) fn unflatten_vars(graph: &mut Graph, vars: &[Var], position: Id) -> Vec<(Var, Id)> {
+    let parts = graph.unflatten(position, &extents(graph, vars));
+    vars.iter().copied().zip(parts).collect()
+}
+
+pub(super) fn mentions_any(graph: &Graph, id: Id, vars: &[Var]) -> bool {
+    graph.free_vars(id).iter().any(|var| vars.contains(var))
+}
+
+pub(super) fn mentions_only(graph: &Graph, id: Id, vars: &[Var]) -> bool {
+    graph.free_vars(id).iter().all(|var| vars.contains(var))
+}
+
+/// Those of `vars` that some of the expressions mention, in the same order.
+pub(super) fn mentioned(graph: &Graph, vars: &[Var], ids: &[Id]) -> Vec<Var> {
+    let occurs = |&var: &Var| ids.iter().any(|&id| graph.mentions(id, var));
+    vars.iter().copied().filter(occurs).collect()
+}
+
+/// The narrowest type that stores every value of the expression exactly.
+pub(super) fn holding_dtype(graph: &Graph, value: Id) -> DType {
+    if graph.ty(value) == Type::Real {
+        return graph.precision();
+    }
+    let holds = |dtype: &DType| graph.range(value).within(Interval::of(*dtype));
+    let narrow = [DType::U8, DType::I8, DType::I32].into_iter().find(holds);
+    narrow.unwrap_or(DType::I64)
+}
+
+/// A new map with one axis per variable, which holds `value` exactly.
+pub(super) fn store(graph: &mut Graph, name: &str, vars: &[Var], value: Id) -> TensorId {
+    graph.new_map(name, holding_dtype(graph, value), one_per_axis(vars), value)
+}
+
+/// `value`, as a read from a new map over `vars`.
+pub(super) fn stored_over(graph: &mut Graph, name: &str, vars: &[Var], value: Id) -> Id {
+    let tensor = store(graph, name, vars, value);
+    load_at(graph, tensor, vars)
+}
+
+/// The sum of two integers or two reals; a constant zero is left out.
+pub(super) fn plus(graph: &mut Graph, a: Id, b: Id) -> Id {
+    match graph.ty(a) {
+        _ if graph.is_zero(a) => b,
+        _ if graph.is_zero(b) => a,
+        Type::Real => graph.real_op(RealOp::Add, a, b),
+        _ => graph.add(a, b),
+    }
+}
+
+/// The product of two integers or two reals.
+pub(super) fn times(graph: &mut Graph, a: Id, b: Id) -> Id {
+    match graph.ty(a) {
+        Type::Real => graph.real_op(RealOp::Mul, a, b),
+        _ => graph.mul(a, b),
+    }
+}
+
+/// The same reduction over new variables.
+pub(super) fn renamed(graph: &mut Graph, reduce: &Reduce) -> Reduce {
+    let mut copy = reduce.clone();
+    let mut pairs = Vec::new();
+    for (var, _) in &mut copy.over {
+        let new = graph.new_var(graph.extent(*var));
+        pairs.push((std::mem::replace(var, new), graph.var(new)));
+    }
+    copy.body = Substitution::new(pairs).apply(graph, reduce.body);
+    copy
+}
+
+pub(super) fn reduced_vars(reduce: &Reduce) -> Vec<Var> {
+    reduce.over.iter().map(|&(var, _)| var).collect()
+}
+
+/// Whether the host computes the very bits that any device would, knowing only the variables.
+pub(super) fn is_known_exactly(graph: &Graph, id: Id) -> bool {
+    use Unary::{Abs, Ceil, Floor, Neg, Round, RoundTiesEven, Sqrt};
+    let exact = |&id: &Id| match graph.node(id) {
+        Node::Unary(op, _) => matches!(op, Neg | Abs | Floor | Ceil | Round | RoundTiesEven | Sqrt),
+        Node::RealOp(RealOp::Pow, ..) | Node::Reduce(_) => false,
+        _ => true,
+    };
+    !graph.reads_data(id) && graph.reachable(&[id]).iter().all(exact)
+}
+
+/// Gives a tensor new expressions, in the order of [`Source::roots`].
+pub(super) fn set_roots(graph: &mut Graph, tensor: TensorId, roots: &[Id]) {
+    let mut source = graph.tensor(tensor).source.clone();
+    match &mut source {
+        Source::Map { value, .. } => *value = roots[0],
+        Source::Scatter {
+            guard,
+            index,
+            value,
+            ..
+        } => (*guard, *value, *index) = (roots[0], roots[1], roots[2..].to_vec()),
+        Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => return,
+    }
+    graph.redefine(tensor, source);
+}
+
+/// Applies [`Graph::rewrite`] to every live tensor and check.
+pub(super) fn rewrite_program(program: &mut Program, rule: impl FnMut(&mut Graph, Id) -> Id) {
+    let tensors = program.live_tensors();
+    let graph = &mut program.graph;
+    let roots_of = |&tensor: &TensorId| graph.tensor(tensor).source.roots();
+    let mut groups: Vec<Vec<Id>> = tensors.iter().map(roots_of).collect();
+    groups.push(program.checks.iter().map(|check| check.bad).collect());
+    let mut rewritten = graph.rewrite(&groups.concat(), rule).into_iter();
+    for (&tensor, old) in tensors.iter().zip(&groups) {
+        let roots: Vec<Id> = rewritten.by_ref().take(old.len()).collect();
+        set_roots(graph, tensor, &roots);
+    }
+    for (check, bad) in program.checks.iter_mut().zip(rewritten) {
+        check.bad = bad;
+    }
+}

@@ -1,0 +1,349 @@
+//! Reverse-mode differentiation, from IR to IR. The adjoint of a read is a scatter.
+//!
+//! Tensors and reductions are both *sinks*: each gathers the flows from all its uses before it
+//! passes anything on. A softmax row's sum is thus differentiated once, not once per element.
+
+mod rules;
+
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::build::{
+    as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
+    reduced_vars, renamed, stored_over,
+};
+use super::product::factors;
+use super::scope::ragged_count;
+use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
+use rules::Adjoint;
+
+/// The gradient of each `wanted` tensor, given pairs of an output and its cotangent.
+///
+/// The gradients are tensors of reals; [`convert`] stores one in another type. A wanted tensor
+/// may be any float tensor, an input or not. Integer outputs are ignored.
+pub fn vjp(
+    graph: &mut Graph,
+    seeds: &[(TensorId, TensorId)],
+    wanted: &[TensorId],
+) -> Vec<TensorId> {
+    let outputs: Vec<TensorId> = seeds.iter().map(|&(output, _)| output).collect();
+    let mut sweep = Sweep::new(graph, &outputs, wanted);
+    for &(output, cotangent) in seeds {
+        sweep.contribute(output, cotangent, false);
+    }
+    while let Some(((_, sink), flows)) = sweep.pending.pop_last() {
+        match sink {
+            Sink::Tensor(tensor) => sweep.through_tensor(tensor),
+            Sink::Reduction(id) => sweep.through_reduction(id, flows),
+        }
+    }
+    let gradient = |&tensor: &TensorId| {
+        let total = sweep.cotangent(tensor);
+        let precision = sweep.graph.precision();
+        convert(sweep.graph, total, precision)
+    };
+    wanted.iter().map(gradient).collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Sink {
+    Reduction(Id),
+    /// Sorts after the reduction that may be its whole definition.
+    Tensor(TensorId),
+}
+
+/// An adjoint at every point of some variables.
+#[derive(Clone)]
+struct Flow {
+    over: Vec<Var>,
+    adjoint: Adjoint,
+    /// A stored cotangent from which the adjoint stems, and whose zeros may stand for branches not
+    /// taken. Storing it lost the conditions that said so.
+    may_be_silent: Option<Id>,
+}
+
+#[derive(Default)]
+struct Contributions {
+    parts: Vec<TensorId>,
+    conditional: bool,
+}
+
+struct Sweep<'a> {
+    graph: &'a mut Graph,
+    /// The nodes and tensors that vary with a wanted tensor.
+    active_nodes: FxHashSet<Id>,
+    active_tensors: FxHashSet<TensorId>,
+    contributions: FxHashMap<TensorId, Contributions>,
+    /// Keyed on the sink's newest node. Every use of a sink is newer than that, so the last entry
+    /// has all its flows.
+    pending: BTreeMap<(Id, Sink), Vec<Flow>>,
+}
+
+impl<'a> Sweep<'a> {
+    fn new(graph: &'a mut Graph, outputs: &[TensorId], wanted: &[TensorId]) -> Self {
+        let mut active_nodes = FxHashSet::default();
+        let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
+        for tensor in graph.dependency_order(outputs) {
+            let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
+                graph.tensor(tensor).source
+            else {
+                continue;
+            };
+            for id in graph.reachable(&[value]) {
+                let active = match graph.node(id) {
+                    Node::Load(read, _) => active_tensors.contains(read),
+                    node => {
+                        let varies = |operand: &Id| active_nodes.contains(operand);
+                        !rules::stops_gradient(node) && node.operands().iter().any(varies)
+                    }
+                };
+                if active && graph.ty(id) == Type::Real {
+                    active_nodes.insert(id);
+                }
+            }
+            if active_nodes.contains(&value) {
+                active_tensors.insert(tensor);
+            }
+        }
+        Sweep {
+            graph,
+            active_nodes,
+            active_tensors,
+            contributions: FxHashMap::default(),
+            pending: BTreeMap::new(),
+        }
+    }
+
+    fn contribute(&mut self, tensor: TensorId, part: TensorId, conditional: bool) {
+        if !self.active_tensors.contains(&tensor) {
+            return;
+        }
+        let contributions = self.contributions.entry(tensor).or_default();
+        contributions.parts.push(part);
+        contributions.conditional |= conditional;
+        if let Some(newest) = self.graph.tensor(tensor).source.roots().into_iter().max() {
+            self.pending
+                .entry((newest, Sink::Tensor(tensor)))
+                .or_default();
+        }
+    }
+
+    /// The sum of all contributions to a tensor.
+    fn cotangent(&mut self, tensor: TensorId) -> TensorId {
+        let parts = &mut self.contributions.entry(tensor).or_default().parts;
+        if parts.len() != 1 {
+            let graph = &mut *self.graph;
+            let vars = new_vars(graph, &graph.tensor(tensor).shape.clone());
+            let total = parts.iter().fold(graph.real(0.0), |total, &part| {
+                let term = load_at(graph, part, &vars);
+                plus(graph, total, term)
+            });
+            let name = gradient_name(graph, tensor);
+            *parts = vec![graph.new_map(name, graph.precision(), one_per_axis(&vars), total)];
+        }
+        parts[0]
+    }
+
+    fn through_tensor(&mut self, tensor: TensorId) {
+        let cotangent = self.cotangent(tensor);
+        let graph = &mut *self.graph;
+        let (over, when, index, root) = match graph.tensor(tensor).source.clone() {
+            Source::Map { axes, value } => {
+                let index = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
+                (axes.concat(), graph.bool(true), index, value)
+            }
+            Source::Scatter {
+                over,
+                guard,
+                index,
+                value,
+            } => {
+                let inside = graph.in_bounds(tensor, &index);
+                (over, graph.and(guard, inside), index, value)
+            }
+            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => return,
+        };
+        let value = graph.load(cotangent, &index);
+        let flow = Flow {
+            over,
+            adjoint: Adjoint { when, value },
+            may_be_silent: self.contributions[&tensor].conditional.then_some(value),
+        };
+        self.through_expression(root, flow);
+    }
+
+    /// Carries a flow from `root` down to the reads and reductions in it.
+    fn through_expression(&mut self, root: Id, flow: Flow) {
+        if self.graph.points(&flow.over) == 0 || self.graph.is_zero(flow.adjoint.value) {
+            return;
+        }
+        let mut uses = BTreeMap::from([(root, vec![flow.adjoint])]);
+        while let Some((id, adjoints)) = uses.pop_last() {
+            let adjoint = Adjoint::total(self.graph, &adjoints);
+            if !self.active_nodes.contains(&id) || self.graph.as_bool(adjoint.when) == Some(false) {
+                continue;
+            }
+            let arriving = || Flow {
+                adjoint,
+                ..flow.clone()
+            };
+            match self.graph.node(id).clone() {
+                Node::Load(tensor, index) => {
+                    let name = gradient_name(self.graph, tensor);
+                    let shape = self.graph.tensor(tensor).shape.clone();
+                    let part = arriving().scatter(self.graph, name, shape, index.into());
+                    let always = self.graph.as_bool(adjoint.when) == Some(true);
+                    self.contribute(tensor, part, !always || flow.may_be_silent.is_some());
+                }
+                Node::Reduce(_) => {
+                    let flows = self.pending.entry((id, Sink::Reduction(id))).or_default();
+                    flows.push(arriving());
+                }
+                _ => {
+                    let is_active = |operand: Id| self.active_nodes.contains(&operand);
+                    for (operand, share) in rules::shares(self.graph, id, adjoint, is_active) {
+                        uses.entry(operand).or_default().push(share);
+                    }
+                }
+            }
+        }
+    }
+
+    fn through_reduction(&mut self, id: Id, flows: Vec<Flow>) {
+        let graph = &mut *self.graph;
+        let vars = mentioned(graph, &flows[0].over, &[id]);
+        let is_ragged = flows.iter().any(|flow| {
+            let mut vars = vars.iter();
+            vars.any(|&var| ragged_count(graph, flow.adjoint.when, var).is_some())
+        });
+        // A cotangent that is one scaled read costs no more than a stored copy would.
+        let is_simple = matches!(&flows[..], [only] if {
+            let parts = factors(graph, only.adjoint.value);
+            let data: Vec<_> = parts.iter().filter(|part| !part.is_weight(graph)).collect();
+            graph.points(&only.over) == graph.points(&vars)
+                && !graph.reachable(&[only.adjoint.when]).contains(&id)
+                && matches!(data[..], [read] if read.is_read(graph))
+        });
+        let flows = if is_ragged || is_simple {
+            flows
+        } else {
+            vec![gather_flows(graph, id, vars, &flows)]
+        };
+        for flow in flows {
+            self.through_terms(id, flow, is_ragged);
+        }
+    }
+
+    /// Passes the flow at a reduction on to its terms.
+    fn through_terms(&mut self, id: Id, mut flow: Flow, is_ragged: bool) {
+        let graph = &mut *self.graph;
+        let Node::Reduce(reduce) = graph.node(id).clone() else {
+            unreachable!("only reductions are queued as such");
+        };
+        // In a higher derivative the flow may already run over the reduction's own variables.
+        let mut pairs = Vec::new();
+        for var in &mut flow.over {
+            if reduce.over.iter().any(|(bound, _)| bound == var) {
+                let new = graph.new_var(graph.extent(*var));
+                pairs.push((std::mem::replace(var, new), graph.var(new)));
+            }
+        }
+        let mut rename = |id: Id| graph.substitute(id, &pairs);
+        flow.may_be_silent = flow.may_be_silent.map(&mut rename);
+        flow.adjoint.value = rename(flow.adjoint.value);
+        let mut conditions = vec![rename(flow.adjoint.when)];
+
+        for &(var, count) in &reduce.over {
+            let count = graph.clamp(count, 0, graph.extent(var));
+            let at = graph.var(var);
+            conditions.push(graph.compare(Comparison::Less, at, count));
+        }
+        if reduce.op != ReduceOp::Sum {
+            let mut winner = winner(graph, id, &reduce);
+            if !is_ragged {
+                let vars = mentioned(graph, &flow.over, &[id]);
+                winner = stored_over(graph, "winner", &vars, winner);
+            }
+            let position = graph.flatten_vars(&reduced_vars(&reduce));
+            conditions.push(graph.compare(Comparison::Equal, position, winner));
+        }
+        flow.over.extend(reduced_vars(&reduce));
+        flow.adjoint.when = graph.all(conditions);
+        self.through_expression(reduce.body, flow);
+    }
+}
+
+impl Flow {
+    fn scatter(self, graph: &mut Graph, name: String, shape: Vec<i64>, index: Vec<Id>) -> TensorId {
+        let Adjoint { mut when, value } = self.adjoint;
+        // A zero from a branch not taken must stay zero against an infinite slope. Testing for the
+        // NaN too keeps the next derivative right at a cotangent that merely happens to be zero.
+        // Plain products are spared, so that they remain matrix products.
+        if let Some(cotangent) = self.may_be_silent
+            && (factors(graph, value).iter()).any(|f| !f.is_read(graph) && !f.is_weight(graph))
+        {
+            let zero = graph.real(0.0);
+            let is_zero = graph.compare(Comparison::Equal, cotangent, zero);
+            let is_nan = graph.is_nan(value);
+            let spoilt = graph.and(is_zero, is_nan);
+            let sound = graph.not(spoilt);
+            when = graph.and(when, sound);
+        }
+        let source = Source::Scatter {
+            over: self.over,
+            guard: when,
+            index,
+            value,
+        };
+        graph.new_tensor(name, graph.precision(), shape, source)
+    }
+}
+
+/// Sums the flows at the reduction `id` into stored cotangents over `vars`, those that it mentions.
+fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Flow {
+    let mut kept = graph.conjuncts(flows[0].adjoint.when);
+    kept.retain(|&condition| {
+        let requires = |flow: &Flow| graph.conjuncts(flow.adjoint.when).contains(&condition);
+        mentions_only(graph, condition, &vars)
+            && flows.iter().all(requires)
+            && !graph.reachable(&[condition]).contains(&id)
+    });
+    let when = graph.all(kept);
+    let mut total = graph.real(0.0);
+    for flow in flows {
+        let (shape, index) = (extents(graph, &vars), as_index(graph, &vars));
+        let part = flow
+            .clone()
+            .scatter(graph, "cotangent".into(), shape, index);
+        let term = load_at(graph, part, &vars);
+        total = plus(graph, total, term);
+    }
+    if flows.len() > 1 {
+        total = stored_over(graph, "cotangent", &vars, total);
+    }
+    let loses_conditions = |flow: &Flow| flow.adjoint.when != when || flow.may_be_silent.is_some();
+    Flow {
+        over: vars,
+        adjoint: Adjoint { when, value: total },
+        may_be_silent: flows.iter().any(loses_conditions).then_some(total),
+    }
+}
+
+/// The position of the first term that equals the extremum `id`, or of the first NaN.
+fn winner(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
+    let search = renamed(graph, reduce);
+    let vars = reduced_vars(&search);
+    let equal = graph.compare(Comparison::Equal, search.body, id);
+    let is_nan = graph.is_nan(search.body);
+    let wins = graph.or(equal, is_nan);
+    let position = graph.flatten_vars(&vars);
+    // Some term wins, so the last position can stand for every loser.
+    let last = graph.int(graph.points(&vars) - 1);
+    let candidate = graph.select(wins, position, last);
+    graph.reduce(ReduceOp::Min, &search.over, candidate)
+}
+
+fn gradient_name(graph: &Graph, tensor: TensorId) -> String {
+    format!("grad_{}", graph.tensor(tensor).name)
+}

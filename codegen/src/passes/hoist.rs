@@ -1,0 +1,118 @@
+//! Gives reductions maps of their own.
+
+use rustc_hash::FxHashMap;
+
+use super::build::{mentioned, reduced_vars, renamed, set_roots, stored_over};
+use super::scope::{Scope, is_ragged, ragged_count, scopes};
+use crate::ir::{Graph, Id, Node, Program, Reduce, Source, Var};
+
+/// Executors unroll a reduction of this many terms, and then share what its terms have in common.
+const UNROLLED_TERMS: i64 = 64;
+
+/// Hoists each reduction that would be computed again for variables that it does not mention.
+pub(super) fn hoist_repeated(program: &mut Program) {
+    move_reductions(program, |graph, site| {
+        let unmentioned = |&var: &Var| !graph.mentions(site.id, var);
+        let outer: Vec<Var> = site.outer.iter().copied().filter(unmentioned).collect();
+        let loops = site.scope.loops.iter().map(|&(var, _)| var);
+        let loops: Vec<Var> = loops.filter(unmentioned).collect();
+        // The maximum of a window stays inside the search for its place, which reads the same.
+        let both_unrolled = graph.points(&loops) <= UNROLLED_TERMS
+            && graph.points(&reduced_vars(site.reduce)) <= UNROLLED_TERMS;
+        graph.points(&outer) > 1 || (graph.points(&loops) > 1 && !both_unrolled)
+    });
+}
+
+/// Parts each plain reduction from the pointwise work around it. Equal reductions can then be
+/// shared, and that work can move to its consumers; inlining rejoins what gains nothing.
+pub(super) fn outline(program: &mut Program) {
+    move_reductions(program, |graph, site| {
+        let is_constant = |&(_, count): &(Var, Id)| graph.as_int(count).is_some();
+        !site.is_root
+            && site.scope.unconditional
+            && site.scope.loops.is_empty()
+            && site.reduce.over.iter().all(is_constant)
+    });
+}
+
+/// Where a reduction stands.
+struct Site<'a> {
+    id: Id,
+    reduce: &'a Reduce,
+    is_root: bool,
+    /// The variables of the tensor or check.
+    outer: &'a [Var],
+    scope: &'a Scope,
+}
+
+fn move_reductions(program: &mut Program, should_move: impl Fn(&Graph, &Site) -> bool) {
+    let tensors = program.live_tensors();
+    let graph = &mut program.graph;
+    for tensor in tensors {
+        let source = &graph.tensor(tensor).source;
+        let roots = source.roots();
+        let (outer, guard) = match source {
+            Source::Map { axes, .. } => (axes.concat(), None),
+            Source::Scatter { over, guard, .. } => (over.clone(), Some(*guard)),
+            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => continue,
+        };
+        let roots = move_within(graph, &roots, &outer, guard, &should_move);
+        set_roots(graph, tensor, &roots);
+    }
+    for check in &mut program.checks {
+        let outer = graph.free_vars(check.bad).to_vec();
+        check.bad = move_within(graph, &[check.bad], &outer, Some(check.bad), &should_move)[0];
+    }
+}
+
+fn move_within(
+    graph: &mut Graph,
+    roots: &[Id],
+    outer: &[Var],
+    guard: Option<Id>,
+    should_move: &impl Fn(&Graph, &Site) -> bool,
+) -> Vec<Id> {
+    let order = graph.reachable(roots);
+    if !(order.iter()).any(|&id| matches!(graph.node(id), Node::Reduce(_))) {
+        return roots.to_vec();
+    }
+    let scopes = scopes(graph, roots);
+    let mut ragged_outer = outer.to_vec();
+    ragged_outer.retain(|&var| guard.is_some_and(|g| ragged_count(graph, g, var).is_some()));
+
+    let mut done: FxHashMap<Id, Id> = FxHashMap::default();
+    for id in order {
+        let mut new = graph.rebuild(id, |_, operand| done[&operand]);
+        if let Node::Reduce(reduce) = graph.node(new).clone()
+            && matches!(graph.node(id), Node::Reduce(_))
+        {
+            let scope = &scopes[&id];
+            let mut around = outer.to_vec();
+            let loops = scope.loops.iter().map(|&(var, _)| var);
+            around.extend(loops.filter(|var| !outer.contains(var)));
+            let vars = mentioned(graph, &around, &[id]);
+            let is_dense = vars.iter().all(|var| {
+                let is_its_range =
+                    |&(bound, count): &(Var, Id)| bound == *var && is_ragged(graph, bound, count);
+                !ragged_outer.contains(var) && !scope.loops.iter().any(is_its_range)
+            });
+            let site = Site {
+                id,
+                reduce: &reduce,
+                is_root: roots == [id],
+                outer,
+                scope,
+            };
+            if is_dense && should_move(graph, &site) {
+                let name = format!("{:?}", reduce.op).to_lowercase();
+                new = stored_over(graph, &name, &vars, new);
+            } else if reduce.over.iter().any(|(var, _)| around.contains(var)) {
+                // Later passes rely on no variable hiding another.
+                let copy = renamed(graph, &reduce);
+                new = graph.reduce(copy.op, &copy.over, copy.body);
+            }
+        }
+        done.insert(id, new);
+    }
+    roots.iter().map(|root| done[root]).collect()
+}

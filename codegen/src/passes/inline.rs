@@ -1,0 +1,252 @@
+//! Fuses maps into their consumers.
+//!
+//! Maps are decided from the outputs back, so each sees its consumers in their final form, with
+//! equal reads already merged.
+
+use super::build::{extents, mentions_any, new_vars};
+use super::cost::{contraction_operands, instructions};
+use super::scope::{Scope, scopes};
+use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var};
+
+/// The most nodes in a fused expression. It bounds compile time and the depth of recursion.
+const LARGEST_FUSION: usize = 600;
+/// What storing an element and reading it back costs, in instructions.
+const ROUND_TRIP: f64 = 32.0;
+/// Work that one read can hide.
+const FREE_PER_READ: f64 = 4.0;
+/// Work that a value shared along the fastest axis can hide: a thread does it once for its tile.
+const FREE_PER_ROW: f64 = 96.0;
+/// The count assumed for a loop whose count is known only at run time.
+const TYPICAL_COUNT: i64 = 4;
+
+pub(super) fn inline(program: &mut Program) {
+    let tensors = program.live_tensors();
+    let graph = &mut program.graph;
+    let is_input = |&tensor: &TensorId| matches!(graph.tensor(tensor).source, Source::Input(_));
+    let inputs = graph.tensor_ids().filter(is_input);
+    let own_tensors = inputs.chain(program.outputs.iter().copied());
+    let own_bytes = own_tensors.map(|id| graph.tensor(id).bytes() as f64).sum();
+
+    let mut stages = Vec::new();
+    for check in &program.checks {
+        let axes = vec![graph.free_vars(check.bad).to_vec()];
+        stages.push(Stage::new(graph, None, axes, check.bad));
+    }
+    let mut sorted = Vec::new();
+    for tensor in tensors.into_iter().rev() {
+        let (axes, value) = match graph.tensor(tensor).source.clone() {
+            Source::Map { axes, value } => (axes, value),
+            Source::SortOrder { keys } => {
+                sorted.push(keys);
+                continue;
+            }
+            _ => continue,
+        };
+        let producer = Stage::new(graph, Some(tensor), axes, value);
+        let mut consumers: Vec<&mut Stage> = stages.iter_mut().collect();
+        consumers.retain(|stage| stage.reads.iter().any(|read| read.tensor == tensor));
+        let is_oversized = graph.tensor(tensor).bytes() as f64 > own_bytes;
+        if !program.outputs.contains(&tensor)
+            && !sorted.contains(&tensor)
+            && should_fuse(graph, tensor, &producer, &consumers, is_oversized)
+        {
+            for consumer in consumers {
+                consumer.absorb(graph, tensor, &producer);
+            }
+        } else {
+            stages.push(producer);
+        }
+    }
+    for (check, stage) in program.checks.iter_mut().zip(&stages) {
+        check.bad = stage.value;
+    }
+}
+
+/// A map that will be computed, or a check.
+struct Stage {
+    tensor: Option<TensorId>,
+    axes: Vec<Vec<Var>>,
+    value: Id,
+    nodes: Vec<Id>,
+    reads: Vec<Read>,
+    has_reduction: bool,
+    /// The operands of its matrix products.
+    operands: Vec<Id>,
+}
+
+struct Read {
+    id: Id,
+    tensor: TensorId,
+    index: Vec<Id>,
+    scope: Scope,
+}
+
+impl Stage {
+    fn new(graph: &mut Graph, tensor: Option<TensorId>, axes: Vec<Vec<Var>>, value: Id) -> Stage {
+        let nodes = graph.reachable(&[value]);
+        let scopes = scopes(graph, &[value]);
+        let (mut reads, mut operands, mut has_reduction) = (Vec::new(), Vec::new(), false);
+        for &id in &nodes {
+            match graph.node(id) {
+                Node::Load(tensor, index) => reads.push(Read {
+                    id,
+                    tensor: *tensor,
+                    index: index.to_vec(),
+                    scope: scopes[&id].clone(),
+                }),
+                Node::Reduce(_) => {
+                    has_reduction = true;
+                    let found = contraction_operands(graph, id, &axes.concat());
+                    operands.extend(found.into_iter().flatten());
+                }
+                _ => {}
+            }
+        }
+        Stage {
+            tensor,
+            axes,
+            value,
+            nodes,
+            reads,
+            has_reduction,
+            operands,
+        }
+    }
+
+    fn reads_of(&self, tensor: TensorId) -> impl Iterator<Item = &Read> {
+        self.reads.iter().filter(move |read| read.tensor == tensor)
+    }
+
+    /// The variables around a read that take more than one value, outermost first.
+    fn vars_around(&self, graph: &Graph, read: &Read) -> Vec<Var> {
+        let mut vars = self.axes.concat();
+        vars.extend(read.scope.loops.iter().map(|&(var, _)| var));
+        vars.retain(|&var| graph.extent(var) > 1);
+        vars
+    }
+
+    /// About how often a read is made.
+    fn repeats(&self, graph: &Graph, read: &Read) -> f64 {
+        let count = |&(var, count): &(Var, Id)| {
+            let typical = graph.extent(var).min(TYPICAL_COUNT);
+            let is_bounded = !graph.reads_data(count);
+            (if is_bounded {
+                graph.extent(var)
+            } else {
+                typical
+            }) as f64
+        };
+        let loops: f64 = read.scope.loops.iter().map(count).product();
+        loops * graph.points(&self.axes.concat()) as f64
+    }
+
+    /// Whether this only moves elements, by index math alone.
+    fn is_remapping(&self, graph: &mut Graph, tensor: TensorId) -> bool {
+        let stored = graph.stored(graph.tensor(tensor).dtype, self.value);
+        let (guard, moved) = graph.as_guarded(stored);
+        let is_plain = |&id: &Id| !graph.reads_data(id);
+        matches!(graph.node(moved), Node::Load(_, index) if index.iter().chain([&guard]).all(is_plain))
+    }
+
+    /// Whether neighbouring elements read from addresses that each has to look up.
+    fn gathers_by_data(&self, graph: &Graph) -> bool {
+        let fastest = self.axes.last().map_or(&[][..], Vec::as_slice);
+        let is_looked_up =
+            |&at: &Id| mentions_any(graph, at, fastest) && !graph.tensors_read(&[at]).is_empty();
+        (self.reads.iter()).any(|read| read.index.iter().any(is_looked_up))
+    }
+
+    fn absorb(&mut self, graph: &mut Graph, tensor: TensorId, producer: &Stage) {
+        if self.tensor.is_some() {
+            self.adopt_splits(graph, tensor, producer);
+        }
+        let value = graph.rewrite(&[self.value], |graph, id| match graph.node(id) {
+            Node::Load(read, index) if *read == tensor => {
+                graph.inline_load(tensor, &index.clone()).unwrap_or(id)
+            }
+            _ => id,
+        })[0];
+        if let Some(own) = self.tensor {
+            let axes = self.axes.clone();
+            graph.redefine(own, Source::Map { axes, value });
+        }
+        *self = Stage::new(graph, self.tensor, std::mem::take(&mut self.axes), value);
+    }
+
+    /// Splits each variable that runs along a split axis of the producer in the same way, so that
+    /// the producer's indices stay affine.
+    fn adopt_splits(&mut self, graph: &mut Graph, tensor: TensorId, producer: &Stage) {
+        let Some(index) = self.reads_of(tensor).next().map(|read| read.index.clone()) else {
+            return;
+        };
+        let mut pairs = Vec::new();
+        for (at, parts) in index.into_iter().zip(&producer.axes) {
+            if let Node::Var(var) = *graph.node(at)
+                && parts.len() > 1
+                && graph.extent(var) == graph.points(parts)
+                && let Some(axis) = self.axes.iter_mut().find(|axis| axis.contains(&var))
+            {
+                let parts = new_vars(graph, &extents(graph, parts));
+                pairs.push((var, graph.flatten_vars(&parts)));
+                let split = |&own: &Var| if own == var { parts.clone() } else { vec![own] };
+                *axis = axis.iter().flat_map(split).collect();
+            }
+        }
+        self.value = graph.substitute(self.value, &pairs);
+    }
+}
+
+fn should_fuse(
+    graph: &mut Graph,
+    tensor: TensorId,
+    producer: &Stage,
+    consumers: &[&mut Stage],
+    is_oversized: bool,
+) -> bool {
+    if producer.is_remapping(graph, tensor) && producer.nodes.len() < LARGEST_FUSION / 16 {
+        return true;
+    }
+    let graph = &*graph;
+    let mut reads = Vec::new();
+    for consumer in consumers {
+        let copies = consumer.reads_of(tensor).count();
+        let is_copy = matches!(graph.node(consumer.value), Node::Load(..));
+        if !is_copy && consumer.nodes.len() + copies * producer.nodes.len() > LARGEST_FUSION {
+            return false;
+        }
+        reads.extend(consumer.reads_of(tensor).map(|read| (&**consumer, read)));
+    }
+    if (reads.iter()).any(|(consumer, read)| consumer.operands.contains(&read.id)) {
+        return false;
+    }
+    let elements = graph.tensor(tensor).elements() as f64;
+    let repeats = reads.iter().map(|(stage, read)| stage.repeats(graph, read));
+    let repeats: f64 = repeats.sum();
+
+    if producer.has_reduction {
+        let [(consumer, read)] = reads[..] else {
+            return reads.is_empty();
+        };
+        let around = consumer.vars_around(graph, read);
+        let is_read_once =
+            repeats <= elements && around.iter().all(|&var| graph.mentions(read.id, var));
+        // A matrix product has a kernel of its own, with room only for pointwise work after it.
+        let crowds = !consumer.operands.is_empty()
+            || (consumer.has_reduction && !producer.operands.is_empty());
+        return is_read_once && !crowds && (read.scope.loops.is_empty() || is_oversized);
+    }
+    if repeats <= elements || is_oversized && !producer.gathers_by_data(graph) {
+        return true;
+    }
+    let cost = instructions(graph, &producer.nodes);
+    let is_row_value = |(consumer, read): &(&Stage, &Read)| {
+        let around = consumer.vars_around(graph, read);
+        let along = around.last();
+        along.is_none_or(|&var| !graph.mentions(read.id, var))
+            || consumer.repeats(graph, read) <= elements
+    };
+    let recomputed = (repeats - elements) * cost;
+    !producer.gathers_by_data(graph)
+        && (recomputed <= elements * ROUND_TRIP + repeats * FREE_PER_READ
+            || (cost <= FREE_PER_ROW && reads.iter().all(is_row_value)))
+}

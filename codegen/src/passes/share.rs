@@ -1,0 +1,102 @@
+//! Merges tensors whose definitions differ only in the names of their variables.
+
+use rustc_hash::FxHashMap;
+
+use super::build::{extents, reduced_vars};
+use crate::DType;
+use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Substitution, TensorId, Var};
+
+#[derive(PartialEq, Eq, Hash)]
+enum Definition {
+    Map {
+        dtype: DType,
+        axes: Vec<Vec<i64>>,
+        reduction: Option<(ReduceOp, Vec<i64>)>,
+        /// The counts of the reduction and then its body, or else the value.
+        parts: Vec<Id>,
+    },
+    SortOrder(TensorId),
+}
+
+pub(super) fn share(program: &mut Program) {
+    let tensors = program.live_tensors();
+    let graph = &mut program.graph;
+    let mut standard_vars = FxHashMap::default();
+    let mut first_with = FxHashMap::default();
+    let mut merged: FxHashMap<TensorId, TensorId> = FxHashMap::default();
+    for tensor in tensors {
+        let definition = match graph.tensor(tensor).source.clone() {
+            Source::Map { axes, value } => {
+                let value = redirect(graph, value, &merged);
+                let source = Source::Map {
+                    axes: axes.clone(),
+                    value,
+                };
+                graph.redefine(tensor, source);
+                if program.outputs.contains(&tensor) {
+                    continue;
+                }
+                let dtype = graph.tensor(tensor).dtype;
+                standardize(graph, dtype, &axes, value, &mut standard_vars)
+            }
+            Source::SortOrder { keys } => {
+                let keys = *merged.get(&keys).unwrap_or(&keys);
+                graph.redefine(tensor, Source::SortOrder { keys });
+                Definition::SortOrder(keys)
+            }
+            Source::Input(_) | Source::Table(_) | Source::Scatter { .. } => continue,
+        };
+        let first = *first_with.entry(definition).or_insert(tensor);
+        if first != tensor {
+            merged.insert(tensor, first);
+        }
+    }
+    for check in &mut program.checks {
+        check.bad = redirect(graph, check.bad, &merged);
+    }
+}
+
+fn redirect(graph: &mut Graph, root: Id, merged: &FxHashMap<TensorId, TensorId>) -> Id {
+    if merged.is_empty() {
+        return root;
+    }
+    graph.rewrite(&[root], |graph, id| match graph.node(id) {
+        Node::Load(tensor, index) if merged.contains_key(tensor) => {
+            graph.load(merged[tensor], &index.clone())
+        }
+        _ => id,
+    })[0]
+}
+
+/// The definition over variables that depend only on their position and extent.
+fn standardize(
+    graph: &mut Graph,
+    dtype: DType,
+    axes: &[Vec<Var>],
+    value: Id,
+    standard_vars: &mut FxHashMap<(usize, i64), Var>,
+) -> Definition {
+    let mut vars = axes.concat();
+    let (reduction, parts) = match graph.node(value) {
+        node @ Node::Reduce(reduce) => {
+            let reduced = reduced_vars(reduce);
+            vars.extend(&reduced);
+            (Some((reduce.op, extents(graph, &reduced))), node.operands())
+        }
+        _ => (None, vec![value]),
+    };
+    let mut pairs = Vec::new();
+    for (position, var) in vars.into_iter().enumerate() {
+        let extent = graph.extent(var);
+        let entry = standard_vars.entry((position, extent));
+        let standard = *entry.or_insert_with(|| graph.new_var(extent));
+        pairs.push((var, graph.var(standard)));
+    }
+    let mut renaming = Substitution::new(pairs);
+    Definition::Map {
+        dtype,
+        axes: axes.iter().map(|axis| extents(graph, axis)).collect(),
+        reduction,
+        parts: (parts.into_iter().map(|id| renaming.apply(graph, id))).collect(),
+    }
+}
