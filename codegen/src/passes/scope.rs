@@ -6,7 +6,7 @@ use crate::ir::{Graph, Id, Node, Var};
 
 /// A variable whose count comes from data has an extent that is only a safety limit. Above this
 /// extent, no tensor may have an axis over it.
-const LONGEST_DENSE_RANGE: i64 = 4096;
+const LONGEST_DENSE_RANGE: i64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Scope {

@@ -7,6 +7,8 @@ use crate::passes::build::mentions_any;
 /// A quotient with at most this many values is summed over, which keeps the reads affine: a
 /// rotation becomes two shifts.
 const FEW_QUOTIENTS: i64 = 3;
+/// Solving one test of a stride can leave another, so there has to be an end.
+const MOST_DIVISIONS: usize = 8;
 
 /// `Σ coefficient × unknown + offset`, where the offset may be anything that is known, data too.
 pub(super) struct Affine {
@@ -226,10 +228,14 @@ pub(super) fn name_division(graph: &mut Graph, problem: &mut Problem, x: Id, div
     });
     problem.over.extend(vars);
     problem.quotients.push(vars[0]);
+    problem.divisions += 1;
 }
 
 /// The dividend and the divisor of a condition `x % divisor == k` with `x` linear in the unknowns.
 pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i64)> {
+    if problem.divisions >= MOST_DIVISIONS {
+        return None;
+    }
     graph.conjuncts(problem.guard).into_iter().find_map(|id| {
         let Node::Equals(remainder, _) = *graph.node(id) else {
             return None;
@@ -237,7 +243,6 @@ pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i
         graph.as_by_constant(IntOp::Mod, remainder)?;
         let (x, divisor) = as_division(graph, remainder)?;
         let form = as_affine(graph, x, &problem.over)?;
-        // Solving must shorten the sum, or the solver's own tests would be solved for ever.
         let shortens = |&(var, k): &(Var, i64)| k.abs() == 1 && graph.extent(var) > 1;
         form.terms.iter().any(shortens).then_some((x, divisor))
     })

@@ -25,6 +25,8 @@ pub(super) struct Problem {
     pub quotients: Vec<Var>,
     /// How many times the problem has been split into pieces on the way here.
     pub splits: usize,
+    /// How many divisions have been given unknowns on the way here.
+    pub divisions: usize,
 }
 
 impl Problem {
@@ -37,6 +39,7 @@ impl Problem {
             value,
             quotients: Vec::new(),
             splits: 0,
+            divisions: 0,
         }
     }
 

@@ -16,6 +16,8 @@ use crate::passes::scope::ragged_count;
 
 /// Up to this many candidates for each target, testing them all is cheaper than sorting.
 const FEW_SOURCES: i64 = 16;
+/// Ranges from data are sorted as if each were as long as it may be, up to this many sources.
+const MOST_RAGGED_SOURCES: i64 = 1 << 22;
 /// How many terms of one level make a term of the next.
 const CHUNK: i64 = 32;
 /// The most terms that the top level may have for one target.
@@ -27,13 +29,16 @@ pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     let lefts = problem.lefts();
     let unknowns = problem.unknowns_in(graph, &lefts);
     let is_ragged = |&var: &Var| ragged_count(graph, problem.guard, var).is_some();
-    if unknowns.iter().any(is_ragged) || graph.points(&unknowns) <= FEW_SOURCES {
-        return Ok(sum::by_search(graph, problem));
-    }
+    let is_ragged = unknowns.iter().any(is_ragged);
     let mut batch: Vec<Var> = (lefts.iter().flat_map(|&id| graph.free_vars(id)).copied()).collect();
     batch.retain(|var| !unknowns.contains(var));
     batch.sort_unstable();
     batch.dedup();
+    let candidates = graph.points(&unknowns);
+    let sources = candidates.saturating_mul(graph.points(&batch));
+    if candidates <= FEW_SOURCES || (is_ragged && sources > MOST_RAGGED_SOURCES) {
+        return Ok(sum::by_search(graph, problem));
+    }
     problem.under_known_conditions(graph, |graph, mut problem| {
         let runs = Runs::sort(graph, &mut problem, batch, unknowns)?;
         Ok(runs.sum(graph, problem))
