@@ -1,7 +1,32 @@
 //! Runs prepared programs on the CPU.
+//!
+//! Each map is a stage, which is computed a tile of rows at a time by an interpreter whose every
+//! instruction is a vectorised loop. A value has lanes only along the axes of the tile that it
+//! varies on, so most index math is done once for a row or once for a column.
 
-use opforge_codegen::ir::{Program, Source, Value};
-use opforge_codegen::{DType, oracle};
+mod access;
+mod buffer;
+mod code;
+mod columns;
+mod flatten;
+mod float;
+mod kernels;
+mod lanes;
+mod lower;
+mod machine;
+mod plan;
+mod product;
+mod sort;
+mod split;
+mod stage;
+#[cfg(test)]
+mod tests;
+
+use opforge_codegen::ir::{Program, TensorId};
+
+use buffer::Buffer;
+use machine::Arguments;
+use plan::{Place, Plan, Step};
 
 /// How the caller's tensors lie in memory, and what to do with the results.
 #[derive(Clone, Debug, Default)]
@@ -25,16 +50,17 @@ pub enum Failure {
 
 /// A program compiled for one [`Request`].
 pub struct Executable {
-    program: Program,
-    request: Request,
+    plan: Plan,
 }
 
 impl Executable {
     /// Compiles a program that `passes::prepare` gave. Its requirements are the caller's to test.
+    ///
+    /// # Panics
+    /// If an output may overlap itself.
     pub fn new(program: &Program, request: &Request) -> Executable {
         Executable {
-            program: program.clone(),
-            request: request.clone(),
+            plan: Plan::new(program, request),
         }
     }
 
@@ -47,61 +73,53 @@ impl Executable {
         ints: &[i64],
         reals: &[f64],
     ) -> Result<(), Failure> {
-        let graph = &self.program.graph;
-        let mut arguments = oracle::Arguments {
-            tensors: vec![Vec::new(); inputs.len()],
-            ints: ints.to_vec(),
-            reals: reals.to_vec(),
-        };
-        for id in self.program.live_tensors() {
-            let tensor = graph.tensor(id);
-            if let Source::Input(at) = tensor.source {
-                arguments.tensors[at] = (0..tensor.elements() as usize)
-                    .map(|flat| position(&tensor.shape, &self.request.inputs[at], flat))
-                    .map(|position| read(tensor.dtype, inputs[at], position))
-                    .collect();
-            }
-        }
-        let outcome = oracle::run(&self.program, &arguments);
-        let mut checks = self.program.checks.iter();
-        if let Some(at) = checks.position(|check| outcome.faults.contains(&check.message)) {
-            return Err(Failure::Fault(at));
-        }
-        for (at, values) in outcome.outputs.into_iter().enumerate() {
-            let tensor = graph.tensor(self.program.outputs[at]);
-            for (flat, mut value) in values.into_iter().enumerate() {
-                let position = position(&tensor.shape, &self.request.outputs[at], flat);
-                if self.request.accumulate {
-                    let old = read(tensor.dtype, outputs[at], position);
-                    value = opforge_codegen::ir::ReduceOp::Sum.combine(old, value);
+        let plan = &self.plan;
+        let mut temporaries: Vec<Option<Buffer>> = plan.temporaries.iter().map(|_| None).collect();
+        for (step, dead) in &plan.steps {
+            // A temporary leaves its list while it is written, so that the others can be read.
+            let mut written = None;
+            let target = match step.target() {
+                Some(Place::Temporary(at)) => {
+                    let fresh = || Buffer::zeroed(plan.temporaries[at]);
+                    let buffer = temporaries[at].take().map_or_else(fresh, Ok)?;
+                    written.insert((at, buffer)).1.bytes_mut()
                 }
-                let mut bytes = Vec::new();
-                value.encode(tensor.dtype, &mut bytes);
-                outputs[at][position * bytes.len()..][..bytes.len()].copy_from_slice(&bytes);
+                Some(Place::Output(at)) => &mut *outputs[at],
+                _ => &mut [],
+            };
+            let memory_of = |tensor: &TensorId| match plan.places[tensor] {
+                Place::Input(at) => inputs[at],
+                Place::Table(at) => bytemuck::cast_slice(&plan.tables[at]),
+                Place::Temporary(at) => temporaries[at].as_ref().map_or(&[][..], Buffer::bytes),
+                Place::Output(_) => unreachable!("no step of a prepared program reads an output"),
+            };
+            let tensors: &Vec<&[u8]> = &step.reads().iter().map(memory_of).collect();
+            run_step(
+                step,
+                Arguments {
+                    tensors,
+                    ints,
+                    reals,
+                },
+                target,
+            )?;
+            if let Some((at, buffer)) = written {
+                temporaries[at] = Some(buffer);
             }
+            dead.iter().for_each(|&at| temporaries[at] = None);
         }
         Ok(())
     }
 }
 
-fn position(shape: &[i64], strides: &[usize], mut flat: usize) -> usize {
-    let mut position = 0;
-    for (&size, stride) in shape.iter().zip(strides).rev() {
-        position += flat % size as usize * stride;
-        flat /= size as usize;
-    }
-    position
-}
-
-fn read(dtype: DType, bytes: &[u8], position: usize) -> Value {
-    let mut word = [0; 8];
-    word[..dtype.size()].copy_from_slice(&bytes[position * dtype.size()..][..dtype.size()]);
-    let bits = u64::from_le_bytes(word);
-    match dtype {
-        DType::F16 => Value::Real(half::f16::from_bits(bits as u16).to_f64()),
-        DType::BF16 => Value::Real(half::bf16::from_bits(bits as u16).to_f64()),
-        DType::F32 => Value::Real(f32::from_bits(bits as u32).into()),
-        DType::F64 => Value::Real(f64::from_bits(bits)),
-        _ => Value::Int(dtype.wrap(bits as i64)),
+fn run_step(step: &Step, arguments: Arguments, target: &mut [u8]) -> Result<(), Failure> {
+    match step {
+        Step::Map(stage, _) => stage.run(arguments, target).map(drop),
+        Step::Product(product, _) => product.run(arguments, target),
+        Step::Sort(sort, _) => sort.run(arguments.tensors[0], target),
+        Step::Check(stage, position) => match stage.run(arguments, target)? {
+            true => Err(Failure::Fault(*position)),
+            false => Ok(()),
+        },
     }
 }

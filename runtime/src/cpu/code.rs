@@ -1,0 +1,304 @@
+//! The instructions that compute a tile, and the placing of their registers.
+
+use std::ops::BitOr;
+
+use rustc_hash::FxHashMap;
+
+use super::lanes::Kernel;
+
+/// The axes of the tile along which a value varies. It has lanes along those alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub columns: bool,
+    pub rows: bool,
+}
+
+impl Shape {
+    pub const SCALAR: Shape = Shape::new(false, false);
+    pub const ROWS: Shape = Shape::new(true, false);
+    pub const COLUMNS: Shape = Shape::new(false, true);
+    pub const FULL: Shape = Shape::new(true, true);
+
+    const fn new(rows: bool, columns: bool) -> Shape {
+        Shape { rows, columns }
+    }
+
+    /// How many rows a value has in a tile of this size, and how many lanes in each.
+    pub fn within(self, height: usize, width: usize) -> (usize, usize) {
+        let rows = if self.rows { height } else { 1 };
+        (rows, if self.columns { width } else { 1 })
+    }
+}
+
+impl BitOr for Shape {
+    type Output = Shape;
+
+    fn bitor(self, other: Shape) -> Shape {
+        Shape::new(self.rows || other.rows, self.columns || other.columns)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Register {
+    pub id: usize,
+    pub shape: Shape,
+    /// Bytes in a lane.
+    pub size: usize,
+}
+
+/// The position of each element of a tile, as a part for its row plus a part for its column.
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub rows: Register,
+    pub columns: ColumnPart,
+}
+
+#[derive(Clone, Copy)]
+pub enum ColumnPart {
+    /// The column's position along the whole axis, times this.
+    Stride(i64),
+    Table(Register),
+}
+
+/// Where a load is to give `fill` and not an element.
+#[derive(Clone, Copy)]
+pub struct Guard {
+    pub rows: Option<Register>,
+    pub columns: Option<Register>,
+    pub fill: Register,
+}
+
+#[derive(Clone, Copy)]
+pub enum Memory {
+    /// A tensor by its position among those that the stage reads, and its length in bytes.
+    Read { slot: usize, bytes: usize },
+    /// The tensor that the stage writes.
+    Target,
+}
+
+pub enum Instruction {
+    Constant(Register, Vec<u8>),
+    IntArg(Register, usize),
+    RealArg(Register, usize),
+    /// `position / divisor % extent`, for each position along the register's axis.
+    Coordinate {
+        out: Register,
+        divisor: usize,
+        extent: usize,
+    },
+    Apply {
+        out: Register,
+        operands: Vec<Register>,
+        kernel: Kernel,
+    },
+    /// Reduces each row of `operand` into the lane of `out`.
+    Fold {
+        out: Register,
+        operand: Register,
+        kernel: Kernel,
+    },
+    /// Reads the element at the position in each lane.
+    Gather {
+        out: Register,
+        memory: Memory,
+        positions: Register,
+    },
+    Load {
+        out: Register,
+        memory: Memory,
+        address: Address,
+        guard: Option<Guard>,
+    },
+    Store {
+        tile: Register,
+        address: Address,
+    },
+    /// Ends the stage if the condition holds in any lane.
+    Raise(Register),
+    /// Runs `body` up to the largest count in the tile, which is at most `extent`.
+    Loop {
+        walk: Walk,
+        count: Register,
+        extent: i64,
+        body: Vec<Instruction>,
+    },
+    /// Runs `body` each time that `counter` has counted `period` visits.
+    Every {
+        counter: Register,
+        period: i64,
+        body: Vec<Instruction>,
+    },
+}
+
+/// How a loop takes the values of its variable.
+#[derive(Clone, Copy)]
+pub enum Walk {
+    /// One at a time, in this scalar.
+    Serial(Register),
+    /// Up to this many at a time, as the columns of the tile.
+    Columns(usize),
+}
+
+impl Instruction {
+    /// The registers that the instruction itself reads or writes.
+    fn registers(&self) -> Vec<Register> {
+        let of_address = |address: &Address| match address.columns {
+            ColumnPart::Stride(_) => vec![address.rows],
+            ColumnPart::Table(table) => vec![address.rows, table],
+        };
+        match self {
+            Self::Constant(out, _)
+            | Self::IntArg(out, _)
+            | Self::RealArg(out, _)
+            | Self::Coordinate { out, .. } => vec![*out],
+            Self::Apply { out, operands, .. } => [&[*out], &operands[..]].concat(),
+            Self::Fold { out, operand, .. } => vec![*out, *operand],
+            Self::Gather { out, positions, .. } => vec![*out, *positions],
+            Self::Load {
+                out,
+                address,
+                guard,
+                ..
+            } => {
+                let mut all = [of_address(address), vec![*out]].concat();
+                if let Some(guard) = guard {
+                    all.extend(
+                        [guard.rows, guard.columns, Some(guard.fill)]
+                            .iter()
+                            .flatten(),
+                    );
+                }
+                all
+            }
+            Self::Store { tile, address } => [of_address(address), vec![*tile]].concat(),
+            Self::Raise(condition) => vec![*condition],
+            Self::Loop { walk, count, .. } => match walk {
+                Walk::Serial(position) => vec![*count, *position],
+                Walk::Columns(_) => vec![*count],
+            },
+            Self::Every { counter, .. } => vec![*counter],
+        }
+    }
+
+    fn body(&self) -> &[Instruction] {
+        match self {
+            Self::Loop { body, .. } | Self::Every { body, .. } => body,
+            _ => &[],
+        }
+    }
+
+    /// Visits the registers of the instruction and of all that it holds.
+    fn visit_registers(&self, visit: &mut dyn FnMut(Register)) {
+        self.registers().into_iter().for_each(&mut *visit);
+        for inner in self.body() {
+            inner.visit_registers(visit);
+        }
+    }
+}
+
+/// Runs once on each thread.
+pub const SETUP: usize = 0;
+/// Runs when the tile moves to other columns.
+pub const PER_COLUMNS: usize = 1;
+/// Runs when the tile moves to other rows.
+pub const PER_ROWS: usize = 2;
+/// Runs for each tile.
+pub const PER_TILE: usize = 3;
+
+/// Registers start on cache lines.
+pub const ALIGNMENT: usize = 64;
+
+pub struct Code {
+    pub blocks: [Vec<Instruction>; 4],
+    /// Where each register lies in the register file, by id.
+    pub offsets: Vec<usize>,
+    /// The size of the register file.
+    pub bytes: usize,
+}
+
+impl Code {
+    /// Places the registers for tiles of at most this size. Those that are not live together
+    /// share their room, so that a long expression stays in the cache.
+    pub fn new(blocks: [Vec<Instruction>; 4], height: usize, width: usize) -> Code {
+        let mut allocator = Allocator {
+            height,
+            width,
+            offsets: Vec::new(),
+            free: FxHashMap::default(),
+            bytes: 0,
+        };
+        // The blocks run in no fixed order, so what one hands to another keeps its room.
+        let mut first_block = FxHashMap::default();
+        for (block, instructions) in blocks.iter().enumerate() {
+            for instruction in instructions {
+                instruction.visit_registers(&mut |register| {
+                    if *first_block.entry(register.id).or_insert(block) != block {
+                        allocator.place(register);
+                    }
+                });
+            }
+        }
+        blocks.iter().for_each(|block| allocator.assign(block));
+        let offsets = allocator.offsets.iter().map(|offset| offset.unwrap_or(0));
+        Code {
+            blocks,
+            offsets: offsets.collect(),
+            bytes: allocator.bytes,
+        }
+    }
+}
+
+struct Allocator {
+    height: usize,
+    width: usize,
+    offsets: Vec<Option<usize>>,
+    /// Unused room, by size.
+    free: FxHashMap<usize, Vec<usize>>,
+    bytes: usize,
+}
+
+impl Allocator {
+    fn room(&self, register: Register) -> usize {
+        let (rows, width) = register.shape.within(self.height, self.width);
+        (rows * width * register.size).next_multiple_of(ALIGNMENT)
+    }
+
+    /// Gives the register room, and says whether it had none before.
+    fn place(&mut self, register: Register) -> bool {
+        if self.offsets.len() <= register.id {
+            self.offsets.resize(register.id + 1, None);
+        }
+        if self.offsets[register.id].is_some() {
+            return false;
+        }
+        let room = self.room(register);
+        let reused = self.free.get_mut(&room).and_then(Vec::pop);
+        self.offsets[register.id] = Some(reused.unwrap_or(self.bytes));
+        if reused.is_none() {
+            self.bytes += room;
+        }
+        true
+    }
+
+    fn assign(&mut self, block: &[Instruction]) {
+        let mut last_use = FxHashMap::default();
+        for (at, instruction) in block.iter().enumerate() {
+            instruction.visit_registers(&mut |register| {
+                last_use.insert(register.id, at);
+            });
+        }
+        let mut dying = vec![Vec::new(); block.len()];
+        for (at, instruction) in block.iter().enumerate() {
+            for register in instruction.registers() {
+                if self.place(register) {
+                    dying[last_use[&register.id]].push(register);
+                }
+            }
+            self.assign(instruction.body());
+            for &register in &dying[at] {
+                let free = self.free.entry(self.room(register)).or_default();
+                free.extend(self.offsets[register.id]);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Chooses what runs along the columns of a tile: the output's last axes, or a reduced one.
+
+use opforge_codegen::ir::{Graph, Id, Node, Reduce, ReduceOp, Type, Var};
+
+use super::machine::SHORT_LOOP;
+
+/// Shorter rows than this spend more on getting to the next row than on their elements.
+const SHORTEST_ROW: i64 = 8;
+/// What starting a row costs, in copied elements.
+const ROW_COST: f64 = 24.0;
+/// What an element costs that is read through a list of positions.
+const GATHER_COST: f64 = 4.0;
+/// What an element costs that has a cache line to itself.
+const DISTANT_COST: f64 = 6.0;
+
+/// How many of the last of `vars` are to be the columns. With none, reductions may take them.
+pub fn of_stage(graph: &Graph, value: Id, vars: &[Var]) -> usize {
+    let mut count = 0;
+    while count < vars.len() && graph.points(&vars[vars.len() - count..]) < SHORTEST_ROW {
+        count += 1;
+    }
+    let columns = &vars[vars.len() - count..];
+    let varies = |id: Id| columns.iter().any(|&var| graph.mentions(id, var));
+    let (mut along_output, mut along_reduced) = (0.0, 0.0);
+    for id in graph.reachable(&[value]) {
+        let Node::Reduce(reduce) = graph.node(id) else {
+            continue;
+        };
+        // Rows can be run apart when the data gives them very different counts; columns cannot.
+        let ragged = |&(var, count): &(Var, Id)| {
+            graph.extent(var) > SHORT_LOOP && graph.reads_data(count) && varies(count)
+        };
+        if reduce.over.iter().any(ragged) {
+            return 0;
+        }
+        if varies(id) {
+            let steps = steps(graph, reduce);
+            let along_rows = cost(graph, reduce, &[]);
+            along_output += steps * cost(graph, reduce, columns);
+            along_reduced += steps * best(graph, reduce).map_or(along_rows, |(_, cost)| cost);
+        }
+    }
+    if along_reduced < along_output {
+        0
+    } else {
+        count
+    }
+}
+
+/// The position of the variable that a reduction does best to take as its columns, if any.
+pub fn of_reduction(graph: &Graph, reduce: &Reduce) -> Option<usize> {
+    best(graph, reduce).map(|(position, _)| position)
+}
+
+fn best(graph: &Graph, reduce: &Reduce) -> Option<(usize, f64)> {
+    // The first of equal reals wins, so their order is kept.
+    let ordered = reduce.op != ReduceOp::Sum && graph.ty(reduce.body) == Type::Real;
+    let first = if ordered { reduce.over.len() - 1 } else { 0 };
+    let mut best = None;
+    for (position, &(var, count)) in reduce.over.iter().enumerate().skip(first) {
+        let from_data = graph.reads_data(count) && !graph.free_vars(count).is_empty();
+        if graph.extent(var) >= SHORTEST_ROW && graph.mentions(reduce.body, var) && !from_data {
+            let cost = cost(graph, reduce, &[var]) + ROW_COST / graph.extent(var) as f64;
+            if best.is_none_or(|(_, least)| cost <= least) {
+                best = Some((position, cost));
+            }
+        }
+    }
+    best
+}
+
+/// The most steps that a reduction takes.
+pub fn steps(graph: &Graph, reduce: &Reduce) -> f64 {
+    let extents = reduce.over.iter().map(|over| graph.extent(over.0) as f64);
+    extents.product()
+}
+
+/// A rough cost of one term of a reduction, given the variables that are the columns.
+fn cost(graph: &Graph, reduce: &Reduce, columns: &[Var]) -> f64 {
+    let per_row = ROW_COST / graph.points(columns) as f64;
+    let cost_of = |position: Id| match columns {
+        [] => 2.0 * GATHER_COST,
+        _ if !columns.iter().any(|&var| graph.mentions(position, var)) => per_row / 4.0,
+        &[var] => match stride_along(graph, position, var).map(i64::unsigned_abs) {
+            Some(1) => per_row + 1.0,
+            Some(2..=4) => per_row + 2.0,
+            Some(_) => per_row + DISTANT_COST,
+            None => per_row + GATHER_COST,
+        },
+        _ => per_row + GATHER_COST,
+    };
+    let mut positions = positions_read(graph, reduce.body);
+    positions.retain(|&at| reduce.over.iter().any(|over| graph.mentions(at, over.0)));
+    per_row / 4.0 + positions.into_iter().map(cost_of).sum::<f64>()
+}
+
+/// The last index of each load under `root`, which for a load from memory is its position.
+pub fn positions_read(graph: &Graph, root: Id) -> Vec<Id> {
+    let last_index = |id: Id| match graph.node(id) {
+        Node::Load(_, index) => index.last().copied(),
+        _ => None,
+    };
+    let nodes = graph.reachable(&[root]).into_iter();
+    nodes.filter_map(last_index).collect()
+}
+
+/// How far `position` moves with each step of `var`, if that is constant.
+pub fn stride_along(graph: &Graph, position: Id, var: Var) -> Option<i64> {
+    let mut terms = graph.as_linear(position).terms;
+    terms.retain(|&(term, _)| graph.mentions(term, var));
+    match terms[..] {
+        [] => Some(0),
+        [(term, stride)] if *graph.node(term) == Node::Var(var) => Some(stride),
+        _ => None,
+    }
+}

@@ -1,0 +1,270 @@
+//! The kernel for each operation of the IR. Integers are `i64` lanes and conditions `u8` lanes.
+
+use std::hint::select_unpredictable as pick;
+
+use half::{bf16, f16};
+use opforge_codegen::DType;
+use opforge_codegen::ir::{Comparison, IntOp, Interval, RealOp, ReduceOp, Unary};
+
+use super::float;
+use super::lanes::{Kernel, binary, combine, fold, interleaved, scalar, unary, update};
+
+/// Evaluates `$kernel` with `$real` naming the type of the reals.
+macro_rules! with_real {
+    ($precision:expr, $real:ident => $kernel:expr) => {
+        if $precision == DType::F32 {
+            type $real = f32;
+            $kernel
+        } else {
+            type $real = f64;
+            $kernel
+        }
+    };
+}
+
+/// A kernel of a function that is too large for the compiler to inline unasked.
+macro_rules! inlined {
+    ($function:path) => {
+        unary(
+            #[inline(always)]
+            |x| $function(x),
+        )
+    };
+}
+
+/// As [`RealOp::Max`]: the left of equals wins, and NaN propagates.
+#[inline(always)]
+fn larger<F: PartialOrd + Copy>(a: F, b: F) -> F {
+    pick((a >= b) | is_nan(a), a, b)
+}
+
+#[inline(always)]
+fn smaller<F: PartialOrd + Copy>(a: F, b: F) -> F {
+    pick((a <= b) | is_nan(a), a, b)
+}
+
+#[inline(always)]
+fn is_nan<F: PartialEq + Copy>(x: F) -> bool {
+    let same = x;
+    x != same
+}
+
+/// Unless `exact`, the result may be a few units in the last place from what the IR defines.
+pub fn real_unary(precision: DType, op: Unary, exact: bool) -> Kernel {
+    let approximate = precision == DType::F32 && !exact;
+    match op {
+        Unary::Exp if approximate => inlined!(float::exp),
+        Unary::Sigmoid if approximate => inlined!(float::sigmoid),
+        Unary::Tanh if approximate => inlined!(float::tanh),
+        Unary::Neg => with_real!(precision, F => unary(|x: F| -x)),
+        Unary::Abs => with_real!(precision, F => unary(F::abs)),
+        Unary::Floor => with_real!(precision, F => unary(F::floor)),
+        Unary::Sqrt => with_real!(precision, F => unary(F::sqrt)),
+        _ if precision == DType::F32 => scalar(move |[x, ..]: [f32; 3]| op.apply(x.into()) as f32),
+        _ => scalar(move |[x, ..]: [f64; 3]| op.apply(x)),
+    }
+}
+
+pub fn real_binary(precision: DType, op: RealOp) -> Kernel {
+    match op {
+        RealOp::Add => with_real!(precision, F => binary(|a: F, b| a + b)),
+        RealOp::Sub => with_real!(precision, F => binary(|a: F, b| a - b)),
+        RealOp::Mul => with_real!(precision, F => binary(|a: F, b| a * b)),
+        RealOp::Div => with_real!(precision, F => binary(|a: F, b| a / b)),
+        RealOp::Min => with_real!(precision, F => binary(smaller::<F>)),
+        RealOp::Max => with_real!(precision, F => binary(larger::<F>)),
+        RealOp::Pow if precision == DType::F32 => {
+            scalar(move |[a, b, _]: [f32; 3]| op.apply(a.into(), b.into()) as f32)
+        }
+        RealOp::Pow => scalar(move |[a, b, _]: [f64; 3]| op.apply(a, b)),
+    }
+}
+
+pub fn mul_add(precision: DType) -> Kernel {
+    with_real!(precision, F => scalar(|[a, b, c]: [F; 3]| a.mul_add(b, c)))
+}
+
+pub fn compare_reals(precision: DType, comparison: Comparison) -> Kernel {
+    with_real!(precision, F => match comparison {
+        Comparison::Less => binary(|a: F, b| u8::from(a < b)),
+        Comparison::LessOrEqual => binary(|a: F, b| u8::from(a <= b)),
+        Comparison::Equal => binary(|a: F, b| u8::from(a == b)),
+    })
+}
+
+pub fn compare_ints(comparison: Comparison) -> Kernel {
+    match comparison {
+        Comparison::Less => binary(|a: i64, b| u8::from(a < b)),
+        Comparison::LessOrEqual => binary(|a: i64, b| u8::from(a <= b)),
+        Comparison::Equal => binary(|a: i64, b| u8::from(a == b)),
+    }
+}
+
+pub fn int_binary(op: IntOp) -> Kernel {
+    match op {
+        IntOp::Add => binary(i64::wrapping_add),
+        IntOp::Mul => binary(i64::wrapping_mul),
+        IntOp::Min => binary(i64::min),
+        IntOp::Max => binary(i64::max),
+        IntOp::BitXor => binary(|a: i64, b| a ^ b),
+        IntOp::Shr => binary(|a: i64, b| a >> (b & 63)),
+        _ => scalar(move |[a, b, _]: [i64; 3]| op.apply(a, b)),
+    }
+}
+
+/// A division or remainder by a positive constant that needs no divide instruction, if there is one.
+pub fn int_by_constant(op: IntOp, divisor: i64, dividend: Interval) -> Option<Kernel> {
+    let small = Interval::new(0, i32::MAX.into());
+    let bits = divisor.cast_unsigned().next_power_of_two().trailing_zeros();
+    if divisor.count_ones() == 1 {
+        return Some(match op {
+            IntOp::Div => unary(move |x: i64| x >> bits),
+            _ => unary(move |x: i64| x & (divisor - 1)),
+        });
+    }
+    if !(dividend.within(small) && small.contains(divisor)) {
+        return None;
+    }
+    // x / d = x ⌈2^s / d⌉ / 2^s, for x < 2^31 and 2^s >= 2^31 d
+    let shift = 31 + bits;
+    let factor = (1_u64 << shift).div_ceil(divisor as u64) as u32;
+    let quotient = move |x: i64| ((u64::from(x as u32) * u64::from(factor)) >> shift) as i64;
+    Some(match op {
+        IntOp::Div => unary(quotient),
+        _ => unary(move |x: i64| x.wrapping_sub(quotient(x).wrapping_mul(divisor))),
+    })
+}
+
+/// `a + coefficient × b`.
+pub fn add_multiple(coefficient: i64) -> Kernel {
+    match coefficient {
+        1 => int_binary(IntOp::Add),
+        _ => binary(move |a: i64, b| a.wrapping_add(b.wrapping_mul(coefficient))),
+    }
+}
+
+pub fn overflows(op: IntOp) -> Kernel {
+    scalar(move |[a, b, _]: [i64; 3]| u8::from(op.overflows(a, b)))
+}
+
+pub fn not() -> Kernel {
+    unary(|holds: u8| holds ^ 1)
+}
+
+pub fn and() -> Kernel {
+    binary(|a: u8, b| a & b)
+}
+
+pub fn to_int(precision: DType) -> Kernel {
+    with_real!(precision, F => unary(|x: F| x as i64))
+}
+
+pub fn to_real(precision: DType) -> Kernel {
+    with_real!(precision, F => unary(|x: i64| x as F))
+}
+
+/// The low `size` bytes of an integer, unless that is all of it.
+pub fn truncate(size: usize) -> Option<Kernel> {
+    match size {
+        1 => Some(unary(|x: i64| x as u8)),
+        2 => Some(unary(|x: i64| x as u16)),
+        4 => Some(unary(|x: i64| x as u32)),
+        _ => None,
+    }
+}
+
+/// From elements of `dtype` to the lanes that they read as, unless those are the same.
+pub fn decode(precision: DType, dtype: DType) -> Option<Kernel> {
+    Some(match (dtype, precision) {
+        (DType::I64, _) | (DType::F32, DType::F32) | (DType::F64, DType::F64) => return None,
+        (DType::I8, _) => unary(|x: i8| i64::from(x)),
+        (DType::U8, _) => unary(|x: u8| i64::from(x)),
+        (DType::I32, _) => unary(|x: i32| i64::from(x)),
+        (DType::U32, _) => unary(|x: u32| i64::from(x)),
+        (DType::F16, DType::F32) => inlined!(float::decode_f16),
+        (DType::BF16, DType::F32) => inlined!(float::decode_bf16),
+        (DType::F16, _) => scalar(|[x, ..]: [u16; 3]| float::widen(float::decode_f16(x))),
+        (DType::BF16, _) => scalar(|[x, ..]: [u16; 3]| float::widen(float::decode_bf16(x))),
+        (DType::F32, _) => inlined!(float::widen),
+        (DType::F64, _) => inlined!(float::narrow),
+    })
+}
+
+/// From lanes to elements of `dtype`, unless those are the same.
+pub fn encode(precision: DType, dtype: DType) -> Option<Kernel> {
+    Some(match (dtype, precision) {
+        _ if !dtype.is_float() => return truncate(dtype.size()),
+        _ if dtype == precision => return None,
+        (DType::F16, DType::F32) => inlined!(float::encode_f16),
+        (DType::BF16, DType::F32) => inlined!(float::encode_bf16),
+        (DType::F16, _) => scalar(|[x, ..]: [f64; 3]| match x.is_nan() {
+            true => float::encode_f16(float::narrow(x)),
+            false => f16::from_f64(x).to_bits(),
+        }),
+        (DType::BF16, _) => scalar(|[x, ..]: [f64; 3]| match x.is_nan() {
+            true => float::encode_bf16(float::narrow(x)),
+            false => bf16::from_f64(x).to_bits(),
+        }),
+        (DType::F32, _) => inlined!(float::narrow),
+        _ => inlined!(float::widen),
+    })
+}
+
+/// One step of a reduction in each lane, whose type is `lane`.
+pub fn accumulate(lane: DType, op: ReduceOp) -> Kernel {
+    match (lane, op) {
+        (DType::I64, ReduceOp::Sum) => update(i64::wrapping_add),
+        (DType::I64, ReduceOp::Max) => update(i64::max),
+        (DType::I64, ReduceOp::Min) => update(i64::min),
+        (_, ReduceOp::Sum) => with_real!(lane, F => update(|sum: F, x: F| sum + x)),
+        (_, ReduceOp::Max) => with_real!(lane, F => update(larger::<F>)),
+        (_, ReduceOp::Min) => with_real!(lane, F => update(smaller::<F>)),
+    }
+}
+
+/// `out += a × b`, with the product rounded.
+pub fn accumulate_product(precision: DType) -> Kernel {
+    with_real!(precision, F => combine(|sum: F, a: F, b| sum + a * b))
+}
+
+/// Adds reals to `f64` totals.
+pub fn carry(precision: DType) -> Kernel {
+    match precision {
+        DType::F32 => update(|total: f64, x: f32| total + f64::from(x)),
+        _ => accumulate(precision, ReduceOp::Sum),
+    }
+}
+
+/// Reduces each row into one lane. Sums of reals go into `f64` totals.
+pub fn fold_rows(lane: DType, op: ReduceOp) -> Kernel {
+    /// Out of order is as good, except for telling zeros or NaNs apart.
+    macro_rules! extremum {
+        ($better:ident) => {
+            with_real!(lane, F => fold(#[inline(always)] |best: F, row: &[F]| {
+                let found = interleaved(row, best, $better);
+                if found.abs() > 0.0 {
+                    found
+                } else {
+                    row.iter().copied().fold(best, $better)
+                }
+            }))
+        };
+    }
+    match (lane, op) {
+        (DType::I64, ReduceOp::Sum) => {
+            fold(|sum: i64, row: &[i64]| row.iter().copied().fold(sum, i64::wrapping_add))
+        }
+        (DType::I64, ReduceOp::Max) => fold(|best, row| row.iter().copied().fold(best, i64::max)),
+        (DType::I64, ReduceOp::Min) => fold(|best, row| row.iter().copied().fold(best, i64::min)),
+        (DType::F32, ReduceOp::Sum) => fold(
+            #[inline(always)]
+            |total: f64, row: &[f32]| total + f64::from(interleaved(row, 0.0, |a, b| a + b)),
+        ),
+        (_, ReduceOp::Sum) => fold(
+            #[inline(always)]
+            |total: f64, row: &[f64]| total + interleaved(row, 0.0, |a, b| a + b),
+        ),
+        (_, ReduceOp::Max) => extremum!(larger),
+        (_, ReduceOp::Min) => extremum!(smaller),
+    }
+}

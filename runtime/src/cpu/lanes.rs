@@ -1,0 +1,242 @@
+//! The inner loops: one operation applied to every lane of a tile.
+//!
+//! The loops index with `while`, which unlike iterators is also quick in a debug build.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+/// The lanes of a register, as a kernel reads them.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub bytes: &'a [u8],
+    /// Lanes from the start of one row to the start of the next.
+    pub pitch: usize,
+    /// Whether each row is one lane, which stands for all of its columns.
+    pub uniform: bool,
+}
+
+/// One application of a kernel to `rows` rows of `width` lanes.
+pub struct Call<'a> {
+    pub out: &'a mut [u8],
+    pub rows: usize,
+    pub width: usize,
+    pub operands: [Operand<'a>; 3],
+}
+
+pub type Kernel = Box<dyn Fn(Call) + Send + Sync>;
+
+/// Runs `body` compiled for the widest vectors that this CPU has.
+#[inline(always)]
+pub fn vectorized(body: impl FnOnce()) {
+    // A debug build vectorises nothing, so more copies of each loop would only cost compile time.
+    #[cfg(debug_assertions)]
+    body();
+    #[cfg(not(debug_assertions))]
+    pulp::Arch::new().dispatch(body);
+}
+
+/// Sets each lane of `$out` to `$value`, in which `$at` is the lane's position.
+macro_rules! each_lane {
+    ($out:ident[$at:ident] = $value:expr) => {{
+        let (mut $at, count) = (0, $out.len());
+        while $at < count {
+            $out[$at] = $value;
+            $at += 1;
+        }
+    }};
+}
+pub(super) use each_lane;
+
+/// `out = f(a)`, where `a` has the shape of `out`.
+pub fn unary<A: Pod, R: Pod>(f: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> Kernel {
+    update(
+        #[inline(always)]
+        move |_, a| f(a),
+    )
+}
+
+/// `out = f(out, a)`, where `a` has the shape of `out`.
+pub fn update<A: Pod, R: Pod>(f: impl Fn(R, A) -> R + Copy + Send + Sync + 'static) -> Kernel {
+    Box::new(move |call| {
+        let out: &mut [R] = cast_slice_mut(call.out);
+        let a: &[A] = cast_slice(call.operands[0].bytes);
+        vectorized(
+            #[inline(always)]
+            move || {
+                let a = &a[..out.len()];
+                each_lane!(out[at] = f(out[at], a[at]));
+            },
+        );
+    })
+}
+
+/// `out = f(a, b)`.
+pub fn binary<A: Pod, R: Pod>(f: impl Fn(A, A) -> R + Copy + Send + Sync + 'static) -> Kernel {
+    combine(
+        #[inline(always)]
+        move |_, a, b| f(a, b),
+    )
+}
+
+/// `out = f(out, a, b)`, where at most one of `a` and `b` is uniform.
+pub fn combine<A: Pod, R: Pod>(f: impl Fn(R, A, A) -> R + Copy + Send + Sync + 'static) -> Kernel {
+    Box::new(move |call| {
+        let (rows, width, [left, right, _]) = (call.rows, call.width, call.operands);
+        let out: &mut [R] = cast_slice_mut(call.out);
+        let (a, b): (&[A], &[A]) = (cast_slice(left.bytes), cast_slice(right.bytes));
+        vectorized(
+            #[inline(always)]
+            move || {
+                for row in 0..rows {
+                    let out = &mut out[row * width..][..width];
+                    let (a, b) = (&a[row * left.pitch..], &b[row * right.pitch..]);
+                    if left.uniform {
+                        let (a, b) = (a[0], &b[..width]);
+                        each_lane!(out[at] = f(out[at], a, b[at]));
+                    } else if right.uniform {
+                        let (a, b) = (&a[..width], b[0]);
+                        each_lane!(out[at] = f(out[at], a[at], b));
+                    } else {
+                        let (a, b) = (&a[..width], &b[..width]);
+                        each_lane!(out[at] = f(out[at], a[at], b[at]));
+                    }
+                }
+            },
+        );
+    })
+}
+
+/// `out = f(a, b, c)` a lane at a time, for operations that vectors would not speed up. Operands
+/// that the call lacks repeat the first.
+pub fn scalar<A: Pod, R: Pod>(f: impl Fn([A; 3]) -> R + Send + Sync + 'static) -> Kernel {
+    Box::new(move |call| scalar_loop(call, &f))
+}
+
+fn scalar_loop<A: Pod, R: Pod>(call: Call, f: &dyn Fn([A; 3]) -> R) {
+    let out: &mut [R] = cast_slice_mut(call.out);
+    for row in 0..call.rows {
+        let [(a, a_step), (b, b_step), (c, c_step)] = call.operands.map(|operand| {
+            let lanes: &[A] = &cast_slice(operand.bytes)[row * operand.pitch..];
+            (lanes, usize::from(!operand.uniform))
+        });
+        let out = &mut out[row * call.width..][..call.width];
+        each_lane!(out[at] = f([a[at * a_step], b[at * b_step], c[at * c_step]]));
+    }
+}
+
+/// `out = a`, repeated along the axes that `a` lacks.
+pub fn broadcast(size: usize) -> Kernel {
+    match size {
+        1 => Box::new(broadcast_lanes::<u8>),
+        2 => Box::new(broadcast_lanes::<u16>),
+        4 => Box::new(broadcast_lanes::<u32>),
+        _ => Box::new(broadcast_lanes::<u64>),
+    }
+}
+
+fn broadcast_lanes<T: Pod>(call: Call) {
+    let (width, from) = (call.width, call.operands[0]);
+    let (out, lanes): (&mut [T], &[T]) = (cast_slice_mut(call.out), cast_slice(from.bytes));
+    for row in 0..call.rows {
+        let out = &mut out[row * width..][..width];
+        repeat(out, &lanes[row * from.pitch..], from.uniform);
+    }
+}
+
+#[inline(always)]
+fn repeat<T: Pod>(out: &mut [T], lanes: &[T], uniform: bool) {
+    if uniform {
+        let lane = lanes[0];
+        each_lane!(out[at] = lane);
+    } else {
+        out.copy_from_slice(&lanes[..out.len()]);
+    }
+}
+
+/// `out = if a { b } else { c }`, on reals or integers of `size` bytes.
+pub fn select(size: usize) -> Kernel {
+    match size {
+        4 => Box::new(select_lanes::<u32>),
+        _ => Box::new(select_lanes::<u64>),
+    }
+}
+
+fn select_lanes<T: Pod>(call: Call) {
+    let (rows, width, [condition, then, otherwise]) = (call.rows, call.width, call.operands);
+    let out: &mut [T] = cast_slice_mut(call.out);
+    let (a, b): (&[T], &[T]) = (cast_slice(then.bytes), cast_slice(otherwise.bytes));
+    let pick = |holds: u8, a: T, b: T| std::hint::select_unpredictable(holds != 0, a, b);
+    vectorized(
+        #[inline(always)]
+        move || {
+            for row in 0..rows {
+                let out = &mut out[row * width..][..width];
+                let holds = &condition.bytes[row * condition.pitch..];
+                let (a, b) = (&a[row * then.pitch..], &b[row * otherwise.pitch..]);
+                if condition.uniform {
+                    match holds[0] {
+                        0 => repeat(out, b, otherwise.uniform),
+                        _ => repeat(out, a, then.uniform),
+                    }
+                    continue;
+                }
+                let (holds, first_a, first_b) = (&holds[..width], a[0], b[0]);
+                match (then.uniform, otherwise.uniform) {
+                    (true, true) => each_lane!(out[at] = pick(holds[at], first_a, first_b)),
+                    (true, false) => {
+                        let b = &b[..width];
+                        each_lane!(out[at] = pick(holds[at], first_a, b[at]));
+                    }
+                    (false, true) => {
+                        let a = &a[..width];
+                        each_lane!(out[at] = pick(holds[at], a[at], first_b));
+                    }
+                    (false, false) => {
+                        let (a, b) = (&a[..width], &b[..width]);
+                        each_lane!(out[at] = pick(holds[at], a[at], b[at]));
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// `out = f(out, row of a)`, where `out` has one lane for each row.
+pub fn fold<A: Pod, R: Pod>(f: impl Fn(R, &[A]) -> R + Copy + Send + Sync + 'static) -> Kernel {
+    Box::new(move |call| {
+        let out: &mut [R] = cast_slice_mut(call.out);
+        let (a, width): (&[A], _) = (cast_slice(call.operands[0].bytes), call.width);
+        vectorized(
+            #[inline(always)]
+            move || each_lane!(out[row] = f(out[row], &a[row * width..][..width])),
+        );
+    })
+}
+
+/// Combines lanes in an order that depends on their number alone, whatever the vector width.
+#[inline(always)]
+pub fn interleaved<T: Copy>(lanes: &[T], identity: T, f: impl Fn(T, T) -> T) -> T {
+    const CHAINS: usize = 32;
+    let mut chains = [identity; CHAINS];
+    let (whole, rest) = lanes.as_chunks::<CHAINS>();
+    for next in whole {
+        each_lane!(chains[at] = f(chains[at], next[at]));
+    }
+    let (eights, rest) = rest.as_chunks::<8>();
+    let mut narrow = [identity; 8];
+    each_lane!(
+        narrow[at] = f(
+            f(chains[at], chains[at + 8]),
+            f(chains[at + 16], chains[at + 24])
+        )
+    );
+    for next in eights {
+        each_lane!(narrow[at] = f(narrow[at], next[at]));
+    }
+    let mut four = [identity; 4];
+    each_lane!(four[at] = f(narrow[at], narrow[at + 4]));
+    let mut total = f(f(four[0], four[2]), f(four[1], four[3]));
+    for &next in rest {
+        total = f(total, next);
+    }
+    total
+}

@@ -1,0 +1,161 @@
+//! Loads and stores, as whole rows wherever a position is a row's part plus a column's.
+
+use opforge_codegen::DType;
+use opforge_codegen::ir::{Id, Node, TensorId};
+
+use super::{Kind, Lanes, Lowering, Missing, join, placement_after};
+use crate::cpu::code::{Address, ColumnPart, Guard, Instruction, PER_TILE, Shape};
+use crate::cpu::lanes;
+
+/// A position in memory, as a part for the row plus a part for the column.
+#[derive(Clone, Copy)]
+struct Parts {
+    whole: Id,
+    rows: Id,
+    columns: Id,
+    /// The step from each column to the next, if that is constant.
+    stride: Option<i64>,
+}
+
+impl Parts {
+    /// The parts that need a register.
+    fn operands(self) -> Vec<Id> {
+        match self.stride {
+            Some(_) => vec![self.rows],
+            None => vec![self.rows, self.columns],
+        }
+    }
+
+    fn address(self, operands: &[Lanes]) -> Address {
+        let table = || ColumnPart::Table(operands[1].register);
+        Address {
+            rows: operands[0].register,
+            columns: self.stride.map_or_else(table, ColumnPart::Stride),
+        }
+    }
+}
+
+impl Lowering<'_> {
+    /// `None` if the position is the same in all columns, or its column's part varies by row.
+    fn separate(&mut self, position: Id) -> Option<Parts> {
+        let (rows, columns) = self.split_by_columns(position);
+        let stride = match self.graph.as_linear(columns).terms[..] {
+            [(term, stride)] => match *self.graph.node(term) {
+                Node::Var(var) => matches!(self.binding(var).kind, Kind::Axis { alone: true, .. })
+                    .then_some(stride),
+                _ => None,
+            },
+            _ => None,
+        };
+        (self.shape(columns) == Shape::COLUMNS).then_some(Parts {
+            whole: position,
+            rows,
+            columns,
+            stride,
+        })
+    }
+
+    pub(super) fn load(&mut self, tensor: TensorId, position: Id) -> Result<Lanes, Missing> {
+        let (memory, dtype) = (self.memories[&tensor], self.graph.tensor(tensor).dtype);
+        let placement = self.placement(position);
+        let elements = match self.separate(position) {
+            Some(parts) => {
+                let address = parts.address(&self.ready(&parts.operands())?);
+                self.emit(placement, dtype.size(), |out| Instruction::Load {
+                    out,
+                    memory,
+                    address,
+                    guard: None,
+                })
+            }
+            None => {
+                let positions = self.ready(&[position])?[0].register;
+                self.emit(placement, dtype.size(), |out| Instruction::Gather {
+                    out,
+                    memory,
+                    positions,
+                })
+            }
+        };
+        Ok(self.decode(dtype, elements))
+    }
+
+    /// `condition ? then : otherwise` as one load that clips its rows, if it is of that form.
+    pub(super) fn guarded_load(
+        &mut self,
+        condition: Id,
+        then: Id,
+        otherwise: Id,
+    ) -> Result<Option<Lanes>, Missing> {
+        let Node::Load(tensor, index) = self.graph.node(then).clone() else {
+            return Ok(None);
+        };
+        let (memory, dtype) = (self.memories[&tensor], self.graph.tensor(tensor).dtype);
+        let storable = match self.graph.as_constant(otherwise) {
+            Some(value) => value.stored(dtype) == value,
+            None => dtype == self.lane_type(self.graph.ty(then)),
+        };
+        let (mut of_rows, mut of_columns) = (Vec::new(), Vec::new());
+        for part in self.graph.conjuncts(condition) {
+            match self.shape(part) {
+                Shape::FULL => return Ok(None),
+                Shape::COLUMNS => of_columns.push(part),
+                _ => of_rows.push(part),
+            }
+        }
+        let fills = storable && self.shape(otherwise) == Shape::SCALAR;
+        let Some(parts) = self.separate(index[0]).filter(|_| fills) else {
+            return Ok(None);
+        };
+        let operands = parts.operands();
+        self.ready(&[&operands[..], &of_rows, &of_columns, &[otherwise]].concat())?;
+
+        let fill = self.encode(dtype, self.ready(&[otherwise])?[0]);
+        let mut conjunction = |parts: &[Id]| -> Result<_, Missing> {
+            let parts = self.ready(parts)?;
+            Ok((!parts.is_empty()).then(|| self.all(parts)))
+        };
+        let (rows, columns) = (conjunction(&of_rows)?, conjunction(&of_columns)?);
+        let inputs: Vec<Lanes> = [rows, columns, Some(fill)].into_iter().flatten().collect();
+        let (guard_block, guard_shape) = placement_after(&inputs);
+        let (block, shape) = self.placement(parts.whole);
+        let placement = (join(block, guard_block), shape | guard_shape);
+        let address = parts.address(&self.ready(&operands)?);
+        let guard = Some(Guard {
+            rows: rows.map(|lanes| lanes.register),
+            columns: columns.map(|lanes| lanes.register),
+            fill: fill.register,
+        });
+        let elements = self.emit(placement, dtype.size(), |out| Instruction::Load {
+            out,
+            memory,
+            address,
+            guard,
+        });
+        Ok(Some(self.decode(dtype, elements)))
+    }
+
+    /// Stores `value` at `position`, which is linear in the variables of the tile.
+    pub fn store(&mut self, dtype: DType, position: Id, value: Id) {
+        let lanes = self.value(value);
+        let mut tile = self.encode(dtype, lanes);
+        let shape = self.shape(position);
+        if tile.register.shape != shape {
+            let repeated = self.allocate((PER_TILE, shape), dtype.size());
+            self.apply_into(PER_TILE, repeated, lanes::broadcast(dtype.size()), &[tile]);
+            tile = repeated;
+        }
+        // With no columns, each row is one element.
+        let parts = self.separate(position).unwrap_or(Parts {
+            whole: position,
+            rows: position,
+            columns: position,
+            stride: Some(1),
+        });
+        let operands: Vec<Lanes> = parts.operands().iter().map(|&id| self.value(id)).collect();
+        self.blocks[PER_TILE].push(Instruction::Store {
+            tile: tile.register,
+            address: parts.address(&operands),
+        });
+    }
+}

@@ -1,0 +1,244 @@
+//! Orders the steps of a program, and says where each of its tensors lives.
+
+use bytemuck::cast_slice_mut;
+use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::flatten::{Strides, strides_of};
+use super::product::Product;
+use super::sort::Sort;
+use super::stage::{Sink, Stage};
+use super::{Request, lower, split};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Input(usize),
+    Output(usize),
+    Table(usize),
+    Temporary(usize),
+}
+
+pub enum Step {
+    /// Computes a map.
+    Map(Stage, Place),
+    /// Computes a map, or one stride phase of it, as matrix products.
+    Product(Box<Product>, Place),
+    /// Runs the program's check at this position.
+    Check(Stage, usize),
+    Sort(Sort, Place),
+}
+
+impl Step {
+    pub fn reads(&self) -> &[TensorId] {
+        match self {
+            Step::Map(stage, _) | Step::Check(stage, _) => &stage.reads,
+            Step::Product(product, _) => &product.reads,
+            Step::Sort(sort, _) => std::slice::from_ref(&sort.keys),
+        }
+    }
+
+    pub fn target(&self) -> Option<Place> {
+        match self {
+            Step::Map(_, place) | Step::Product(_, place) | Step::Sort(_, place) => Some(*place),
+            Step::Check(..) => None,
+        }
+    }
+}
+
+pub struct Plan {
+    /// Each step, and the temporaries that are not needed after it.
+    pub steps: Vec<(Step, Vec<usize>)>,
+    pub places: FxHashMap<TensorId, Place>,
+    /// The size of each temporary in bytes.
+    pub temporaries: Vec<usize>,
+    /// The bytes of each table, in words for their alignment.
+    pub tables: Vec<Vec<u64>>,
+}
+
+struct Planner<'a> {
+    graph: Graph,
+    request: &'a Request,
+    strides: Strides,
+    /// The tensors that decide an index or a branch somewhere.
+    exact: FxHashSet<TensorId>,
+    plan: Plan,
+}
+
+impl Plan {
+    pub fn new(program: &Program, request: &Request) -> Plan {
+        let mut planner = Planner {
+            graph: program.graph.clone(),
+            request,
+            strides: Strides::default(),
+            exact: decisive_tensors(program),
+            plan: Plan {
+                steps: Vec::new(),
+                places: FxHashMap::default(),
+                temporaries: Vec::new(),
+                tables: Vec::new(),
+            },
+        };
+        // Checks go first, so that a fault costs no long loop and touches no output.
+        for (position, check) in program.checks.iter().enumerate() {
+            planner.provide(&program.graph.tensors_read(&[check.bad]));
+            let vars = program.graph.free_vars(check.bad);
+            let (graph, strides) = (&mut planner.graph, &planner.strides);
+            let stage = Stage::new(graph, strides, vars, check.bad, Sink::Raise, false);
+            planner.push(Step::Check(stage, position));
+        }
+        for (position, &output) in program.outputs.iter().enumerate() {
+            planner.provide(&program.graph.producers(output));
+            planner.write_output(output, position);
+        }
+        planner.plan.mark_last_uses();
+        planner.plan
+    }
+
+    fn mark_last_uses(&mut self) {
+        let mut seen = vec![false; self.temporaries.len()];
+        for (step, dead) in self.steps.iter_mut().rev() {
+            for place in step.reads().iter().map(|tensor| self.places[tensor]) {
+                if let Place::Temporary(at) = place
+                    && !std::mem::replace(&mut seen[at], true)
+                {
+                    dead.push(at);
+                }
+            }
+        }
+    }
+}
+
+fn decisive_tensors(program: &Program) -> FxHashSet<TensorId> {
+    let graph = &program.graph;
+    let mut roots: Vec<Id> = program.checks.iter().map(|check| check.bad).collect();
+    for tensor in program.live_tensors() {
+        roots.extend(graph.tensor(tensor).source.roots());
+    }
+    let read = graph.tensors_read(&lower::decisive(graph, &roots));
+    graph.dependency_order(&read).into_iter().collect()
+}
+
+fn signed(strides: &[usize]) -> Vec<i64> {
+    strides.iter().map(|&stride| stride as i64).collect()
+}
+
+/// False if each stride steps over all that the smaller ones reach.
+fn may_overlap(shape: &[i64], strides: &[i64]) -> bool {
+    let mut axes: Vec<_> = strides
+        .iter()
+        .zip(shape)
+        .filter(|axis| *axis.1 > 1)
+        .collect();
+    axes.sort_unstable();
+    let mut reach = 0;
+    let overlaps = |(&stride, &size): (&i64, &i64)| {
+        let below = reach;
+        reach += (size - 1) * stride;
+        stride <= below
+    };
+    !shape.contains(&0) && axes.into_iter().any(overlaps)
+}
+
+impl Planner<'_> {
+    fn push(&mut self, step: Step) {
+        self.plan.steps.push((step, Vec::new()));
+    }
+
+    /// Plans all that is needed to read the `wanted` tensors.
+    fn provide(&mut self, wanted: &[TensorId]) {
+        let mut missing = wanted.to_vec();
+        missing.retain(|tensor| !self.plan.places.contains_key(tensor));
+        for tensor in self.graph.dependency_order(&missing) {
+            if !self.plan.places.contains_key(&tensor) {
+                self.define(tensor);
+            }
+        }
+    }
+
+    /// No step of a prepared program reads an output.
+    fn write_output(&mut self, tensor: TensorId, position: usize) {
+        let strides = signed(&self.request.outputs[position]);
+        assert!(!may_overlap(&self.graph.tensor(tensor).shape, &strides));
+        self.strides.insert(tensor, strides);
+        self.plan.places.insert(tensor, Place::Output(position));
+        self.compute(tensor, false, self.request.accumulate);
+    }
+
+    /// Gives a tensor a place that is not an output, and fills it.
+    fn define(&mut self, id: TensorId) {
+        let tensor = self.graph.tensor(id);
+        let place = match &tensor.source {
+            &Source::Input(position) => {
+                let strides = signed(&self.request.inputs[position]);
+                self.strides.insert(id, strides);
+                Place::Input(position)
+            }
+            Source::Table(values) => {
+                let mut bytes = Vec::new();
+                (values.iter()).for_each(|value| value.encode(tensor.dtype, &mut bytes));
+                let mut words = vec![0_u64; bytes.len().div_ceil(8)];
+                cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(&bytes);
+                self.plan.tables.push(words);
+                Place::Table(self.plan.tables.len() - 1)
+            }
+            _ => {
+                self.plan.temporaries.push(tensor.bytes() as usize);
+                Place::Temporary(self.plan.temporaries.len() - 1)
+            }
+        };
+        self.plan.places.insert(id, place);
+        self.compute(id, self.exact.contains(&id), false);
+    }
+
+    fn compute(&mut self, id: TensorId, exact: bool, accumulate: bool) {
+        let (tensor, place) = (self.graph.tensor(id), self.plan.places[&id]);
+        match tensor.source.clone() {
+            _ if tensor.elements() == 0 => {}
+            Source::Input(_) | Source::Table(_) => {}
+            Source::Scatter { .. } => unreachable!("a prepared program has no scatter"),
+            Source::SortOrder { keys } => {
+                let sort = Sort {
+                    keys,
+                    stride: strides_of(&self.graph, &self.strides, keys)[0] as usize,
+                    count: tensor.elements() as usize,
+                };
+                self.push(Step::Sort(sort, place));
+            }
+            Source::Map { axes, value } => {
+                match Product::of_map(&mut self.graph, &self.strides, id, exact, accumulate) {
+                    Some(phases) => {
+                        for phase in phases {
+                            self.push(Step::Product(Box::new(phase), place));
+                        }
+                    }
+                    None => self.map(id, &axes, value, exact, accumulate),
+                }
+            }
+        }
+    }
+
+    fn map(
+        &mut self,
+        tensor: TensorId,
+        axes: &[Vec<Var>],
+        value: Id,
+        exact: bool,
+        accumulate: bool,
+    ) {
+        let vars = axes.concat();
+        let (value, partials) = split::long_reductions(&mut self.graph, &vars, value);
+        if exact {
+            self.exact.extend(&partials);
+        }
+        self.provide(&partials);
+        let graph = &mut self.graph;
+        let index: Vec<Id> = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
+        let sink = Sink::Store {
+            tensor,
+            index: &index,
+            accumulate,
+        };
+        let stage = Stage::new(graph, &self.strides, &vars, value, sink, exact);
+        self.push(Step::Map(stage, self.plan.places[&tensor]));
+    }
+}

@@ -1,0 +1,112 @@
+//! Cuts one side of a matrix product, a list of variables, into blocks.
+
+use opforge_codegen::ir::{Graph, Id, Var};
+
+use crate::cpu::stage::even_part;
+
+/// A block fixes the slow variables, takes a stretch of the next, and takes the fast ones whole.
+pub struct Cut {
+    /// The slow variables, then the one that is cut, each with its extent.
+    outer: Vec<(Var, usize)>,
+    /// How many values of the cut variable a block has.
+    stretch: usize,
+    /// A variable for the stretch, then the fast variables.
+    pub within: Vec<Var>,
+    /// The points that the fast variables span.
+    fast_points: usize,
+}
+
+impl Cut {
+    /// Cuts into blocks of at most `most` points.
+    pub fn new(graph: &mut Graph, vars: &[Var], most: usize) -> Cut {
+        let vars = match vars {
+            [] => &[graph.new_var(1)],
+            _ => vars,
+        };
+        let fits = |&at: &usize| graph.points(&vars[at..]) <= most as i64;
+        let (outer, fast) = vars.split_at((1..vars.len()).find(fits).unwrap_or(vars.len()));
+        let fast_points = graph.points(fast) as usize;
+        let extent = |&var: &Var| (var, graph.extent(var) as usize);
+        let outer: Vec<_> = outer.iter().map(extent).collect();
+        let stretch = even_part(outer[outer.len() - 1].1, most / fast_points);
+        Cut {
+            outer,
+            stretch,
+            within: [&[graph.new_var(stretch as i64)], fast].concat(),
+            fast_points,
+        }
+    }
+
+    /// The points in a whole block.
+    pub fn size(&self) -> usize {
+        self.stretch * self.fast_points
+    }
+
+    /// Each variable that a block starts somewhere along, and how many starts it has.
+    fn starts(&self) -> impl DoubleEndedIterator<Item = (Var, usize, usize)> {
+        let steps = self.outer.iter().enumerate();
+        steps.map(|(at, &(var, extent))| {
+            let step = if at + 1 == self.outer.len() {
+                self.stretch
+            } else {
+                1
+            };
+            (var, extent.div_ceil(step), step)
+        })
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.starts().map(|(_, count, _)| count).product()
+    }
+
+    /// The points in a block, which are the first of a whole one.
+    pub fn len(&self, block: usize) -> usize {
+        let extent = self.outer[self.outer.len() - 1].1;
+        let start = block % extent.div_ceil(self.stretch) * self.stretch;
+        self.stretch.min(extent - start) * self.fast_points
+    }
+
+    /// The variables that a block replaces, in terms of its number and [`Cut::within`].
+    pub fn replacements(&self, graph: &mut Graph, block: Id) -> Vec<(Var, Id)> {
+        let block = graph.clamp(block, 0, self.blocks() as i64 - 1);
+        let counts: Vec<i64> = self.starts().map(|(_, count, _)| count as i64).collect();
+        let vars = self.outer.iter().map(|&(var, _)| var);
+        let mut pairs: Vec<_> = vars.zip(graph.unflatten(block, &counts)).collect();
+        let (cut, within) = (&mut pairs[counts.len() - 1].1, graph.var(self.within[0]));
+        *cut = graph.linear(&[(*cut, self.stretch as i64), (within, 1)], 0);
+        pairs
+    }
+
+    /// Where the blocks lie, given each variable's stride, if the points of each are evenly spaced.
+    pub fn spacing(&self, graph: &Graph, stride: &dyn Fn(Var) -> usize) -> Option<Spacing> {
+        let cut = (self.outer[self.outer.len() - 1].0, self.stretch);
+        let fast = self.within[1..].iter();
+        let mut spanned = vec![cut];
+        spanned.extend(fast.map(|&var| (var, graph.extent(var) as usize)));
+        spanned.retain(|&(_, extent)| extent > 1);
+        let even = |pair: &[(Var, usize)]| stride(pair[0].0) == stride(pair[1].0) * pair[1].1;
+        let starts = self.starts().rev();
+        spanned.windows(2).all(even).then(|| Spacing {
+            step: spanned.last().map_or(1, |&(var, _)| stride(var)),
+            starts: (starts.map(|(var, count, step)| (count, step * stride(var)))).collect(),
+        })
+    }
+}
+
+/// Where the blocks of a [`Cut`] lie in memory.
+pub struct Spacing {
+    /// From each point of a block to the next.
+    pub step: usize,
+    /// How many starts each variable has and how far apart they are, the fastest first.
+    starts: Vec<(usize, usize)>,
+}
+
+impl Spacing {
+    pub fn offset(&self, mut block: usize) -> usize {
+        let mut offset = 0;
+        for &(count, stride) in &self.starts {
+            (block, offset) = (block / count, offset + block % count * stride);
+        }
+        offset
+    }
+}

@@ -1,0 +1,250 @@
+//! Contractions as matrix products: panels of each factor are gathered, then multiplied by `gemm`.
+
+mod cut;
+mod run;
+
+use opforge_codegen::DType;
+use opforge_codegen::contraction::{self, Phase};
+use opforge_codegen::ir::{Graph, Id, ReduceOp, Source, TensorId, Var};
+
+use super::columns;
+use super::flatten::{self, Strides};
+use super::stage::{Sink, Stage};
+use cut::{Cut, Spacing};
+
+/// The most rows, columns and terms in a block. Two panels are to fit the second-level cache.
+const BLOCK_ROWS: usize = 256;
+const BLOCK_COLUMNS: usize = 384;
+const BLOCK_TERMS: usize = 384;
+/// With fewer blocks of results than this, the sum is split among tasks too.
+const FEW_BLOCKS: usize = 16;
+
+/// One of the two factors, as a stage that gathers a block of it.
+struct Panel {
+    /// Takes the numbers of the batch, the side's block and the sum's block as a tensor.
+    stage: Stage,
+    side: Cut,
+    /// The panel's strides along the side and along the sum.
+    strides: [usize; 2],
+}
+
+/// Where the blocks of sums go.
+struct Destination {
+    origin: usize,
+    /// From the sums over one part of the terms to those over the next.
+    part_stride: usize,
+    batch: Spacing,
+    rows: Spacing,
+    columns: Spacing,
+}
+
+/// The pass from a temporary of sums to the map itself.
+struct Epilogue {
+    bytes: usize,
+    stage: Stage,
+    /// The stage to use if some sum is NaN, where that may come of a term that is guarded out.
+    careful: Option<Stage>,
+}
+
+pub struct Product {
+    /// The tensors to pass as arguments.
+    pub reads: Vec<TensorId>,
+    precision: DType,
+    batch: Cut,
+    summed: Cut,
+    /// Into how many tasks the sum is split.
+    parts: usize,
+    left: Panel,
+    right: Panel,
+    destination: Destination,
+    /// `None` if the sums are the map, and go straight to it.
+    epilogue: Option<Epilogue>,
+}
+
+struct Builder<'a> {
+    graph: &'a mut Graph,
+    strides: &'a Strides,
+    tensor: TensorId,
+    exact: bool,
+    accumulate: bool,
+}
+
+impl Product {
+    /// A product for each phase of the map, if it is a contraction that is worth running as one.
+    pub fn of_map(
+        graph: &mut Graph,
+        strides: &Strides,
+        tensor: TensorId,
+        exact: bool,
+        accumulate: bool,
+    ) -> Option<Vec<Product>> {
+        let phases = contraction::find(graph, tensor)?.phases;
+        // Gathering pays only if each element gathered is used several times.
+        let worthwhile = |phase: &Phase| {
+            let [_, rows, columns, terms] = phase.sizes(graph);
+            let work = rows.saturating_mul(columns).saturating_mul(terms);
+            rows.min(columns) >= 3 && terms >= 3 && work >= 4096
+        };
+        if !phases.iter().any(worthwhile) {
+            return None;
+        }
+        let mut builder = Builder {
+            graph,
+            strides,
+            tensor,
+            exact,
+            accumulate,
+        };
+        let phases = phases.into_iter();
+        Some(phases.map(|phase| builder.product(phase)).collect())
+    }
+}
+
+impl Builder<'_> {
+    fn product(&mut self, mut phase: Phase) -> Product {
+        let cost = |at: usize| self.cost_along(phase.right, phase.summed[at]);
+        let costs: Vec<i64> = (0..phase.summed.len()).map(cost).collect();
+        let cheapest = (0..costs.len()).rev().min_by_key(|&at| costs[at]);
+        if let Some(at) = cheapest.filter(|&at| costs[at] <= 2) {
+            phase.summed[at..].rotate_left(1);
+        }
+        let batch = Cut::new(self.graph, &phase.batch, 1);
+        let rows = Cut::new(self.graph, &phase.rows, BLOCK_ROWS);
+        let columns = Cut::new(self.graph, &phase.columns, BLOCK_COLUMNS);
+        let summed = Cut::new(self.graph, &phase.summed, BLOCK_TERMS);
+        let blocks = batch.blocks() * rows.blocks() * columns.blocks();
+        let parts = (FEW_BLOCKS / blocks).clamp(1, summed.blocks().div_ceil(4));
+
+        let cuts = [&batch, &rows, &columns];
+        let (destination, epilogue) = match self.direct(&phase, cuts).filter(|_| parts == 1) {
+            Some(destination) => (destination, None),
+            None => {
+                let (destination, epilogue) = self.through_temporary(&phase, cuts, parts);
+                (destination, Some(epilogue))
+            }
+        };
+        let roots = [phase.left, phase.right, phase.value];
+        let roots: Vec<Id> = roots.into_iter().chain(phase.exact).collect();
+        Product {
+            reads: self.graph.tensors_read(&roots),
+            precision: self.graph.precision(),
+            left: self.panel(phase.left, &batch, rows, &summed),
+            right: self.panel(phase.right, &batch, columns, &summed),
+            batch,
+            summed,
+            parts,
+            destination,
+            epilogue,
+        }
+    }
+
+    /// A rough cost of each element, if `factor` is gathered in rows along `var`.
+    fn cost_along(&mut self, factor: Id, var: Var) -> i64 {
+        let (flat, _) = flatten::flatten_loads(self.graph, self.strides, factor);
+        let positions = columns::positions_read(self.graph, flat).into_iter();
+        let strides = positions.map(|at| columns::stride_along(self.graph, at, var));
+        let costs =
+            strides.map(|stride| stride.map_or(4, |stride| stride.saturating_abs().min(32)));
+        costs.max().unwrap_or(0) + 24 / self.graph.extent(var)
+    }
+
+    fn panel(&mut self, factor: Id, batch: &Cut, side: Cut, summed: &Cut) -> Panel {
+        let graph = &mut *self.graph;
+        let numbers = graph.new_tensor("block", DType::I64, vec![3], Source::Input(0));
+        let mut pairs = Vec::new();
+        for (at, cut) in [batch, &side, summed].into_iter().enumerate() {
+            let at = graph.int(at as i64);
+            let number = graph.load(numbers, &[at]);
+            pairs.extend(cut.replacements(graph, number));
+        }
+        let mut value = [factor];
+        flatten::substitute(graph, &mut value, &pairs);
+        let [along_side, along_sum] =
+            [&side, summed].map(|cut| self.cost_along(value[0], cut.within[cut.within.len() - 1]));
+        let (order, strides) = if along_side < along_sum {
+            ([summed, &side], [1, side.size()])
+        } else {
+            ([&side, summed], [summed.size(), 1])
+        };
+        let vars = order.map(|cut| &cut.within[..]).concat();
+        let graph = &mut *self.graph;
+        let sink = Sink::Store {
+            tensor: graph.new_map("panel", graph.precision(), vec![vars.clone()], value[0]),
+            index: &[graph.flatten_vars(&vars)],
+            accumulate: false,
+        };
+        Panel {
+            stage: Stage::new(graph, self.strides, &vars, value[0], sink, self.exact),
+            side,
+            strides,
+        }
+    }
+
+    /// The map's own memory, if the sums are its elements and `gemm` can write them there.
+    fn direct(&mut self, phase: &Phase, cuts: [&Cut; 3]) -> Option<Destination> {
+        let graph = &mut *self.graph;
+        let plain = phase.value == phase.sum && phase.exact.is_none() && !self.accumulate;
+        let position = flatten::position_of(graph, self.strides, self.tensor, &phase.index);
+        let destination = destination_at(graph, position, cuts, 0)?;
+        let dense = destination.rows.step == 1 || destination.columns.step == 1;
+        let same_type = graph.tensor(self.tensor).dtype == graph.precision();
+        (plain && dense && same_type).then_some(destination)
+    }
+
+    fn through_temporary(
+        &mut self,
+        phase: &Phase,
+        cuts: [&Cut; 3],
+        parts: usize,
+    ) -> (Destination, Epilogue) {
+        let graph = &mut *self.graph;
+        let vars = [&phase.batch[..], &phase.rows, &phase.columns].concat();
+        let (points, part) = (graph.points(&vars), graph.new_var(parts as i64));
+        let position = graph.flatten_vars(&vars);
+        let destination = destination_at(graph, position, cuts, points as usize);
+        let shape = vec![parts as i64, points];
+        let sums = graph.new_tensor("sums", graph.precision(), shape, Source::Input(0));
+        let index = [graph.var(part), position];
+        let term = graph.load(sums, &index);
+        let sum = graph.reduce_all(ReduceOp::Sum, &[part], term);
+        let mended = phase.exact.map(|exact| {
+            let spoilt = graph.is_nan(sum);
+            graph.select(spoilt, exact, sum)
+        });
+        let bytes = graph.tensor(sums).bytes() as usize;
+        let mut stage = |sum: Id| {
+            let replace = |_: &mut Graph, id| if id == phase.sum { sum } else { id };
+            let value = graph.rewrite(&[phase.value], replace)[0];
+            let sink = Sink::Store {
+                tensor: self.tensor,
+                index: &phase.index,
+                accumulate: self.accumulate,
+            };
+            Stage::new(graph, self.strides, &vars, value, sink, self.exact)
+        };
+        let epilogue = Epilogue {
+            bytes,
+            stage: stage(sum),
+            careful: mended.map(stage),
+        };
+        let destination = destination.expect("row-major points are evenly spaced");
+        (destination, epilogue)
+    }
+}
+
+fn destination_at(
+    graph: &Graph,
+    position: Id,
+    [batch, rows, columns]: [&Cut; 3],
+    part_stride: usize,
+) -> Option<Destination> {
+    let stride =
+        |var| columns::stride_along(graph, position, var).expect("an index is linear") as usize;
+    Some(Destination {
+        origin: graph.as_linear(position).constant as usize,
+        part_stride,
+        batch: batch.spacing(graph, &stride)?,
+        rows: rows.spacing(graph, &stride)?,
+        columns: columns.spacing(graph, &stride)?,
+    })
+}

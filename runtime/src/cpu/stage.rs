@@ -1,0 +1,302 @@
+//! One pass over the points of a map or a check: how it is cut into tiles, and those into tasks.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use opforge_codegen::ir::{Graph, Id, Node, RealOp, TensorId, Type, Var};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::code::{Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, Shape};
+use super::flatten::{self, Strides};
+use super::lower::Lowering;
+use super::machine::{Arguments, Machine, Raised, Target};
+use super::{Failure, columns};
+
+/// Lanes in a tile: enough to outweigh dispatch, few enough for some registers to fit the cache.
+const TILE: usize = 2048;
+/// The widest tile when there are many rows to share what is computed for the columns.
+const WIDE: usize = 512;
+/// The widest tile when each column is read from a cache line of its own.
+const TRANSPOSING: usize = 128;
+/// With fewer bands of rows than this, the threads share single rows.
+const FEW_BANDS: usize = 8;
+/// Bands that run on the same columns before the tile moves on.
+const BANDS_TOGETHER: usize = 8;
+/// Lanes of work that are worth handing to another thread.
+const TASK: f64 = 32768.0;
+
+/// What a stage does with its value at each point.
+#[derive(Clone, Copy)]
+pub enum Sink<'a> {
+    /// Writes it to `tensor`, at an index that is linear in the variables.
+    Store {
+        tensor: TensorId,
+        index: &'a [Id],
+        accumulate: bool,
+    },
+    /// Reports whether it holds anywhere.
+    Raise,
+}
+
+/// The rows or the columns of a stage.
+struct Axis {
+    /// The extent of each variable and its stride in the target, the fastest last.
+    vars: Vec<(usize, usize)>,
+    len: usize,
+    /// How much of the axis a tile takes.
+    tile: usize,
+}
+
+impl Axis {
+    fn tiles(&self) -> usize {
+        self.len.div_ceil(self.tile)
+    }
+
+    fn range(&self, tile: usize) -> Range<usize> {
+        tile * self.tile..self.len.min((tile + 1) * self.tile)
+    }
+
+    /// How far into the target a tile begins.
+    fn offset(&self, tile: usize) -> usize {
+        let (mut rest, mut offset) = (tile * self.tile, 0);
+        for &(extent, stride) in self.vars.iter().rev() {
+            (rest, offset) = (rest / extent, offset + rest % extent * stride);
+        }
+        offset
+    }
+}
+
+pub struct Stage {
+    /// The tensors to pass as [`Arguments::tensors`].
+    pub reads: Vec<TensorId>,
+    code: Code,
+    rows: Axis,
+    columns: Axis,
+    /// The position of the first element written, and the size of each; 0 if none is.
+    origin: usize,
+    element_size: usize,
+    bands_together: usize,
+    /// Roughly how many lanes the stage computes.
+    work: f64,
+}
+
+impl Stage {
+    /// Compiles `value` over all points of `vars`, of which there must be some. If `exact`, no
+    /// function in it is approximated.
+    pub fn new(
+        graph: &mut Graph,
+        strides: &Strides,
+        vars: &[Var],
+        value: Id,
+        sink: Sink,
+        exact: bool,
+    ) -> Stage {
+        let (value, read) = flatten::flatten_loads(graph, strides, value);
+        let value = flatten::merge_reduced_axes(graph, value);
+        let position = match sink {
+            Sink::Store { tensor, index, .. } => {
+                flatten::position_of(graph, strides, tensor, index)
+            }
+            Sink::Raise => graph.int(0),
+        };
+        // In the target's own order, each run of tiles has a stretch of its memory to itself.
+        let stride = |graph: &Graph, position, var| {
+            columns::stride_along(graph, position, var).expect("an index is linear") as usize
+        };
+        let mut vars = vars.to_vec();
+        vars.retain(|&var| graph.extent(var) > 1);
+        vars.sort_by_key(|&var| Reverse(stride(graph, position, var)));
+        let mut roots = [value, position];
+        let vars = flatten::merge_axes(graph, &mut roots, &vars);
+        let [mut value, position] = roots;
+        let (rows, columns) = vars.split_at(vars.len() - columns::of_stage(graph, value, &vars));
+
+        let mut memories = FxHashMap::default();
+        for (slot, &(_, memory)) in read.iter().enumerate() {
+            let bytes = graph.tensor(memory).bytes() as usize;
+            memories.insert(memory, Memory::Read { slot, bytes });
+        }
+        let mut stored = None;
+        if let Sink::Store {
+            tensor, accumulate, ..
+        } = sink
+        {
+            stored = Some(graph.tensor(tensor).dtype);
+            if accumulate {
+                let memory = flatten::target_of(graph, strides, tensor);
+                memories.insert(memory, Memory::Target);
+                let held = graph.load(memory, &[position]);
+                value = match graph.ty(value) {
+                    Type::Real => graph.real_op(RealOp::Add, held, value),
+                    _ => graph.add(held, value),
+                };
+            }
+        }
+        let mut lowering = Lowering::new(graph, memories, value, exact);
+        lowering.bind_axis(Shape::ROWS, rows);
+        lowering.bind_axis(Shape::COLUMNS, columns);
+        match stored {
+            Some(dtype) => lowering.store(dtype, position, value),
+            None => lowering.raise_if(value),
+        }
+        let (blocks, reduced_width) = lowering.finish();
+
+        let axis = |vars: &[Var]| Axis {
+            vars: (vars.iter())
+                .map(|&var| (graph.extent(var) as usize, stride(graph, position, var)))
+                .collect(),
+            len: graph.points(vars) as usize,
+            tile: 1,
+        };
+        let transposes = columns
+            .last()
+            .is_some_and(|&var| transposes(graph, value, var));
+        let (mut rows, mut columns) = (axis(rows), axis(columns));
+        let steps = steps_per_point(graph, value);
+        fit_tile(&mut rows, &mut columns, reduced_width, transposes, steps);
+        let is_loop = |instruction: &Instruction| matches!(instruction, Instruction::Loop { .. });
+        let columns_first =
+            !blocks[PER_COLUMNS].is_empty() && !blocks[PER_ROWS].iter().any(is_loop);
+        Stage {
+            reads: read.into_iter().map(|(tensor, _)| tensor).collect(),
+            code: Code::new(blocks, rows.tile, columns.tile.max(reduced_width)),
+            origin: graph.as_linear(position).constant as usize,
+            element_size: stored.map_or(0, |dtype| dtype.size()),
+            bands_together: if columns_first { BANDS_TOGETHER } else { 1 },
+            work: rows.len as f64 * columns.len as f64 * steps,
+            rows,
+            columns,
+        }
+    }
+
+    pub fn machine(&self) -> Result<Machine<'_>, Failure> {
+        Machine::new(&self.code)
+    }
+
+    /// Runs the stage on rayon's threads, and says whether its condition held anywhere.
+    pub fn run(&self, arguments: Arguments, target: &mut [u8]) -> Result<bool, Failure> {
+        let chunks = self.columns.tiles();
+        // The tiles of a band of several rows interleave in memory, so they stay together.
+        let unit = if self.rows.tile == 1 { 1 } else { chunks };
+        let units = self.rows.tiles().saturating_mul(chunks / unit);
+        let worthwhile = units.min((self.work / TASK) as usize);
+        if worthwhile < 2 {
+            return Ok(self.run_alone(&mut self.machine()?, arguments, target));
+        }
+        let per_task = units.div_ceil(worthwhile.min(8 * rayon::current_num_threads()));
+        let (mut tasks, mut rest) = (Vec::new(), target);
+        for first in (0..units).step_by(per_task).rev() {
+            let tiles = first * unit..units.min(first + per_task) * unit;
+            let (band, chunk) = (tiles.start / chunks, tiles.start % chunks);
+            let origin = self.origin + self.rows.offset(band) + self.columns.offset(chunk);
+            let (before, bytes) = rest.split_at_mut(origin * self.element_size);
+            rest = before;
+            let origin = origin as i64;
+            tasks.push((tiles, Target { bytes, origin }));
+        }
+        tasks.reverse();
+        let raised = AtomicBool::new(false);
+        tasks.into_par_iter().try_for_each(|(tiles, mut target)| {
+            if !raised.load(Ordering::Relaxed) {
+                let outcome = self.run_tiles(&mut self.machine()?, tiles, arguments, &mut target);
+                raised.fetch_or(outcome.is_err(), Ordering::Relaxed);
+            }
+            Ok(())
+        })?;
+        Ok(raised.into_inner())
+    }
+
+    /// Runs the whole stage on the calling thread, and says whether its condition held anywhere.
+    pub fn run_alone(&self, machine: &mut Machine, arguments: Arguments, bytes: &mut [u8]) -> bool {
+        machine.reset();
+        let tiles = 0..self.rows.tiles().saturating_mul(self.columns.tiles());
+        self.run_tiles(machine, tiles, arguments, &mut Target { bytes, origin: 0 })
+            .is_err()
+    }
+
+    /// Runs tiles, which are numbered band by band.
+    fn run_tiles(
+        &self,
+        machine: &mut Machine,
+        tiles: Range<usize>,
+        arguments: Arguments,
+        target: &mut Target,
+    ) -> Result<(), Raised> {
+        let chunks = self.columns.tiles();
+        let bands = tiles.start / chunks..tiles.end.div_ceil(chunks);
+        let some_chunks = match bands.len() {
+            1 => tiles.start % chunks..tiles.end - bands.start * chunks,
+            _ => 0..chunks,
+        };
+        for first in bands.clone().step_by(self.bands_together) {
+            for chunk in some_chunks.clone() {
+                for band in first..bands.end.min(first + self.bands_together) {
+                    if tiles.contains(&(band * chunks + chunk)) {
+                        let (rows, columns) = (self.rows.range(band), self.columns.range(chunk));
+                        machine.run_tile(rows, columns, arguments, target)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether some load takes each value of `var` from another cache line.
+fn transposes(graph: &Graph, value: Id, var: Var) -> bool {
+    let positions = columns::positions_read(graph, value).into_iter();
+    let mut strides = positions.filter_map(|at| columns::stride_along(graph, at, var));
+    strides.any(|stride| stride.unsigned_abs() >= 16)
+}
+
+/// Roughly how many times a point's share of the code runs. Counts from data are taken as short.
+fn steps_per_point(graph: &Graph, value: Id) -> f64 {
+    let likely = |&(var, count): &(Var, Id)| match graph.reads_data(count) {
+        true => graph.extent(var).min(16) as f64,
+        false => graph.extent(var) as f64,
+    };
+    let steps = graph
+        .reachable(&[value])
+        .into_iter()
+        .map(|id| match graph.node(id) {
+            Node::Reduce(reduce) => reduce.over.iter().map(likely).product(),
+            _ => 1.0 / 16.0,
+        });
+    1.0 + steps.sum::<f64>()
+}
+
+/// Sizes the tile from the shapes alone, so that no result depends on the number of threads.
+fn fit_tile(rows: &mut Axis, columns: &mut Axis, reduced: usize, transposes: bool, steps: f64) {
+    let widest = if transposes { TRANSPOSING } else { WIDE };
+    columns.tile = even_part(columns.len, widest);
+    rows.tile = even_part(rows.len, TILE / columns.tile.max(reduced));
+    if rows.tiles() >= FEW_BANDS {
+        return;
+    }
+    if columns.len > widest {
+        (rows.tile, columns.tile) = (1, even_part(columns.len, TILE));
+    }
+    // Few tiles that each take long are cut down, to give all threads some.
+    let heavy = rows.len as f64 * columns.len as f64 * steps > 8.0 * TASK;
+    while heavy && rows.tiles() * columns.tiles() < FEW_BANDS {
+        match rows.tile {
+            _ if rows.tile * columns.tile.max(reduced) < TILE / 4 => break,
+            1 if columns.tile < TILE / 4 => break,
+            1 => columns.tile = even_part(columns.tile, columns.tile / 2),
+            _ => rows.tile = rows.tile.div_ceil(2),
+        }
+    }
+}
+
+/// The size of the parts when `len` is cut into as few nearly equal ones of at most `most`.
+pub fn even_part(len: usize, most: usize) -> usize {
+    let part = len.div_ceil(len.div_ceil(most));
+    // Whole vectors leave no lanes to a scalar loop.
+    if most >= 64 {
+        part.next_multiple_of(16).min(most).min(len)
+    } else {
+        part
+    }
+}
