@@ -15,7 +15,7 @@ mod tabulate;
 pub use build::convert;
 pub use differentiate::vjp;
 
-use crate::ir::{Node, Program, Unary};
+use crate::ir::{Node, Program, Source, Unary};
 
 /// Why a program cannot run, whatever its data.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,6 +47,7 @@ pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
     run("outlining", &total(hoist::outline))?;
     run("sharing", &total(share::share))?;
     run("inlining", &total(inline::inline))?;
+    run("unrounding outputs", &total(unround_outputs))?;
     Ok(program)
 }
 
@@ -56,6 +57,20 @@ fn copy_outputs(program: &mut Program) {
     for output in &mut program.outputs {
         let dtype = program.graph.tensor(*output).dtype;
         *output = convert(&mut program.graph, *output, dtype);
+    }
+}
+
+/// Inlining an output's copy leaves a rounding that the store repeats, and that would come before
+/// the addition when the caller adds into the output.
+fn unround_outputs(program: &mut Program) {
+    let graph = &mut program.graph;
+    for &output in &program.outputs {
+        if let Source::Map { axes, value } = graph.tensor(output).source.clone()
+            && let Node::Round(dtype, value) | Node::Wrap(dtype, value) = *graph.node(value)
+            && dtype == graph.tensor(output).dtype
+        {
+            graph.redefine(output, Source::Map { axes, value });
+        }
     }
 }
 
