@@ -9,6 +9,7 @@ mod inline;
 mod invert;
 mod product;
 mod scope;
+mod separate;
 mod share;
 mod tabulate;
 
@@ -43,6 +44,7 @@ pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("inverting", &invert::invert)?;
     run("tabulating", &total(tabulate::tabulate))?;
+    run("separating", &total(separate::separate))?;
     run("settling checks", &checks::settle)?;
     run("outlining", &total(hoist::outline))?;
     run("sharing", &total(share::share))?;

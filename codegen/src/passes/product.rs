@@ -49,8 +49,12 @@ pub(super) fn multiply(graph: &mut Graph, ty: Type, factors: &[Factor]) -> Id {
         )
     });
     let one = graph.real(1.0);
+    let divides_often = factors.iter().filter(|factor| factor.divides).count() > 1;
     factors.iter().fold(one, |product, factor| {
-        if factor.divides {
+        if factor.divides && divides_often {
+            let reciprocal = graph.real_op(RealOp::Div, one, factor.id);
+            graph.real_op(RealOp::Mul, product, reciprocal)
+        } else if factor.divides {
             graph.real_op(RealOp::Div, product, factor.id)
         } else if graph.as_real(product) == Some(-1.0) {
             graph.unary(Unary::Neg, factor.id)

@@ -4,6 +4,7 @@
 //! passes anything on. A softmax row's sum is thus differentiated once, not once per element.
 
 mod rules;
+mod shift;
 
 use std::collections::BTreeMap;
 
@@ -84,7 +85,9 @@ impl<'a> Sweep<'a> {
     fn new(graph: &'a mut Graph, outputs: &[TensorId], wanted: &[TensorId]) -> Self {
         let mut active_nodes = FxHashSet::default();
         let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
-        for tensor in graph.dependency_order(outputs) {
+        let tensors = graph.dependency_order(outputs);
+        let cancelling = shift::cancelling_extrema(graph, &tensors);
+        for tensor in tensors {
             let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
                 graph.tensor(tensor).source
             else {
@@ -98,7 +101,7 @@ impl<'a> Sweep<'a> {
                         !rules::stops_gradient(node) && node.operands().iter().any(varies)
                     }
                 };
-                if active && graph.ty(id) == Type::Real {
+                if active && graph.ty(id) == Type::Real && !cancelling.contains(&id) {
                     active_nodes.insert(id);
                 }
             }

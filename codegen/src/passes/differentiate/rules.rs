@@ -24,27 +24,27 @@ impl Adjoint {
     }
 
     fn plus(self, graph: &mut Graph, other: Adjoint) -> Adjoint {
-        // Two halves of one branch make a whole.
-        let left = graph.given(self.when, other.when);
-        let right = graph.given(other.when, self.when);
-        let either = graph.or(left, right);
-        let shared = [graph.given(self.when, left), graph.given(other.when, right)];
-        if shared[0] == shared[1] {
-            let when = graph.and(shared[0], either);
-            let value = if graph.not(left) == right {
-                graph.select(left, self.value, other.value)
-            } else {
-                let first = graph.guarded(left, self.value);
-                let second = graph.guarded(right, other.value);
-                plus(graph, first, second)
+        let (mut shared, mut left) = (graph.conjuncts(self.when), graph.conjuncts(self.when));
+        let mut right = graph.conjuncts(other.when);
+        shared.retain(|condition| right.contains(condition));
+        left.retain(|condition| !shared.contains(condition));
+        right.retain(|condition| !shared.contains(condition));
+        let [shared, left, right] = [shared, left, right].map(|parts| graph.all(parts));
+        // The two sides of one branch make a whole.
+        if graph.not(left) == right {
+            let value = graph.select(left, self.value, other.value);
+            return Adjoint {
+                when: shared,
+                value,
             };
-            return Adjoint { when, value };
         }
-        let when = graph.or(self.when, other.when);
-        let first = graph.guarded(self.when, self.value);
-        let second = graph.guarded(other.when, other.value);
-        let value = plus(graph, first, second);
-        Adjoint { when, value }
+        let either = graph.or(left, right);
+        let first = graph.guarded(left, self.value);
+        let second = graph.guarded(right, other.value);
+        Adjoint {
+            when: graph.and(shared, either),
+            value: plus(graph, first, second),
+        }
     }
 
     fn only_if(self, graph: &mut Graph, condition: Id) -> Adjoint {

@@ -96,6 +96,10 @@ impl Solver {
         mut total: Id,
     ) {
         self.involved.extend(terms.iter().map(|&(var, _)| var));
+        if terms.iter().all(|&(_, coefficient)| coefficient < 0) {
+            terms.iter_mut().for_each(|term| term.1 = -term.1);
+            total = graph.scale(total, -1);
+        }
         while terms.len() > 1 {
             let stride_without = |at: usize| {
                 let others = terms.iter().enumerate().filter(|&(other, _)| other != at);

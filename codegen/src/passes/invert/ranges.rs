@@ -9,7 +9,7 @@ use super::sorted::{partition_point, sum_over};
 use super::{Solution, solve, sum};
 use crate::ir::{Comparison, Graph, Id, Node, ReduceOp, Var};
 use crate::passes::build::{mentions_any, plus, stored_over, unflatten_vars};
-use crate::passes::scope::ragged_count;
+use crate::passes::scope::{as_count, ragged_count};
 
 /// Starts are clamped to this, far outside any tensor, so that ends cannot overflow.
 const FAR: i64 = 1 << 60;
@@ -135,7 +135,11 @@ impl Ranges {
     /// do, two binary searches find the ranges that hold it; otherwise every range is tested.
     fn sum_at(&self, graph: &mut Graph, place: Var, guard: Id, value: Id) -> Id {
         let ranges = graph.points(&self.choosers);
-        let ends = self.ends(graph).map(|end| graph.clamp(end, 0, self.length));
+        let each_range = [self.batch(graph), self.choosers.clone()].concat();
+        let ends = self.ends(graph).map(|end| {
+            let end = graph.clamp(end, 0, self.length);
+            stored_over(graph, "range ends", &each_range, end)
+        });
         let number = graph.flatten_vars(&self.choosers);
         let next = graph.offset(number, 1);
         let next = graph.clamp(next, 0, ranges - 1);
@@ -158,12 +162,20 @@ impl Ranges {
             stored_over(graph, "ranges", &vars, number)
         });
 
+        // Holding the position says as much as the condition that gave the count.
+        let mut conditions = graph.conjuncts(guard);
+        conditions.retain(|&condition| as_count(graph, condition, self.step) != Some(self.count));
+        let guard = graph.all(conditions);
         let term = graph.guarded(guard, value);
         let term = graph.rewrite(&[term], |_, id| if id == self.position { at } else { id })[0];
         let step = graph.sub(at, self.start);
-        let exists = graph.in_range(step, graph.extent(self.step));
         let term = graph.substitute(term, &[(self.step, step)]);
-        let term = graph.guarded(exists, term);
+        let holds = [
+            graph.compare(Comparison::LessOrEqual, ends[0], at),
+            graph.compare(Comparison::Less, at, ends[1]),
+        ];
+        let holds = graph.all(holds);
+        let term = graph.guarded(holds, term);
         let count = graph.sub(started, ended);
         sum_over(graph, count, ranges, |graph, later| {
             let number = graph.add(ended, later);
