@@ -1,5 +1,7 @@
 //! What the planner is asked, and what it gives the runtime.
 
+use super::Rating;
+
 /// The limits of the device that a plan is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
@@ -85,6 +87,8 @@ pub struct Plan {
     pub explanation: String,
     /// How many values of [`Request::choice`] give different plans.
     pub choices: usize,
+    /// What the cost model made of each scheduled kernel.
+    pub ratings: Vec<Rating>,
 }
 
 #[derive(Clone, Debug)]

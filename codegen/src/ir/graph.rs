@@ -247,7 +247,22 @@ impl Graph {
 
     /// A new opaque value. `range` matters for integers only.
     pub fn external(&mut self, ty: Type, range: Interval) -> Id {
-        self.intern(Node::External(self.entries.len() as u32), ty, range)
+        self.external_of(ty, range, Vec::new())
+    }
+
+    /// A new opaque value that varies with `free`.
+    pub fn external_of(&mut self, ty: Type, range: Interval, mut free: Vec<Var>) -> Id {
+        free.sort_unstable();
+        free.dedup();
+        let id = Id(self.entries.len() as u32);
+        self.entries.push(Entry {
+            node: Node::External(id.0),
+            ty,
+            range,
+            free: free.into(),
+            reads_data: true,
+        });
+        id
     }
 
     pub fn tensor_count(&self) -> usize {

@@ -1,0 +1,128 @@
+//! From the kernel IR to CUDA C. Decisions are made here; the templates only lay them out.
+
+mod access;
+mod expression;
+mod parameters;
+mod render;
+mod statement;
+
+use std::collections::BTreeSet;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tera::Context;
+
+pub use render::render;
+
+use super::kernel::Kernel;
+use super::memory::Memory;
+use super::{Launch, Request};
+use crate::DType;
+use crate::ir::{Graph, Id, Var};
+use access::Transfer;
+use parameters::Parameters;
+
+/// The launch of a kernel. `quick` holds the nodes that may use approximate instructions.
+pub fn emit(
+    kernel: &Kernel,
+    memory: &mut Memory,
+    request: &Request,
+    quick: FxHashSet<Id>,
+) -> Result<Launch, String> {
+    let mut printer = Printer {
+        kernel,
+        g: &kernel.graph,
+        parameters: Parameters::new(kernel, memory, request.generic),
+        quick,
+        texts: FxHashMap::default(),
+        bits: FxHashMap::default(),
+        var_names: FxHashMap::default(),
+        names_made: 0,
+        helpers: BTreeSet::new(),
+        paired: BTreeSet::new(),
+        transfers: BTreeSet::new(),
+        lines: Vec::new(),
+        indent: 0,
+    };
+    printer.declare_ids();
+    printer.statements(&kernel.body);
+
+    let mut context = Context::new();
+    context.insert("entry", Launch::ENTRY);
+    context.insert("threads", &kernel.threads());
+    context.insert("real", kernel.graph.precision().name());
+    context.insert("ampere", &(request.target.arch >= 80));
+    context.insert("helpers", &printer.helpers);
+    context.insert("paired", &printer.paired);
+    for (key, writes) in [("reads", false), ("writes", true)] {
+        let kind = printer.transfers.iter().filter(|t| t.writes == writes);
+        let helpers: Vec<_> = kind.map(Transfer::helper).collect();
+        context.insert_value(key, helpers.into());
+    }
+    context.insert("shared", &printer.shared_arrays());
+    context.insert("parameters", &printer.parameters.declarations);
+    context.insert("body", &printer.lines);
+    Ok(Launch {
+        source: render("kernel.cu", &context)?,
+        arch_specific: false,
+        grid: [kernel.blocks() as u32, 1, 1],
+        block: kernel.threads() as u32,
+        shared_bytes: kernel.shared_bytes() as u32,
+        arguments: printer.parameters.arguments,
+    })
+}
+
+/// Writes the body of one kernel, and notes what it needs from the prelude.
+struct Printer<'a> {
+    kernel: &'a Kernel,
+    g: &'a Graph,
+    parameters: Parameters,
+    quick: FxHashSet<Id>,
+    /// The C expression for each value that is in scope.
+    texts: FxHashMap<Id, String>,
+    /// The encoding in which a value was read, so that a move need not convert it.
+    bits: FxHashMap<Id, (DType, String)>,
+    var_names: FxHashMap<Var, String>,
+    names_made: usize,
+    helpers: BTreeSet<&'static str>,
+    /// The 16-bit types that are converted two at a time.
+    paired: BTreeSet<&'static str>,
+    transfers: BTreeSet<Transfer>,
+    lines: Vec<String>,
+    indent: usize,
+}
+
+impl Printer<'_> {
+    fn line(&mut self, text: String) {
+        self.lines.push("    ".repeat(self.indent) + &text);
+    }
+
+    /// Names count up in order of appearance, so that kernels of one structure have one text.
+    fn new_name(&mut self, prefix: &str) -> String {
+        self.names_made += 1;
+        format!("{prefix}{}", self.names_made)
+    }
+
+    fn declare_ids(&mut self) {
+        let ids = [
+            (self.kernel.block, "block", "blockIdx.x"),
+            (self.kernel.thread, "thread", "threadIdx.x"),
+        ];
+        for (var, name, builtin) in ids {
+            self.line(format!("const i32 {name} = {builtin};"));
+            self.var_names.insert(var, name.into());
+        }
+    }
+
+    fn shared_arrays(&mut self) -> Vec<String> {
+        let mut offset = 0;
+        let mut lines = Vec::new();
+        for (position, array) in self.kernel.shared.iter().enumerate() {
+            let (dtype, start) = (array.dtype, self.parameters.integer(offset, false));
+            lines.push(format!(
+                "{dtype}* const shared{position} = ({dtype}*)(shared_memory + {start});"
+            ));
+            offset += array.bytes();
+        }
+        lines
+    }
+}

@@ -1,0 +1,128 @@
+//! The work of one kernel, before it is scheduled.
+
+use crate::ir::{Graph, Id, Reduce, Source, TensorId, Var};
+
+/// The fewest terms for which a team shares out a reduction.
+pub const SHORTEST_SHARED: i64 = 8;
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    Element(TensorId, Vec<Id>),
+    /// The value is the condition of the program's check at this position.
+    Fault(usize),
+}
+
+/// One result of a kernel.
+#[derive(Clone, Debug)]
+pub struct Sink {
+    pub destination: Destination,
+    pub value: Id,
+    /// Nothing is stored where this fails.
+    pub guard: Id,
+    /// Variables beyond the group's rows, which the row's team shares out.
+    pub within: Vec<Var>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The variables that are independent of each other. None has extent 1.
+    pub rows: Vec<Var>,
+    /// A variable that each team steps through, so that sums over it stay in registers.
+    pub serial: Option<Var>,
+    /// Whether a team of threads works on each row, and not one thread.
+    pub by_teams: bool,
+    pub sinks: Vec<Sink>,
+    /// Stages that are computed here and never stored.
+    pub on_chip: Vec<TensorId>,
+}
+
+impl Sink {
+    pub fn tensor(&self) -> Option<TensorId> {
+        match self.destination {
+            Destination::Element(tensor, _) => Some(tensor),
+            Destination::Fault(_) => None,
+        }
+    }
+
+    pub fn index(&self) -> &[Id] {
+        match &self.destination {
+            Destination::Element(_, index) => index,
+            Destination::Fault(_) => &[],
+        }
+    }
+
+    /// Applies `change` to each of the sink's expressions.
+    pub fn map(&mut self, mut change: impl FnMut(Id) -> Id) {
+        if let Destination::Element(_, index) = &mut self.destination {
+            index.iter_mut().for_each(|at| *at = change(*at));
+        }
+        self.value = change(self.value);
+        self.guard = change(self.guard);
+    }
+}
+
+impl Group {
+    fn plain(graph: &mut Graph, mut rows: Vec<Var>, destination: Destination, value: Id) -> Group {
+        rows.retain(|&var| graph.extent(var) != 1);
+        let sink = Sink {
+            destination,
+            value,
+            guard: graph.bool(true),
+            within: Vec::new(),
+        };
+        Group {
+            rows,
+            serial: None,
+            by_teams: false,
+            sinks: vec![sink],
+            on_chip: Vec::new(),
+        }
+    }
+
+    /// The group that computes one map; `None` for any other tensor.
+    pub fn of_map(graph: &mut Graph, tensor: TensorId) -> Option<Group> {
+        let Source::Map { axes, value } = graph.tensor(tensor).source.clone() else {
+            return None;
+        };
+        let index = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
+        let destination = Destination::Element(tensor, index);
+        Some(Group::plain(graph, axes.concat(), destination, value))
+    }
+
+    pub fn of_check(graph: &mut Graph, position: usize, bad: Id) -> Group {
+        let rows = graph.free_vars(bad).to_vec();
+        Group::plain(graph, rows, Destination::Fault(position), bad)
+    }
+
+    pub fn values(&self) -> Vec<Id> {
+        self.sinks.iter().map(|sink| sink.value).collect()
+    }
+
+    pub fn reads(&self, graph: &Graph) -> Vec<TensorId> {
+        graph.tensors_read(&self.values())
+    }
+
+    pub fn writes(&self) -> Vec<TensorId> {
+        self.sinks.iter().filter_map(Sink::tensor).collect()
+    }
+
+    /// Whether a row's team shares out the reduction `id`.
+    pub fn shares(&self, graph: &Graph, id: Id, reduce: &Reduce) -> bool {
+        let per_row = |var: &Var| self.rows.contains(var) || self.serial == Some(*var);
+        self.by_teams
+            && graph.free_vars(id).iter().all(per_row)
+            && reduce.over.iter().all(|&(var, _)| self.serial != Some(var))
+            && fixed_terms(graph, reduce).is_some_and(|terms| terms >= SHORTEST_SHARED)
+    }
+}
+
+/// The number of terms, if the reduction runs over the whole extent of each variable.
+pub fn fixed_terms(graph: &Graph, reduce: &Reduce) -> Option<i64> {
+    let whole = |&(var, count): &(Var, Id)| graph.as_int(count) == Some(graph.extent(var));
+    let fixed = reduce.over.iter().all(whole);
+    fixed.then(|| graph.points(&reduced_vars(reduce)))
+}
+
+pub fn reduced_vars(reduce: &Reduce) -> Vec<Var> {
+    reduce.over.iter().map(|&(var, _)| var).collect()
+}

@@ -1,0 +1,33 @@
+//! Tensors that have kernels of their own, and not a schedule: sorts and matrix products.
+
+use rustc_hash::FxHashSet;
+
+use super::memory::Memory;
+use super::{Plan, Request};
+use crate::ir::{Graph, Program, TensorId};
+
+pub struct Specials {}
+
+impl Specials {
+    /// Claims maps before the others are fused. It may redefine them, and add maps that they read.
+    pub fn find(_program: &mut Program, _memory: &mut Memory, _request: &Request) -> Specials {
+        Specials {}
+    }
+
+    /// The claimed maps.
+    pub fn maps(&self) -> FxHashSet<TensorId> {
+        FxHashSet::default()
+    }
+
+    /// Adds the launches that compute a claimed map or a sort order, and describes them.
+    pub fn emit(
+        &self,
+        _graph: &Graph,
+        _tensor: TensorId,
+        _memory: &mut Memory,
+        _request: &Request,
+        _plan: &mut Plan,
+    ) -> Result<String, String> {
+        Err("sorting on the GPU is not built yet".into())
+    }
+}
