@@ -4,4 +4,9 @@
 pub const TEMPLATES: &[(&str, &str)] = &[
     ("prelude.cu", include_str!("prelude.cu.tera")),
     ("kernel.cu", include_str!("kernel.cu.tera")),
+    ("sort/common.cu", include_str!("sort/common.cu.tera")),
+    ("sort/one_tile.cu", include_str!("sort/one_tile.cu.tera")),
+    ("sort/count.cu", include_str!("sort/count.cu.tera")),
+    ("sort/scan.cu", include_str!("sort/scan.cu.tera")),
+    ("sort/distribute.cu", include_str!("sort/distribute.cu.tera")),
 ];

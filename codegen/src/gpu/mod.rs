@@ -16,6 +16,7 @@ mod memory;
 mod plan;
 mod precision;
 mod schedule;
+mod sort;
 mod special;
 
 pub use choose::Rating;

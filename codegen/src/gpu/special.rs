@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::memory::Memory;
-use super::{Plan, Request};
+use super::{Plan, Request, sort};
 use crate::ir::{Graph, Program, TensorId};
 
 pub struct Specials {}
@@ -22,12 +22,12 @@ impl Specials {
     /// Adds the launches that compute a claimed map or a sort order, and describes them.
     pub fn emit(
         &self,
-        _graph: &Graph,
-        _tensor: TensorId,
-        _memory: &mut Memory,
+        graph: &Graph,
+        tensor: TensorId,
+        memory: &mut Memory,
         _request: &Request,
-        _plan: &mut Plan,
+        plan: &mut Plan,
     ) -> Result<String, String> {
-        Err("sorting on the GPU is not built yet".into())
+        sort::emit(graph, tensor, memory, plan)
     }
 }
