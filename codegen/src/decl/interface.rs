@@ -46,6 +46,7 @@ impl Kind {
 }
 
 /// Whether `interface`, a list of parts and their [`Kind`]s, has `part` with a type in `kind`.
+/// The empty interface of an item with an error offers anything, so that no further errors follow.
 pub const fn offers(interface: &[(u64, u32)], part: u64, kind: u32) -> bool {
     let mut place = 0;
     while place < interface.len() {
@@ -54,7 +55,7 @@ pub const fn offers(interface: &[(u64, u32)], part: u64, kind: u32) -> bool {
         }
         place += 1;
     }
-    false
+    interface.is_empty()
 }
 
 /// A part of an item that another can rely on.

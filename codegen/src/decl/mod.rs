@@ -16,6 +16,8 @@ use wire::{Wire, wire_enums, wire_structs};
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 32;
+/// The deepest that brackets, closures or calls may nest.
+pub const MAX_NESTING: usize = 128;
 
 /// A tensor op, a scalar op or an option struct, with all that it refers to.
 pub struct Decl {

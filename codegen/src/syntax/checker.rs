@@ -71,7 +71,7 @@ pub(super) fn ungroup(mut expr: &syn::Expr) -> &syn::Expr {
     }
 }
 
-pub(super) fn ungroup_type(mut ty: &syn::Type) -> &syn::Type {
+pub fn ungroup_type(mut ty: &syn::Type) -> &syn::Type {
     loop {
         ty = match ty {
             syn::Type::Paren(inner) => &inner.elem,
@@ -88,7 +88,7 @@ pub(super) fn as_ident(expr: &syn::Expr) -> Option<&Ident> {
     }
 }
 
-pub(super) fn type_ident(ty: &syn::Type) -> Option<&Ident> {
+pub fn type_ident(ty: &syn::Type) -> Option<&Ident> {
     match ungroup_type(ty) {
         syn::Type::Path(path) if path.qself.is_none() => path.path.get_ident(),
         _ => None,

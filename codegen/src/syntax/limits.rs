@@ -3,9 +3,10 @@
 use proc_macro2::{TokenStream, TokenTree};
 use syn::{Error, Result};
 
+pub(super) use crate::decl::MAX_NESTING;
+
 /// The longest source text that [`super::parse_file`] takes.
 pub const MAX_FILE_BYTES: usize = 16 << 20;
-pub(super) const MAX_NESTING: usize = 128;
 /// The height of an expression's tree, in which `a + b + c` counts each operator.
 pub(super) const MAX_HEIGHT: usize = 1024;
 pub(super) const MAX_ARRAY_LEN: usize = 64;

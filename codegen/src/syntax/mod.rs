@@ -22,8 +22,10 @@ use syn::{Error, Ident, Path, Result};
 
 use crate::decl::interface::{Kind, Part};
 use crate::decl::tree::{Item, Link};
+pub use checker::{type_ident, ungroup_type};
 pub use file::{SyntaxError, parse_file};
 pub use limits::MAX_FILE_BYTES;
+pub use shapes::TensorSyntax;
 pub use signature::strip_option;
 
 /// One checked item, with the tokens by which it refers to others.

@@ -11,7 +11,8 @@ use crate::DType;
 use crate::decl::tree::{Axis, ExprId, TensorSpec};
 use crate::decl::{Elem, MAX_RANK};
 
-pub(super) struct TensorSyntax<'a> {
+/// A tensor type as written.
+pub struct TensorSyntax<'a> {
     pub elem: &'a Type,
     axes: &'a Punctuated<syn::Expr, syn::Token![,]>,
 }
