@@ -6,6 +6,8 @@
 // Lets `#[op]` name this crate from within it.
 extern crate self as opforge;
 
+mod op_glue;
+pub mod ops;
 pub mod testing;
 
 /// Ops from text at run time. Needs the `text` feature.
@@ -25,6 +27,43 @@ pub mod text {
     pub use opforge_runtime::text::{Arguments, Op};
 }
 
+/// Declares an op by its index math. `docs/language.md` in the repository describes the language.
+///
+/// ```
+/// use opforge::{Device, Tensor, op};
+///
+/// /// Repeats each element `times` times.
+/// #[op]
+/// fn repeat<T: Float>(x: [T; [L]], times: usize) -> [T; [L * times]] {
+///     |i| x[[i / times]]
+/// }
+///
+/// let x = Tensor::from_slice(&Device::cpu(), &[1.0_f32, 2.0], &[2])?;
+/// let y = repeat(&x, 2)?;
+/// assert_eq!(y.to_vec()?, [1.0, 1.0, 2.0, 2.0]);
+/// assert_eq!(repeat::call(&x, 3).shape()?, [6]);
+/// assert_eq!(repeat::vjp(&x, 2, &y).x.run()?.to_vec()?, [2.0, 4.0]);
+/// # Ok::<(), opforge::Error>(())
+/// ```
+///
+/// An op `f` becomes a function, and a type of the same name:
+///
+/// | Item | Gives |
+/// |---|---|
+/// | `f(..)` | The result. A tensor argument is a reference to a [`Tensor`] or a [`View`]. |
+/// | `f::call(..)` | A lazy [`Call`]. |
+/// | `f::vjp(.., cotangent)` | A struct with one lazy [`Call`] for each float input, named as it is. A tuple of outputs takes one cotangent for each that is not of integers. |
+///
+/// A module cannot share the type's name, so `mod pool; pub use pool::pool;` is an error.
+///
+/// On a function of `i64`, `real` and `bool`, the attribute declares a helper that other ops can
+/// call. On a struct, it declares options: it adds `new`, which takes the fields that have no
+/// `#[default(..)]` and are no `Option`, and one method for each field. An op takes the struct as a
+/// parameter marked `#[options]`.
+///
+/// `#[op(dynamic(offset, L))]` passes those integers and sizes at launch, so that a new value never
+/// causes a recompile. `#[op(crate = path)]` serves a renamed dependency.
+pub use opforge_macros::op;
 pub use opforge_runtime::call::{Call, Destination, Outputs, Together, together};
 pub use opforge_runtime::{
     AsView, AsViewMut, Counters, Device, Element, Error, Float, Int, Result, Tensor, View, ViewMut,
@@ -34,7 +73,10 @@ pub use opforge_runtime::{
 /// For `#[op]` and for opforge's own crates and benchmarks. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::op_glue::*;
     pub use opforge_codegen as codegen;
+    pub use opforge_codegen::decl::interface::offers;
+    pub use opforge_codegen::decl::{StaticDecl, Value};
     pub use opforge_runtime as runtime;
     pub use opforge_runtime::call::glue::*;
     pub use opforge_runtime::call::{Argument, Tune};
