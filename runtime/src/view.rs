@@ -98,6 +98,11 @@ impl<'a, T: Element> View<'a, T> {
 }
 
 impl<'a, T: Element> ViewMut<'a, T> {
+    #[doc(hidden)]
+    pub fn into_raw(self) -> RawViewMut<'a> {
+        self.raw
+    }
+
     /// `raw` must hold `T`s.
     pub(crate) fn from_raw(raw: RawViewMut<'a>) -> Self {
         Self {

@@ -8,5 +8,8 @@ pub const TEMPLATES: &[(&str, &str)] = &[
     ("sort/one_tile.cu", include_str!("sort/one_tile.cu.tera")),
     ("sort/count.cu", include_str!("sort/count.cu.tera")),
     ("sort/scan.cu", include_str!("sort/scan.cu.tera")),
-    ("sort/distribute.cu", include_str!("sort/distribute.cu.tera")),
+    (
+        "sort/distribute.cu",
+        include_str!("sort/distribute.cu.tera"),
+    ),
 ];

@@ -1,10 +1,10 @@
-//! Where approximate instructions cannot be seen: in results that are rounded to 16 bits.
+//! Where quicker instructions cannot be seen, as in results that are rounded to 16 bits.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::kernel::{Kernel, Space, Statement, flattened};
+use super::kernel::{Accumulator, Kernel, Space, Statement, flattened};
 use crate::DType;
-use crate::ir::{Graph, Id, Node, Program, TensorId, Type, Unary};
+use crate::ir::{Graph, Id, Node, Program, RealOp, TensorId, Type, Unary};
 
 /// The operands of a node for which a last-place error in them could become a whole step.
 fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
@@ -31,54 +31,62 @@ pub fn exact_tensors(program: &Program) -> FxHashSet<TensorId> {
     graph.dependency_order(&wanted).into_iter().collect()
 }
 
-/// The nodes of a kernel that may use approximate instructions.
+/// The nodes of a kernel that may use quicker instructions: approximate ones, or for a maximum or
+/// minimum, one that may give the wrong one of two zeros.
 pub fn quick_nodes(kernel: &Kernel, exact: &FxHashSet<TensorId>) -> FxHashSet<Id> {
     let graph = &kernel.graph;
-    let statements = flattened(&kernel.body);
-    let mut quick = FxHashSet::default();
-    let mut delicate = Vec::new();
-    let mut sources = FxHashMap::default();
-    let mut staged = Vec::new();
-    for statement in &statements {
+    let (mut computed, mut delicate, mut signed) = (Vec::new(), Vec::new(), Vec::new());
+    // Where each external's value comes from.
+    let mut sources: FxHashMap<Id, Vec<Id>> = FxHashMap::default();
+    let mut staged: FxHashMap<Space, Vec<Id>> = FxHashMap::default();
+    for statement in flattened(&kernel.body) {
         match statement {
             Statement::Let(id) => {
-                quick.insert(*id);
+                computed.push(*id);
                 delicate.extend(jumps_on(graph, *id));
+                if let Node::RealOp(RealOp::Div | RealOp::Pow, a, b) = *graph.node(*id) {
+                    signed.extend([a, b]);
+                }
             }
             Statement::Write(place, values) => match place.space {
-                Space::Global(tensor) if exact.contains(&tensor) => delicate.extend(values),
-                Space::Global(_) => {}
-                Space::Shared(_) => staged.extend(values.iter().map(|&id| (place.space, id))),
+                Space::Global(tensor) => {
+                    signed.extend(values);
+                    delicate.extend(values.iter().filter(|_| exact.contains(&tensor)));
+                }
+                Space::Shared(_) => staged.entry(place.space).or_default().extend(values),
             },
             Statement::Read(place, elements) => {
-                let written = staged.iter().filter(|(space, _)| *space == place.space);
-                let written: Vec<Id> = written.map(|&(_, id)| id).collect();
+                let written = staged.get(&place.space).cloned().unwrap_or_default();
                 sources.extend(elements.iter().flatten().map(|&id| (id, written.clone())));
             }
             Statement::Shuffle { result, value, .. } => {
                 sources.insert(*result, vec![*value]);
             }
             Statement::Loop { accumulators, .. } => {
-                sources.extend(
-                    accumulators
-                        .iter()
-                        .map(|sum| (sum.result, vec![sum.initial, sum.next])),
-                );
+                let ends = |sum: &Accumulator| (sum.result, vec![sum.initial, sum.next]);
+                sources.extend(accumulators.iter().map(ends));
             }
             _ => {}
         }
     }
-    let mut seen = FxHashSet::default();
-    while let Some(id) = delicate.pop() {
-        if graph.ty(id) == Type::Real && seen.insert(id) {
-            quick.remove(&id);
-            delicate.extend(
-                sources
-                    .remove(&id)
-                    .unwrap_or_else(|| graph.node(id).operands()),
-            );
+    // The reals that flow into `pending`, short of those nodes that `stops`.
+    let upstream = |mut pending: Vec<Id>, stops: fn(&Node) -> bool| {
+        let mut found = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            if graph.ty(id) == Type::Real && !stops(graph.node(id)) && found.insert(id) {
+                let source = sources.get(&id).cloned();
+                pending.extend(source.unwrap_or_else(|| graph.node(id).operands()));
+            }
         }
-    }
-    quick.retain(|_| graph.precision() == DType::F32);
-    quick
+        found
+    };
+    let delicate = upstream(delicate, |_| false);
+    let signed = upstream(signed, |node| {
+        matches!(node, Node::Unary(Unary::Exp | Unary::Abs, _))
+    });
+    let quick = |id: &Id| match graph.node(*id) {
+        Node::RealOp(RealOp::Min | RealOp::Max, ..) => !signed.contains(id),
+        _ => graph.precision() == DType::F32 && !delicate.contains(id),
+    };
+    computed.into_iter().filter(quick).collect()
 }

@@ -134,6 +134,16 @@ impl RawCall<'_> {
     /// The plan of [`run`](Self::run) on `target`, which needs no GPU. By default that is the
     /// call's own GPU, or for a call on the CPU a typical sm_90.
     pub fn plan(&self, target: Option<Target>) -> Result<Plan> {
+        self.plan_for(target, &[])
+    }
+
+    /// The plan of [`run_into`](Self::run_into), for outputs that start aligned.
+    pub fn plan_into(&self, outputs: &[crate::raw::RawViewMut]) -> Result<Plan> {
+        let layouts: Vec<&Layout> = outputs.iter().map(|output| &*output.layout).collect();
+        self.plan_for(None, &layouts)
+    }
+
+    fn plan_for(&self, target: Option<Target>, given: &[&Layout]) -> Result<Plan> {
         let own = self
             .device(&[])?
             .stream
@@ -142,7 +152,10 @@ impl RawCall<'_> {
         let target = target.or(own).unwrap_or(Target::typical(90));
         let bound = bind(self)?;
         let outputs = contiguous(self, &bound.outputs)?;
-        let layouts: Vec<&Layout> = outputs.iter().map(|(_, layout)| &**layout).collect();
+        let layouts: Vec<&Layout> = match given {
+            [] => outputs.iter().map(|(_, layout)| &**layout).collect(),
+            _ => given.to_vec(),
+        };
         let offsets = self
             .inputs()
             .map(|input| input.layout.offset() * input.dtype.size());

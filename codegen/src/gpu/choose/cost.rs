@@ -264,7 +264,7 @@ fn instructions(graph: &Graph, id: Id) -> f64 {
         },
         Node::Not(_) | Node::Unary(Unary::Neg | Unary::Abs, _) => 0.0,
         Node::All(ref parts) => parts.len() as f64 / 3.0,
-        Node::RealOp(RealOp::Min | RealOp::Max, ..) | Node::Round(..) => 2.0,
+        Node::RealOp(RealOp::Min | RealOp::Max, ..) | Node::Round(..) => 1.5,
         Node::ToInt(_) | Node::ToReal(_) => 3.0,
         Node::RealOp(RealOp::Div, ..) | Node::Unary(Unary::Exp | Unary::Sqrt, _) => 7.0,
         Node::Unary(Unary::Floor | Unary::Ceil | Unary::RoundTiesEven, _) => 3.0,

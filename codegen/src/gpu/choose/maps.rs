@@ -83,7 +83,7 @@ pub fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
 /// The tiles worth trying on an axis along which neighbours share reads.
 pub fn heights(pattern: &Pattern, axis: &Axis) -> Vec<i64> {
     let period = axis.vars.last().map_or(1, |&var| pattern.period(var));
-    let heights = [2 * period, period, 4 * period, 1].into_iter();
+    let heights = [2 * period, period, 4 * period, 8 * period, 1].into_iter();
     distinct(heights.filter(|&height| height <= axis.extent(pattern.graph).min(9)))
 }
 

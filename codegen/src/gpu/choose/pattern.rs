@@ -167,8 +167,14 @@ impl<'a> Pattern<'a> {
                 .iter()
                 .rev()
                 .take_while(|&&var| graph.extent(var) <= 4);
-            short.take(2).any(|&last| last == var) && order.first() != Some(&var)
+            let short = order.len() - short.take(2).count();
+            // A short axis that every access walks as one with the rest needs no unrolling.
+            order[short..].contains(&var)
+                && short > 0
+                && !self.continues(order[short - 1], order[short])
         };
+        let chooses =
+            |id: Id, var: Var| graph.as_bound(id).is_some() && graph.free_vars(id) == [var];
         let is_window = |&var: &Var| {
             let unread = self
                 .loads
@@ -176,6 +182,7 @@ impl<'a> Pattern<'a> {
                 .is_some_and(|main| main.stride(graph, var) == 0.0);
             self.is_tap(var)
                 || (unread && graph.extent(var) <= 8)
+                || (graph.extent(var) <= 4 && self.nodes.iter().any(|&id| chooses(id, var)))
                 || short_last(&output, var)
                 || short_last(&input, var)
         };
@@ -183,7 +190,10 @@ impl<'a> Pattern<'a> {
         let mut choices: Vec<Vec<Var>> =
             (0..=windows.len()).map(|n| windows[n..].to_vec()).collect();
         choices.retain(|vars| graph.points(vars) <= 64 && vars.len() < output.len().max(1));
-        choices.truncate(2);
+        // All that fit, one fewer, and none.
+        if choices.len() > 3 {
+            choices.drain(2..choices.len() - 1);
+        }
         choices
     }
 }

@@ -138,11 +138,9 @@ impl Printer<'_> {
                 4 => word(at),
                 _ => format!("((u64){} << 32 | {})", word(at + 1), word(at)),
             };
-            let mut text = self.decoded(&bits, dtype);
-            if !dtype.is_float() {
-                text = format!("({}){text}", self.c_type(element));
-            }
-            self.texts.insert(element, text);
+            let value = self.decoded(&bits, dtype);
+            self.texts.remove(&element);
+            self.unnamed.insert(element, value);
             self.bits.insert(element, (dtype, bits));
         }
     }

@@ -50,7 +50,13 @@ impl Printer<'_> {
                 DType::F32 => Argument::Real32(position),
                 _ => Argument::Real64(position),
             }),
-            _ => self.texts[&id].clone(),
+            _ => {
+                if !self.texts.contains_key(&id) {
+                    self.constant(id, self.unnamed[&id].clone());
+                    self.named.push((self.indent, id));
+                }
+                self.texts[&id].clone()
+            }
         }
     }
 
@@ -265,6 +271,8 @@ impl Printer<'_> {
             RealOp::Mul => self.infix(a, "*", b),
             RealOp::Div if self.quick.contains(&id) => self.call("quick", "quick_div", &[a, b]),
             RealOp::Div => self.infix(a, "/", b),
+            RealOp::Min if self.quick.contains(&id) => self.call("extrema", "quick_min", &[a, b]),
+            RealOp::Max if self.quick.contains(&id) => self.call("extrema", "quick_max", &[a, b]),
             RealOp::Min => self.call("extrema", "real_min", &[a, b]),
             RealOp::Max => self.call("extrema", "real_max", &[a, b]),
             RealOp::Pow => self.library("pow", &[a, b]),

@@ -35,6 +35,8 @@ pub fn emit(
         quick,
         texts: FxHashMap::default(),
         bits: FxHashMap::default(),
+        unnamed: FxHashMap::default(),
+        named: Vec::new(),
         var_names: FxHashMap::default(),
         names_made: 0,
         helpers: BTreeSet::new(),
@@ -81,6 +83,10 @@ struct Printer<'a> {
     texts: FxHashMap<Id, String>,
     /// The encoding in which a value was read, so that a move need not convert it.
     bits: FxHashMap<Id, (DType, String)>,
+    /// Elements that were read, and are converted and named at their first use in a scope.
+    unnamed: FxHashMap<Id, String>,
+    /// Those that have been named so far, with the depth of the scope.
+    named: Vec<(usize, Id)>,
     var_names: FxHashMap<Var, String>,
     names_made: usize,
     helpers: BTreeSet<&'static str>,

@@ -65,13 +65,16 @@ impl Printer<'_> {
         }
     }
 
-    fn constant(&mut self, id: Id, value: String) {
+    pub(super) fn constant(&mut self, id: Id, value: String) {
         let name = self.new_name("v");
         self.line(format!("const {} {name} = {value};", self.c_type(id)));
         self.texts.insert(id, name);
     }
 
     fn close(&mut self) {
+        while let Some((_, id)) = self.named.pop_if(|(depth, _)| *depth == self.indent) {
+            self.texts.remove(&id);
+        }
         self.indent -= 1;
         self.line("}".into());
     }
@@ -88,9 +91,9 @@ impl Printer<'_> {
             self.texts.insert(sum.result, name.clone());
             self.texts.insert(sum.current, name);
         }
-        let short = flattened(body).len() <= SHORT_BODY;
+        let (count, short) = (self.text(count), flattened(body).len() <= SHORT_BODY);
         self.line(format!("#pragma unroll {}", if short { 4 } else { 1 }));
-        let (name, ty, count) = (self.new_name("step"), self.var_type(var), self.text(count));
+        let (name, ty) = (self.new_name("step"), self.var_type(var));
         self.line(format!(
             "for ({ty} {name} = 0; {name} < {count}; ++{name}) {{"
         ));

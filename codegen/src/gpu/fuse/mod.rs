@@ -14,7 +14,7 @@ use super::group::Group;
 use super::memory::Memory;
 use super::{Layout, Target};
 use crate::gpu::access::Access;
-use crate::ir::{Graph, Id, Program, Source, TensorId, Var};
+use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, gcd};
 use columns::Stepping;
 
 /// What one launch, or one fixed series of launches, computes.
@@ -81,6 +81,7 @@ pub fn fuse(
         special,
         decisions: FxHashMap::default(),
     };
+    fuser.for_each_stage(Fuser::split_equal_pieces);
     fuser.for_each_stage(Fuser::expose_reductions);
     fuser.for_each_stage(Fuser::follow_input_layout);
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
@@ -119,6 +120,29 @@ impl Fuser<'_> {
         stage.value = value;
         let axes = stage.axes.clone();
         (self.program.graph).redefine(stage.tensor, Source::Map { axes, value });
+    }
+
+    /// Splits a variable that conditions cut into a few equal pieces, as in a concatenation of
+    /// halves. A thread can then take one element of each piece, and the conditions fold.
+    fn split_equal_pieces(&mut self, mut stage: Stage) {
+        let graph = &mut self.program.graph;
+        let nodes = graph.reachable(&[stage.value]);
+        let mut value = stage.value;
+        for axis in &mut stage.axes {
+            let [var] = axis[..] else { continue };
+            let cuts = nodes.iter().filter_map(|&id| match *graph.node(id) {
+                Node::AtLeast(x, bound) if *graph.node(x) == Node::Var(var) => Some(bound),
+                _ => None,
+            });
+            let length = cuts.fold(graph.extent(var), gcd);
+            let pieces = graph.extent(var) / length;
+            if (2..=4).contains(&pieces) && length >= 8 {
+                *axis = vec![graph.new_var(pieces), graph.new_var(length)];
+                let at = graph.flatten_vars(axis);
+                value = graph.substitute(value, &[(var, at)]);
+            }
+        }
+        self.redefine(&mut stage, value);
     }
 
     /// Lays a temporary out as its largest input is, so that channels-last data stays so.

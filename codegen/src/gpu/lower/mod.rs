@@ -173,7 +173,10 @@ impl<'a> Lowering<'a> {
                 self.load(g, tensor, &index)
             }
             Node::Reduce(reduce) => self.reduce(g, id, &reduce),
-            _ => g.rebuild(id, |g, operand| self.value(g, operand)),
+            _ => match self.reduce_if(g, id) {
+                Some(result) => result,
+                None => g.rebuild(id, |g, operand| self.value(g, operand)),
+            },
         };
         self.done.insert(key, result);
         result

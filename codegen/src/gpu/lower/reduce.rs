@@ -2,31 +2,66 @@
 //! choice of a tile cannot change the bits.
 
 use super::{Definition, Lowering};
+use crate::gpu::group::reduced_vars;
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Type, Var};
 
 /// A loop of fixed length takes up to this many terms a step, which lets their reads overlap.
 const LONGEST_STEP: i64 = 8;
+/// A variable with more values than this is a loop.
+const LONGEST_UNROLLED: i64 = 16;
 
 pub fn combine(g: &mut Graph, op: ReduceOp, so_far: Id, next: Id) -> Id {
     match g.ty(so_far) {
         Type::Real if op != ReduceOp::Sum && g.as_real(so_far) == Some(op.real_identity()) => next,
         Type::Real => g.real_op(op.on_reals(), so_far, next),
-        _ => g.int_op(op.on_ints(), so_far, next),
+        _ => match *g.node(next) {
+            // min(x, c ? a : b) = c ? a : x, for a <= x <= b
+            Node::Select(condition, a, b)
+                if op == ReduceOp::Min
+                    && g.range(so_far)
+                        .within(Interval::new(g.range(a).high, g.range(b).low)) =>
+            {
+                g.select(condition, a, so_far)
+            }
+            _ => g.int_op(op.on_ints(), so_far, next),
+        },
     }
 }
 
 impl Lowering<'_> {
+    /// `condition ? reduction : otherwise`, where data decides and the reduction is worth skipping.
+    pub(super) fn reduce_if(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
+        let Node::Select(condition, then, otherwise) = *g.node(id) else {
+            return None;
+        };
+        let Node::Reduce(reduce) = g.node(then).clone() else {
+            return None;
+        };
+        let long = g.points(&reduced_vars(&reduce)) > 2 * LONGEST_STEP;
+        if !long || !g.reads_data(condition) || self.group.shares(g, then, &reduce) {
+            return None;
+        }
+        let (condition, otherwise) = (self.value(g, condition), self.value(g, otherwise));
+        let total = self.reduce_serially(g, &reduce, Some(condition));
+        Some(g.select(condition, total, otherwise))
+    }
+
     pub(super) fn reduce(&mut self, g: &mut Graph, id: Id, reduce: &Reduce) -> Id {
         if self.group.shares(g, id, reduce) {
             return self.reduce_by_team(g, reduce);
         }
+        self.reduce_serially(g, reduce, None)
+    }
+
+    /// The result is needed only where `needed`, if there is such a condition, holds.
+    fn reduce_serially(&mut self, g: &mut Graph, reduce: &Reduce, needed: Option<Id>) -> Id {
         let mut over = reduce.over.to_vec();
         for (var, count) in &mut over {
             let wanted = self.value(g, *count);
             *count = g.with_constant(IntOp::Min, wanted, g.extent(*var));
         }
         let identity = g.constant(g.identity(reduce.op, reduce.body));
-        self.reduce_over(g, reduce, &over, identity)
+        self.reduce_over(g, reduce, &over, identity, needed)
     }
 
     fn reduce_over(
@@ -35,6 +70,7 @@ impl Lowering<'_> {
         reduce: &Reduce,
         over: &[(Var, Id)],
         so_far: Id,
+        needed: Option<Id>,
     ) -> Id {
         let Some((&(var, count), inner)) = over.split_first() else {
             let always = g.bool(true);
@@ -51,19 +87,30 @@ impl Lowering<'_> {
             let unroll = this.unroll;
             this.unroll = unroll / terms.max(1);
             let total = (0..terms).fold(so_far, |so_far, term| {
+                // Integers combine in any order, and a first position is cheapest from the last.
+                let term = if g.ty(so_far) == Type::Int {
+                    terms - 1 - term
+                } else {
+                    term
+                };
                 let point = [(var, g.offset(first, term))];
-                this.at(&point, |this| this.reduce_over(g, reduce, inner, so_far))
+                this.at(&point, |this| {
+                    this.reduce_over(g, reduce, inner, so_far, None)
+                })
             });
             this.unroll = unroll;
             total
         };
-        if let Some(terms) = fixed.filter(|&terms| terms <= room.max(1)) {
+        if let Some(terms) =
+            fixed.filter(|&terms| terms <= room.clamp(1, LONGEST_UNROLLED) && needed.is_none())
+        {
             let first = g.int(0);
             return run(self, g, first, terms, so_far);
         }
         let divides = |&step: &i64| step <= room && fixed.is_some_and(|terms| terms % step == 0);
         let step = [LONGEST_STEP, 4, 2].into_iter().find(divides).unwrap_or(1);
         let steps = g.div_by(count, step);
+        let steps = needed.map_or(steps, |needed| g.guarded(needed, steps));
         let identity = g.constant(g.identity(reduce.op, reduce.body));
         self.fold(g, reduce.op, identity, steps, so_far, |this, g, at, sum| {
             let first = g.scale(at, step);

@@ -1,0 +1,98 @@
+//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--generic]`.
+//!
+//! | Suite | What it times |
+//! |---|---|
+//! | `memory`, `awkward`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
+//! | `scaling` | The `memory` rows with ten times the batch |
+//! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
+//!
+//! `--generic` passes every size at launch. `score.py` compares the output with that of `peers.py`.
+
+mod case;
+mod data;
+mod rows;
+mod subject;
+mod suite;
+mod sweep;
+mod timing;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use opforge::Device;
+use serde_json::json;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const USAGE: &str =
+    "usage: gpu memory|awkward|lookup|scaling|sweep OUT.json [--only OP]... [--generic]";
+
+struct Options {
+    only: Vec<String>,
+    generic: bool,
+}
+
+/// The results of `work` on each item, in order, from up to `threads` threads.
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    threads: usize,
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let results = Mutex::new(BTreeMap::new());
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                let take = || Some(next.fetch_add(1, Ordering::Relaxed));
+                for at in std::iter::from_fn(take).take_while(|&at| at < items.len()) {
+                    let result = work(&items[at]);
+                    results.lock().expect("no thread panics").insert(at, result);
+                }
+            });
+        }
+    });
+    results
+        .into_inner()
+        .expect("no thread panics")
+        .into_values()
+        .collect()
+}
+
+fn run() -> Result<()> {
+    let mut words = std::env::args().skip(1).filter(|word| word != "--bench");
+    let (suite, out) = words.next().zip(words.next()).ok_or(USAGE)?;
+    let mut options = Options {
+        only: Vec::new(),
+        generic: false,
+    };
+    while let Some(flag) = words.next() {
+        match flag.as_str() {
+            "--only" => options.only.push(words.next().ok_or(USAGE)?),
+            "--generic" => options.generic = true,
+            _ => return Err(USAGE.into()),
+        }
+    }
+    let device = Device::cuda(0)?;
+    let copy_speed = timing::copy_bytes_per_us(&device)?;
+    let name = timing::stream(&device)?.context().name()?;
+    println!("{name}: a copy moves {:.0} GB/s", copy_speed / 1e3);
+    let rows = match suite.as_str() {
+        "memory" | "awkward" | "lookup" => suite::checked(&device, &suite, copy_speed, &options)?,
+        "scaling" => suite::scaling(&device, &options)?,
+        "sweep" => sweep::run(&device, &options)?,
+        _ => return Err(USAGE.into()),
+    };
+    let report = json!({"device": name, "copy_gb_per_s": (copy_speed / 1e3).round(), "rows": rows});
+    std::fs::write(out, report.to_string())?;
+    match rows.iter().filter(|row| row["failed"].is_string()).count() {
+        0 => Ok(()),
+        failed => Err(format!("{failed} rows failed").into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = run().inspect_err(|error| eprintln!("{error}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

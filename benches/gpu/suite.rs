@@ -1,0 +1,94 @@
+//! Timing each row of a suite with the schedule that the chooser picks.
+
+use std::time::Instant;
+
+use opforge::__private::runtime::cuda::{Nvrtc, Origin};
+use opforge::Device;
+use serde_json::{Value, json};
+
+use crate::case::case;
+use crate::rows::{Row, rows};
+use crate::subject::Tuning;
+use crate::timing::{REPLAYS, SETS, architecture};
+use crate::{Options, Result, in_parallel};
+
+/// Rows are checked this many at a time, since the CPU's part is the slow one.
+const CHECKS_AT_ONCE: usize = 6;
+
+fn tuning(options: &Options) -> Tuning {
+    Tuning {
+        choice: None,
+        generic: options.generic,
+    }
+}
+
+/// Plans a row and compiles its kernels, and notes what that took.
+fn compile(device: &Device, row: &Row, tuning: Tuning) -> Result<Row> {
+    let mut case = case(device, row, 1)?;
+    let started = Instant::now();
+    let plan = case.plan(tuning)?;
+    let mut row = row.clone();
+    row.0["plan_ms"] = json!(started.elapsed().as_secs_f64() * 1e3);
+    let mut compile_ms = Vec::new();
+    for launch in &plan.launches {
+        let started = Instant::now();
+        if let (_, Origin::Compiled) = Nvrtc::get()?.image(launch, architecture(device)?)? {
+            compile_ms.push(started.elapsed().as_millis() as u64);
+        }
+    }
+    row.0["compile_ms"] = json!(compile_ms);
+    row.0["scratch_bytes"] = json!(plan.scratch_bytes);
+    row.0["floor_bytes"] = json!(plan.floor_bytes);
+    row.0["explanation"] = json!(plan.explanation);
+    Ok(row)
+}
+
+pub fn checked(
+    device: &Device,
+    suite: &str,
+    copy_speed: f64,
+    options: &Options,
+) -> Result<Vec<Value>> {
+    let tuning = tuning(options);
+    let rows = rows(suite, options)?;
+    let rows = in_parallel(&rows, CHECKS_AT_ONCE, |row| compile(device, row, tuning))?;
+    in_parallel(&rows, CHECKS_AT_ONCE, |row| {
+        let mut case = case(device, row, 1)?;
+        case.expect_cpu()?;
+        case.check(tuning)
+    })?;
+    let (mut results, mut efficiency) = (Vec::new(), 1.0);
+    for mut row in rows.iter().cloned() {
+        let time = case(device, &row, SETS)?.time(tuning, REPLAYS)?;
+        let floor = row.0["floor_bytes"].as_f64().unwrap_or(0.0) / copy_speed;
+        println!("{row:60} {time:8.1} µs {:4.0}%", 100.0 * floor / time);
+        efficiency *= (floor / time).powf(1.0 / rows.len() as f64);
+        (row.0["opforge"], row.0["floor"]) = (json!(time), json!(floor));
+        results.push(row.0);
+    }
+    println!(
+        "{} rows: {:.1}% of the floor of bytes",
+        rows.len(),
+        100.0 * efficiency
+    );
+    Ok(results)
+}
+
+/// These sizes are beyond a quick check on the CPU, so they are only timed.
+pub fn scaling(device: &Device, options: &Options) -> Result<Vec<Value>> {
+    let tuning = tuning(options);
+    let rows = rows("memory", options)?;
+    let larger = |row: &Row| row.resized(0, |batch| 10 * batch);
+    in_parallel(&rows, CHECKS_AT_ONCE, |row| {
+        compile(device, &larger(row), tuning)
+    })?;
+    let mut results = Vec::new();
+    for mut row in rows {
+        let time = case(device, &row, SETS)?.time(tuning, 3)?;
+        let growth = case(device, &larger(&row), SETS)?.time(tuning, 3)? / time;
+        println!("{row:60} {time:8.1} µs, {growth:5.2} times that at ten times the size");
+        (row.0["opforge"], row.0["growth"]) = (json!(time), json!(growth));
+        results.push(row.0);
+    }
+    Ok(results)
+}
