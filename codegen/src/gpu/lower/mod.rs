@@ -22,7 +22,7 @@ use crate::DType;
 use crate::ir::{Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
 
 /// A schedule that unrolls to more nodes than this would compile too slowly.
-const NODE_BUDGET: usize = 5000;
+const NODE_BUDGET: usize = 6000;
 const MOST_BLOCKS: i64 = i32::MAX as i64;
 
 /// What an external stands for.
@@ -117,8 +117,10 @@ struct Lowering<'a> {
     /// By count and depth, so that loops that could be one have the same variable.
     loop_vars: FxHashMap<(Id, usize), Var>,
     depth: usize,
-    /// How many terms the next reduction may unroll.
+    /// How many terms a reduction may unroll, times those of the reductions that it varies with.
     unroll: i64,
+    /// The variables that are being unrolled, and how far.
+    unrolling: Vec<(Var, i64)>,
     node_limit: usize,
     team: Option<teams::Team>,
     staged: Option<blocks::StagedTile>,
@@ -138,6 +140,7 @@ impl<'a> Lowering<'a> {
             loop_vars: FxHashMap::default(),
             depth: 0,
             unroll,
+            unrolling: Vec::new(),
             // A schedule that unrolls nothing is the last resort, and must not fail.
             node_limit: if unroll > 1 {
                 g.node_count() + NODE_BUDGET

@@ -50,7 +50,20 @@ impl Lowering<'_> {
         if self.group.shares(g, id, reduce) {
             return self.reduce_by_team(g, reduce);
         }
-        self.reduce_serially(g, reduce, None)
+        if self.group.on_chip.is_empty() {
+            return self.reduce_serially(g, reduce, None);
+        }
+        // Many points of a tile ask for one window of a producer, each in its own terms.
+        let point: Vec<(Var, Id)> = (g.free_vars(id).iter())
+            .map(|var| (*var, self.bindings[var]))
+            .collect();
+        let key = (g.substitute(id, &point), Vec::new());
+        if let Some(&result) = self.done.get(&key) {
+            return result;
+        }
+        let result = self.reduce_serially(g, reduce, None);
+        self.done.insert(key, result);
+        result
     }
 
     /// The result is needed only where `needed`, if there is such a condition, holds.
@@ -80,12 +93,15 @@ impl Lowering<'_> {
         let inner_terms = inner_terms.fold(1_i64, |terms, count| {
             terms.saturating_mul(count.unwrap_or(i64::MAX).max(1))
         });
-        let room = self.unroll / inner_terms;
+        let enclosing = self
+            .unrolling
+            .iter()
+            .filter(|&&(outer, _)| g.mentions(reduce.body, outer));
+        let room = enclosing.fold(self.unroll / inner_terms, |room, &(_, terms)| room / terms);
         let fixed = g.as_int(count).filter(|_| self.group.serial != Some(var));
         // Takes `terms` values of the variable, from `first` on.
         let run = |this: &mut Self, g: &mut Graph, first: Id, terms: i64, so_far: Id| {
-            let unroll = this.unroll;
-            this.unroll = unroll / terms.max(1);
+            this.unrolling.push((var, terms.max(1)));
             let total = (0..terms).fold(so_far, |so_far, term| {
                 // Integers combine in any order, and a first position is cheapest from the last.
                 let term = if g.ty(so_far) == Type::Int {
@@ -98,7 +114,7 @@ impl Lowering<'_> {
                     this.reduce_over(g, reduce, inner, so_far, None)
                 })
             });
-            this.unroll = unroll;
+            this.unrolling.pop();
             total
         };
         if let Some(terms) =
