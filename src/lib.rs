@@ -82,3 +82,12 @@ pub mod __private {
     pub use opforge_runtime::call::{Argument, Tune};
     pub use opforge_runtime::dtype_of;
 }
+
+/// Compiles the Rust snippets of the manual.
+#[cfg(all(doctest, feature = "ndarray", feature = "text"))]
+mod manual {
+    #[doc = include_str!("../docs/integration.md")]
+    struct Integration;
+    #[doc = include_str!("../docs/runtime.md")]
+    struct Runtime;
+}

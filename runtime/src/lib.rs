@@ -11,6 +11,8 @@ mod device;
 mod element;
 mod error;
 mod layout;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 pub mod raw;
 mod tensor;
 #[cfg(feature = "text")]

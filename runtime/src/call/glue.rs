@@ -37,13 +37,17 @@ use opforge_codegen::decl::{Decl, Value};
 
 use super::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::{RawView, RawViewMut};
-use crate::{AsView, Element, Tensor, ViewMut};
+use crate::{AsView, Element, Tensor, View, ViewMut};
 
 pub fn view<'a, T: Element>(tensor: &'a dyn AsView<T>) -> RawView<'a> {
     tensor.view().raw
 }
 
-pub fn view_mut<T: Element>(view: ViewMut<'_, T>) -> RawViewMut<'_> {
+pub fn untyped<T>(view: View<'_, T>) -> RawView<'_> {
+    view.raw
+}
+
+pub fn untyped_mut<T>(view: ViewMut<'_, T>) -> RawViewMut<'_> {
     view.raw
 }
 

@@ -6,9 +6,11 @@ mod cold;
 pub mod glue;
 mod history;
 mod key;
+mod listing;
 mod raw;
 mod requirements;
 mod typed;
 
+pub use listing::listing;
 pub use raw::{Argument, GradientStep, Options, RawCall};
 pub use typed::{Call, Destination, Outputs, Together, Tune, together};

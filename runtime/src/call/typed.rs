@@ -99,6 +99,15 @@ impl<'a, O: Outputs> Call<'a, O> {
             _ => format!("{op} runs on the CPU. On an sm_90 GPU it would be:\n{explanation}"),
         })
     }
+
+    /// The CUDA C and launch geometry of the kernels that [`explain`](Self::explain) describes.
+    /// The text is for reading, and any release may change it.
+    ///
+    /// # Errors
+    /// If the arguments do not fit the op.
+    pub fn cuda_source(&self) -> Result<String> {
+        Ok(super::listing(&self.raw.plan(None)?))
+    }
 }
 
 impl<O: Outputs> Clone for Call<'_, O> {

@@ -1,13 +1,12 @@
 //! `emit` and `compile`: planning from shapes alone.
 
 use std::collections::HashSet;
-use std::fmt::Write;
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::decl::{Bound, Decl, Elem, ParamKind};
 use opforge::__private::codegen::gpu::{Plan, Target};
 use opforge::__private::runtime::cache::DiskCache;
-use opforge::__private::runtime::call::RawCall;
+use opforge::__private::runtime::call::{RawCall, listing};
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};
 use opforge::__private::runtime::raw::RawView;
 use opforge::__private::runtime::threads;
@@ -32,24 +31,7 @@ pub struct Options {
 pub fn emit(options: &Options) -> Result<String> {
     let op = options.invocation.op()?;
     let (forward, gradients) = options.calls(&op)?;
-    let plan = options.plan(&gradients.unwrap_or(forward))?;
-    let mut text = String::new();
-    for line in plan.explanation.lines() {
-        writeln!(text, "// {line}")?;
-    }
-    for (place, launch) in plan.launches.iter().enumerate() {
-        let [x, y, z] = launch.grid;
-        writeln!(
-            text,
-            "\n// Kernel {} of {}: grid ({x}, {y}, {z}), block ({}, 1, 1), {} bytes of shared memory\n{}",
-            place + 1,
-            plan.launches.len(),
-            launch.block,
-            launch.shared_bytes,
-            launch.source.trim_end()
-        )?;
-    }
-    Ok(text)
+    Ok(listing(&options.plan(&gradients.unwrap_or(forward))?))
 }
 
 /// Compiles all that `run` would with the same arguments: the outputs, and any gradients.

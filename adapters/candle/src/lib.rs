@@ -1,0 +1,85 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod autograd;
+mod recipe;
+mod storage;
+
+use candle_core::{DType, Error, Result, Tensor};
+use opforge::__private::{Arguments, TensorOp};
+
+use recipe::Recipe;
+
+/// Runs the op `O`, and gives a candle tensor, or a tuple of them.
+///
+/// `args` is the tuple of the op's arguments, with a `&Tensor` for each tensor. The results take
+/// part in `backward`, to any order, with the op's derived gradients.
+///
+/// # Errors
+/// If a dtype, shape, device or argument does not fit; the message names the op. On the CPU, also
+/// if the op meets a fault.
+pub fn apply<'a, O: TensorOp>(args: impl Arguments<O, &'a Tensor>) -> Result<O::Results<Tensor>> {
+    apply_with::<O>(args, Settings::default())
+}
+
+/// As [`apply`], with settings.
+///
+/// # Errors
+/// As [`apply`].
+pub fn apply_with<'a, O: TensorOp>(
+    args: impl Arguments<O, &'a Tensor>,
+    settings: Settings,
+) -> Result<O::Results<Tensor>> {
+    let mut given = recipe::Given::default();
+    args.spread(&mut given);
+    let recipe = Recipe::new(O::decl(), given.args, settings)?;
+    let mut results = autograd::apply(recipe, given.tensors)?.into_iter();
+    Ok(O::results(&mut || {
+        results
+            .next()
+            .expect("an op gives one tensor for each output")
+    }))
+}
+
+/// What a call's arguments do not say.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Settings {
+    output_dtype: Option<DType>,
+    tf32: bool,
+}
+
+impl Settings {
+    /// Names the type parameters that no input has.
+    pub fn output_dtype(mut self, dtype: DType) -> Self {
+        self.output_dtype = Some(dtype);
+        self
+    }
+
+    /// As [`opforge::Call::allow_tf32`], for the gradients too.
+    pub fn allow_tf32(mut self, allow: bool) -> Self {
+        self.tf32 = allow;
+        self
+    }
+}
+
+/// opforge's device for candle's `device`, on this thread.
+///
+/// candle's own read-backs know nothing of faults on a GPU, such as an index out of range. Call
+/// [`synchronize`](opforge::Device::synchronize) on this to learn of them.
+///
+/// # Errors
+/// For a Metal device; for a GPU if the `cuda` feature is off, or NVRTC is missing.
+pub fn device(device: &candle_core::Device) -> Result<opforge::Device> {
+    match device {
+        candle_core::Device::Cpu => Ok(opforge::Device::cpu()),
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(gpu) => {
+            opforge::Device::from_stream(gpu.cuda_stream()).map_err(Error::wrap)
+        }
+        other => Err(Error::msg(format!(
+            "opforge cannot run on {:?}: it needs the CPU, or a CUDA device and opforge-candle's `cuda` feature",
+            other.location()
+        ))),
+    }
+}

@@ -1,0 +1,112 @@
+//! candle's memory as opforge's views.
+
+#[cfg(feature = "cuda")]
+use candle_core::CudaStorage;
+#[cfg(feature = "cuda")]
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::{CpuStorage, Device, Error, Layout, Result, Storage};
+use opforge::__private::codegen::DType;
+use opforge::__private::runtime::raw::{RawView, RawViewMut};
+use opforge::__private::{untyped, untyped_mut};
+use opforge::{View, ViewMut};
+
+/// Matches `$value` against each type that both libraries have, as a variant of `$enum`.
+macro_rules! each_type {
+    ($value:expr, $enum:ident($name:ident) => $body:expr, _ => $other:expr) => {
+        each_type!(@arms [F16 BF16 F32 F64 U8 I32 U32 I64] $value, $enum($name) => $body, $other)
+    };
+    (@arms [$($variant:ident)*] $value:expr, $enum:ident($name:ident) => $body:expr, $other:expr) => {
+        match $value {
+            $($enum::$variant($name) => $body,)*
+            _ => $other,
+        }
+    };
+}
+
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn view<'a>(
+    device: &'a opforge::Device,
+    storage: &'a Storage,
+    layout: &Layout,
+) -> Result<RawView<'a>> {
+    fn place<'a, T: opforge::Element>(
+        whole: opforge::Result<View<'a, T>>,
+        layout: &Layout,
+    ) -> opforge::Result<RawView<'a>> {
+        whole?
+            .as_strided(layout.dims(), layout.stride(), layout.start_offset())
+            .map(untyped)
+    }
+    let view = match storage {
+        Storage::Cpu(cpu) => each_type!(cpu,
+            CpuStorage(values) => Some(place(View::from_slice(values, &[values.len()]), layout)),
+            _ => None
+        ),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(gpu) => each_type!(&gpu.slice,
+            CudaStorageSlice(values) => Some(place(View::from_cuda(device, values, &[values.len()]), layout)),
+            _ => None
+        ),
+        _ => None,
+    };
+    view.ok_or_else(|| unsupported(storage))?
+        .map_err(Error::wrap)
+}
+
+/// A contiguous view of the whole of `storage`.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn view_mut<'a>(
+    device: &'a opforge::Device,
+    storage: &'a mut Storage,
+    shape: &[usize],
+) -> Result<RawViewMut<'a>> {
+    let view = match storage {
+        Storage::Cpu(cpu) => each_type!(cpu,
+            CpuStorage(values) => Some(ViewMut::from_slice(values, shape).map(untyped_mut)),
+            _ => None
+        ),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(gpu) => each_type!(&mut gpu.slice,
+            CudaStorageSlice(values) => Some(ViewMut::from_cuda(device, values, shape).map(untyped_mut)),
+            _ => None
+        ),
+        _ => None,
+    };
+    view.expect("the storage is from `allocate`")
+        .map_err(Error::wrap)
+}
+
+fn unsupported(storage: &Storage) -> Error {
+    Error::Msg(format!(
+        "no op takes a tensor of {}",
+        storage.dtype().as_str()
+    ))
+}
+
+/// Memory for a result, with arbitrary contents. `device` is the CPU or a CUDA device.
+pub fn allocate(device: &Device, dtype: DType, shape: &[usize]) -> Result<Storage> {
+    let len = shape
+        .iter()
+        .fold(1_usize, |len, &size| len.saturating_mul(size));
+    let exhausted = || Error::Msg(format!("out of memory for a result of {dtype} {shape:?}"));
+    len.checked_mul(dtype.size()).ok_or_else(exhausted)?;
+    macro_rules! allocate {
+        ($($variant:ident)*) => {
+            match (dtype, device) {
+                (DType::I8, _) => return Err(Error::Msg("candle has no tensors of i8".into())),
+                $(
+                    #[cfg(feature = "cuda")]
+                    (DType::$variant, Device::Cuda(gpu)) => Storage::Cuda(CudaStorage {
+                        // SAFETY: any bits are a valid element, and a call writes every one.
+                        slice: CudaStorageSlice::$variant(unsafe { gpu.alloc(len) }?),
+                        device: gpu.clone(),
+                    }),
+                    (DType::$variant, _) => Storage::Cpu(CpuStorage::$variant(
+                        bytemuck::try_zeroed_vec(len).map_err(|()| exhausted())?,
+                    )),
+                )*
+            }
+        };
+    }
+    Ok(allocate!(F16 BF16 F32 F64 U8 I32 U32 I64))
+}

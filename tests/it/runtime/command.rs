@@ -1,0 +1,151 @@
+//! The `opforge` command.
+
+use std::fs;
+use std::process::Command;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+const OPS: &str = "
+#[op]
+fn pick<T: Float, I: Int>(x: [T; [L]], at: [I; [M]], by: f32) -> [T; [M]] {
+    |m| by * x[[at[[m]]]]
+}";
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    /// Holds `ops.rs`, and `in` with x = [1, 2, 3], the given `at`, and a cotangent of ones.
+    fn new(at: [u8; 2]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (x, ones) = (bytes(&[1.0, 2.0, 3.0]), bytes(&[1.0; 2]));
+        let tensors = [
+            ("x", TensorView::new(Dtype::F32, vec![3], &x).unwrap()),
+            ("at", TensorView::new(Dtype::U8, vec![2], &at).unwrap()),
+            (
+                "cotangent",
+                TensorView::new(Dtype::F32, vec![2], &ones).unwrap(),
+            ),
+        ];
+        safetensors::serialize_to_file(tensors, None, &folder.path().join("in")).unwrap();
+        fs::write(folder.path().join("ops.rs"), OPS).unwrap();
+        Self(folder)
+    }
+
+    /// What the command printed: to stdout if it succeeded, to stderr if its status was 1.
+    fn opforge(&self, line: &str) -> Result<String, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_opforge"));
+        command.args(line.split(' ')).current_dir(&self.0);
+        command
+            .env("OPFORGE_CACHE_DIR", "cache")
+            .env_remove("OPFORGE_CACHE_MB");
+        let output = command.output().unwrap();
+        match output.status.code() {
+            Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
+            Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
+            _ => panic!("{output:?}"),
+        }
+    }
+
+    fn read(&self, name: &str) -> Option<Vec<u8>> {
+        fs::read(self.0.path().join(name)).ok()
+    }
+}
+
+fn bytes(values: &[f32]) -> Vec<u8> {
+    values
+        .iter()
+        .flat_map(|value| value.to_le_bytes())
+        .collect()
+}
+
+#[test]
+fn run_writes_outputs_and_gradients() {
+    let folder = Folder::new([2, 2]);
+    folder
+        .opforge("run ops.rs pick --in in --out out --arg by=-2 --grad x --device cpu")
+        .unwrap();
+    let file = folder.read("out").unwrap();
+    let file = SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(file.tensor("out").unwrap().data(), bytes(&[-6.0, -6.0]));
+    assert_eq!(file.tensor("grad_x").unwrap().data()[8..], bytes(&[-4.0]));
+}
+
+#[test]
+fn an_error_has_status_one_and_leaves_no_file() {
+    let folder = Folder::new([0, 3]);
+    for (line, words) in [
+        (
+            "run ops.rs pick --in in --out out --arg by=2",
+            "pick: fault",
+        ),
+        ("run ops.rs pick --in in --out out", "pick: `by` is missing"),
+        ("run ops.rs pick --in in --out out --arg by", "no `=`"),
+        (
+            "run ops.rs pick --in ops.rs --out out --arg by=2",
+            "ops.rs: ",
+        ),
+        ("run ops.rs peck --in in --out out", "no tensor op `peck`"),
+        ("run gone.rs pick --in in --out out", "gone.rs: "),
+        (
+            "emit ops.rs pick --shape x=3 --shape at=2 --arg by=2 --grad at",
+            "pick: ",
+        ),
+        ("emit ops.rs pick --shape x=3,-1", "`-1` is not a size"),
+        ("compile ops.rs pick --arch 90", "sm_90"),
+    ] {
+        let error = folder.opforge(line).unwrap_err();
+        assert!(error.contains(words), "{line}: {error}");
+        assert_eq!(folder.read("out"), None);
+    }
+}
+
+#[test]
+fn check_points_at_the_mistake() {
+    let folder = Folder::new([0, 0]);
+    folder.opforge("check ops.rs").unwrap();
+    fs::write(
+        folder.0.path().join("bad.rs"),
+        OPS.replace("by * x", "by * y"),
+    )
+    .unwrap();
+    let error = folder.opforge("check bad.rs").unwrap_err();
+    assert!(error.contains("bad.rs:4:14: "), "{error}");
+}
+
+#[test]
+fn emit_prints_source_and_geometry() {
+    let line = "emit ops.rs pick --shape x=3 --shape at=2 --dtype T=f16 --arg by=2";
+    let text = Folder::new([0, 0]).opforge(line).unwrap();
+    assert!(
+        text.contains("__global__") && text.contains("grid (1, 1, 1)"),
+        "{text}"
+    );
+}
+
+#[test]
+fn doctor_reports_each_part() {
+    let report = Folder::new([0, 0])
+        .opforge("doctor")
+        .unwrap_or_else(|report| report);
+    for topic in ["driver ", "NVRTC ", "cache ", "GPU "] {
+        assert!(
+            report.lines().any(|line| line.starts_with(topic)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_fills_the_cache_once() {
+    let folder = Folder::new([0, 0]);
+    let line = "compile ops.rs pick --arch sm_80 --shape x=3 --shape at=2 --arg by=2 --grad x";
+    let first = folder.opforge(line).unwrap();
+    let count = first.strip_suffix(" compiled, 0 cached\n").unwrap();
+    assert!(count.parse::<u32>().unwrap() >= 2);
+    assert_eq!(
+        folder.opforge(line).unwrap(),
+        format!("0 compiled, {count} cached\n")
+    );
+}
