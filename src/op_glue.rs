@@ -1,10 +1,9 @@
-//! The traits that `#[op]` implements, by which ops find one another and adapters call any op.
+//! The traits that `#[op]` implements, by which ops find and check one another.
 
 use std::sync::Arc;
 
 use opforge_codegen::decl::{Decl, MAX_NESTING, Param, ParamKind, Value};
 use opforge_runtime::call::Argument;
-use opforge_runtime::raw::RawView;
 
 /// The names that a declaration may use without importing them.
 pub mod names {
@@ -26,51 +25,15 @@ pub trait Op {
     fn decl() -> &'static Arc<Decl>;
 }
 
-/// An op that gives tensors.
-pub trait TensorOp: Op {
-    /// `X`, or a tuple with one `X` for each output.
-    type Results<X>;
-
-    /// Gathers the results that `next` gives in order.
-    fn results<X>(next: &mut dyn FnMut() -> X) -> Self::Results<X>;
-}
-
-/// The tuple of the arguments of the op `O`, with an `X` in place of each tensor.
-#[diagnostic::on_unimplemented(message = "`{Self}` is not the tuple of the arguments of `{O}`")]
-pub trait Arguments<O, X> {
-    /// Gives `to` one argument for each of `Decl::params`.
-    fn spread(self, to: &mut dyn Receiver<X>);
-}
-
 /// An option struct.
 pub trait Options: Op {
-    /// Gives `to` one value for each field.
-    fn spread<X>(self, to: &mut dyn Receiver<X>);
+    /// Appends one argument for each field.
+    fn push_fields(self, args: &mut Vec<Argument<'_>>);
 }
 
-/// Collects untyped arguments.
-pub trait Receiver<X> {
-    /// `None` is an optional tensor that is absent.
-    fn tensor(&mut self, tensor: Option<X>);
-    /// Any argument but a tensor.
-    fn value(&mut self, value: Value);
-}
-
-impl<'a> Receiver<RawView<'a>> for Vec<Argument<'a>> {
-    fn tensor(&mut self, tensor: Option<RawView<'a>>) {
-        self.push(tensor.map_or(Argument::Value(Value::None), Argument::Tensor));
-    }
-
-    fn value(&mut self, value: Value) {
-        self.push(Argument::Value(value));
-    }
-}
-
-/// The arguments of `O` as the runtime takes them.
-pub fn arguments<'a, O: Op>(args: impl Arguments<O, RawView<'a>>) -> Vec<Argument<'a>> {
-    let mut untyped = Vec::with_capacity(O::decl().params().len());
-    args.spread(&mut untyped);
-    untyped
+/// Any argument but a tensor, as the runtime takes it.
+pub fn scalar<'a>(value: impl Scalar) -> Argument<'a> {
+    Argument::Value(value.into_value())
 }
 
 /// An argument that is not a tensor. An enum is made a [`Value`] first.

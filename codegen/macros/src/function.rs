@@ -8,7 +8,7 @@ use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote};
 use syn::{Ident, Type};
 
-use crate::types::{scalar_type, spread};
+use crate::types::{push_argument, scalar_type};
 use crate::{Context, linkage};
 
 struct Signature<'a> {
@@ -49,14 +49,13 @@ pub(crate) fn expand(context: &Context<'_>, function: &syn::ItemFn) -> TokenStre
     }
     let summary = format!("The lazy call and the gradients of [`{name}()`].");
     let (run, call, vjp) = (signature.run(), signature.call(), signature.vjp());
-    let adapters = signature.for_adapters();
     quote! {
         #(#attrs)* #lints #run
 
         #[doc = #summary]
         #lints #vis enum #name {}
 
-        #lints const _: () = { #call #vjp #adapters #linkage #imports };
+        #lints const _: () = { #call #vjp #linkage #imports };
     }
 }
 
@@ -162,20 +161,13 @@ impl<'a> Signature<'a> {
         each.collect()
     }
 
-    /// One item for each output, as a tuple if there are several.
-    fn per_output(&self, item: impl Fn(&Element<'_>) -> TokenStream) -> TokenStream {
-        match &self.outputs[..] {
-            [only] => item(only),
-            several => {
-                let items = several.iter().map(item);
-                quote!((#(#items),*))
-            }
-        }
-    }
-
     fn result(&self) -> TokenStream {
         let root = &self.context.root;
-        self.per_output(|Element { ty, .. }| quote!(#root::Tensor<#ty>))
+        let tensors = self.outputs.iter().map(|Element { ty, .. }| quote!(#root::Tensor<#ty>));
+        match self.outputs.len() {
+            1 => tensors.collect(),
+            _ => quote!((#(#tensors),*)),
+        }
     }
 
     /// `body`, unless the op has an error.
@@ -212,24 +204,13 @@ impl<'a> Signature<'a> {
         let (vis, name) = (&self.function.vis, &self.function.sig.ident);
         let (generics, inputs, result) = (self.generics(), self.inputs(&quote!('a)), self.result());
         let types = self.types.iter().map(|(param, _)| param);
-        let args = self.params.iter().map(
-            |Param {
-                 name,
-                 optional,
-                 element,
-                 ..
-             }| match element {
-                Some(_) if *optional => quote!(#name.map(#glue::view)),
-                Some(_) => quote!(#glue::view(#name)),
-                None => quote!(#name),
-            },
-        );
+        let formals = self.context.checked.iter().flat_map(|checked| &checked.item.formals);
+        let args = formals.zip(&self.params).map(|(formal, param)| push_argument(glue, formal, &param.name));
         let body = self.body(quote! {
-            #glue::call(
-                <Self as #glue::Op>::decl(),
-                &[#(#glue::dtype_of::<#types>()),*],
-                #glue::arguments::<Self>((#(#args,)*)),
-            )
+            let __decl = <Self as #glue::Op>::decl();
+            let __args = &mut ::std::vec::Vec::with_capacity(__decl.params().len());
+            #(#args)*
+            #glue::call(__decl, &[#(#glue::dtype_of::<#types>()),*], ::core::mem::take(__args))
         });
         quote! {
             impl #name {
@@ -323,37 +304,6 @@ impl<'a> Signature<'a> {
                 }
             }
         })
-    }
-
-    /// The conversions by which an op is called on tensors of any kind.
-    fn for_adapters(&self) -> TokenStream {
-        let (glue, name) = (&self.context.glue, &self.function.sig.ident);
-        let types = self
-            .params
-            .iter()
-            .map(|param| Self::param_type(param, |_| quote!(__X)));
-        let formals = self
-            .context
-            .checked
-            .iter()
-            .flat_map(|checked| &checked.item.formals);
-        let spreads = formals.enumerate().map(|(place, formal)| {
-            let place = syn::Index::from(place);
-            spread(glue, formal, &quote!(self.#place))
-        });
-        let (results, values) = (
-            self.per_output(|_| quote!(__X)),
-            self.per_output(|_| quote!(__next())),
-        );
-        quote! {
-            impl<__X> #glue::Arguments<#name, __X> for (#(#types,)*) {
-                fn spread(self, __to: &mut dyn #glue::Receiver<__X>) { #(#spreads)* }
-            }
-            impl #glue::TensorOp for #name {
-                type Results<__X> = #results;
-                fn results<__X>(__next: &mut dyn ::core::ops::FnMut() -> __X) -> #results { #values }
-            }
-        }
     }
 
     /// The expansion names `Float` or `f16` by its full path, so importing it is optional. This

@@ -4,7 +4,7 @@ use opforge_codegen::syntax::strip_option;
 use proc_macro2::TokenStream;
 use quote::quote;
 
-use crate::types::{scalar_type, spread};
+use crate::types::{push_argument, scalar_type};
 use crate::{Context, linkage};
 
 pub(crate) fn expand(context: &Context<'_>, options: &syn::ItemStruct) -> TokenStream {
@@ -55,9 +55,9 @@ pub(crate) fn expand(context: &Context<'_>, options: &syn::ItemStruct) -> TokenS
         .checked
         .iter()
         .flat_map(|checked| &checked.item.formals);
-    let spreads = formals.zip(&options.fields).map(|(formal, field)| {
+    let pushes = formals.zip(&options.fields).map(|(formal, field)| {
         let ident = &field.ident;
-        spread(glue, formal, &quote!(self.#ident))
+        push_argument(glue, formal, &quote!(self.#ident))
     });
     let linkage = linkage::expand(context, name);
     quote! {
@@ -77,7 +77,7 @@ pub(crate) fn expand(context: &Context<'_>, options: &syn::ItemStruct) -> TokenS
             }
             #default
             impl #glue::Options for #name {
-                fn spread<__X>(self, __to: &mut dyn #glue::Receiver<__X>) { #(#spreads)* }
+                fn push_fields(self, __args: &mut ::std::vec::Vec<#glue::Argument<'_>>) { #(#pushes)* }
             }
             #linkage
         };

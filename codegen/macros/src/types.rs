@@ -4,7 +4,7 @@ use opforge_codegen::decl::ScalarType;
 use opforge_codegen::decl::tree::{Formal, FormalType};
 use opforge_codegen::syntax::{strip_option, type_ident, ungroup_type};
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{ToTokens, quote};
 use syn::Type;
 
 /// The type as written, except that `real` is `f64`.
@@ -23,21 +23,20 @@ pub(crate) fn scalar_type(ty: &Type) -> TokenStream {
     }
 }
 
-/// The statement that gives `value`, the argument for `formal`, to the receiver `__to`.
-pub(crate) fn spread(glue: &TokenStream, formal: &Formal, value: &TokenStream) -> TokenStream {
-    let value = match formal.ty {
-        FormalType::Tensor(_) if formal.optional => return quote!(__to.tensor(#value);),
-        FormalType::Tensor(_) => return quote!(__to.tensor(::core::option::Option::Some(#value));),
-        FormalType::Options(_) => return quote!(#glue::Options::spread(#value, __to);),
+/// The statement that appends `value`, the argument for `formal`, to `__args`.
+pub(crate) fn push_argument(glue: &TokenStream, formal: &Formal, value: &impl ToTokens) -> TokenStream {
+    let argument = match formal.ty {
+        FormalType::Options(_) => return quote!(#glue::Options::push_fields(#value, __args);),
+        FormalType::Tensor(_) if formal.optional => quote!(#glue::optional_tensor(#value)),
+        FormalType::Tensor(_) => quote!(#glue::tensor(#value)),
         FormalType::Scalar(ScalarType::Enum(_), array_len) => {
             // An array and an `Option` both have `map`.
             let layers = usize::from(array_len.is_some()) + usize::from(formal.optional);
             let convert = quote!(#glue::Value::Variant(__value as i64));
-            let convert =
-                (0..layers).fold(convert, |inner, _| quote!(__value.map(|__value| #inner)));
-            quote!({ let __value = #value; #convert })
+            let convert = (0..layers).fold(convert, |inner, _| quote!(__value.map(|__value| #inner)));
+            quote!({ let __value = #value; #glue::scalar(#convert) })
         }
-        FormalType::Scalar(..) => value.clone(),
+        FormalType::Scalar(..) => quote!(#glue::scalar(#value)),
     };
-    quote!(__to.value(#glue::Scalar::into_value(#value));)
+    quote!(__args.push(#argument);)
 }

@@ -1,0 +1,6 @@
+use opforge::op;
+
+#[op]
+const K: usize = 3;
+
+fn main() {}

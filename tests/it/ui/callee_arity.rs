@@ -1,0 +1,13 @@
+use opforge::op;
+
+#[op]
+fn row<T: Float>(x: [T; [L]]) -> [T; [L]] {
+    x
+}
+
+#[op]
+fn f<T: Float>(x: [T; [L]]) -> [T; [L]] {
+    row(x, 2)
+}
+
+fn main() {}

@@ -1,0 +1,180 @@
+"""Each standard op in PyTorch or torchvision, under opforge's own parameter names."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchvision.ops  # type: ignore[import-untyped]
+from torch import Tensor
+
+Args = dict[str, Any]
+BORDERS = {"Zeros": "zeros", "Replicate": "border", "Reflect": "reflection"}
+
+
+def as_list(value: Any) -> list[int]:
+    return [value] if isinstance(value, int) else list(value)
+
+
+def conv(x: Tensor, filters: Tensor, bias: Tensor | None, stride: Any, pad: Any, pad_end: Any,
+         dilation: Any, groups: int) -> Tensor:
+    if pad_end is not None:
+        ends = zip(as_list(pad)[::-1], as_list(pad_end)[::-1])
+        x, pad = F.pad(x, [amount for pair in ends for amount in pair]), 0
+    function = (F.conv1d, F.conv2d, F.conv3d)[filters.dim() - 3]
+    return function(x, filters, bias, stride, pad, dilation, groups)
+
+
+def conv_transpose(x: Tensor, filters: Tensor, bias: Tensor | None, stride: Any, pad: Any,
+                   output_padding: Any, dilation: Any, groups: int) -> Tensor:
+    function = (F.conv_transpose1d, F.conv_transpose2d)[filters.dim() - 3]
+    return function(x, filters, bias, stride, pad, output_padding, groups, dilation)
+
+
+def max_pool(function: Callable[..., Any], with_indices: bool, x: Tensor, kernel: Any, stride: Any,
+             pad: Any, dilation: Any, ceil_mode: bool) -> Any:
+    return function(x, kernel, stride, pad, dilation, ceil_mode=ceil_mode, return_indices=with_indices)
+
+
+def avg_pool(function: Callable[..., Any], x: Tensor, kernel: Any, stride: Any, pad: Any,
+             ceil_mode: bool, count_include_pad: bool) -> Any:
+    return function(x, kernel, stride, pad, ceil_mode, count_include_pad)
+
+
+def max_unpool2d(values: Tensor, indices: Tensor, size: list[int], **pool: Any) -> Tensor:
+    return torch._C._nn.max_unpool2d(values, indices, size)  # type: ignore[attr-defined, no-any-return]
+
+
+def unfold_output(output: Tensor, size: list[int], kernel: list[int], stride: list[int],
+                  pad: list[int], dilation: list[int]) -> Tensor:
+    """Folds each tap alone."""
+    n, o = output.shape[:2]
+    taps = kernel[0] * kernel[1]
+    one_hot = torch.eye(taps, dtype=output.dtype).view(1, 1, taps, taps, 1)
+    cols = (output.flatten(2)[:, :, None, None] * one_hot).flatten(1, 3)
+    return F.fold(cols, size, kernel, dilation, pad, stride).view(n, o, *kernel, *size)
+
+
+def scale_sub_region(img: Tensor, bounds: Tensor, scale: float) -> Tensor:
+    factors = torch.ones_like(img)
+    for image, (c0, c1, y0, y1, x0, x1) in zip(factors, bounds.tolist()):
+        image[c0 - 1 : c1, y0 - 1 : y1, x0 - 1 : x1] = scale
+    return img * factors
+
+
+def pad2d(img: Tensor, rows: list[int], cols: list[int], mode: str, value: float) -> Tensor:
+    return F.pad(img, [*cols, *rows], mode.lower(), value if mode == "Constant" else None)
+
+
+def embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None, mode: str,
+                  include_last_offset: bool, padding_idx: int | None) -> Tensor:
+    return F.embedding_bag(ids, table, offsets, mode=mode.lower(), per_sample_weights=weights,
+                           include_last_offset=include_last_offset, padding_idx=padding_idx)
+
+
+def rope(x: Tensor, offset: int, theta: float, interleaved: bool) -> Tensor:
+    """As transformer code commonly has it; the tables are computed once."""
+    length, width = x.shape[-2:]
+    if width % 2:
+        raise ValueError("the features must form pairs")
+    key = (length, width, offset, theta, interleaved, x.dtype, x.device)
+    if key not in ROPE_TABLES:
+        rates = theta ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+        angles = torch.outer(torch.arange(length, dtype=torch.float64) + offset, rates)
+        angles = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 2)
+        ROPE_TABLES[key] = (angles.cos().to(x), angles.sin().to(x))
+    cos, sin = ROPE_TABLES[key]
+    if interleaved:
+        return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+    return x * cos + torch.cat((-x[..., width // 2 :], x[..., : width // 2]), -1) * sin
+
+
+ROPE_TABLES: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.unflatten(-1, (2, -1)).unbind(-2)
+    return F.silu(gate) * value
+
+
+def causal_conv1d(x: Tensor, filters: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+    channels, taps = filters.shape
+    out = F.conv1d(x, filters[:, None], bias, padding=taps - 1, groups=channels)[..., : x.shape[-1]]
+    return F.silu(out) if silu else out
+
+
+def renamed(function: Callable[..., Any], first: str) -> Callable[..., Any]:
+    """`function`, whose first parameter is given by the name `first`."""
+    return lambda **args: function(args.pop(first), **args)
+
+
+INPUT_NAMES = {1: "signal", 2: "img", 3: "volume"}
+REFERENCES: dict[str, Callable[..., Any]] = {
+    "im2col": lambda img, kernel, stride, pad, dilation: F.unfold(img, kernel, dilation, pad, stride),
+    "col2im": lambda cols, size, kernel, stride, pad, dilation: F.fold(
+        cols, size, kernel, dilation, pad, stride),
+    "unfold_output": unfold_output,
+    "transpose_filters": lambda filters: filters.transpose(0, 1),
+    "sum_transposed_filters": lambda filters: filters.sum(0).transpose(0, 1),
+    "upsample_nearest": lambda img, factor, scale: scale * F.interpolate(img, scale_factor=factor),
+    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
+    "scale_sub_region": scale_sub_region,
+    "adaptive_avg_pool2d": lambda img, size: F.adaptive_avg_pool2d(img, size),
+    "adaptive_max_pool2d": lambda img, size: F.adaptive_max_pool2d(img, size),
+    "adaptive_max_pool2d_with_indices": lambda img, size: F.adaptive_max_pool2d(img, size, True),
+    "max_unpool2d": max_unpool2d,
+    "resize_nearest": lambda img, size: F.interpolate(img, size),
+    "resize_bilinear": lambda img, size, align_corners: F.interpolate(
+        img, size, mode="bilinear", align_corners=align_corners),
+    "resize_bicubic": lambda img, size, align_corners: F.interpolate(
+        img, size, mode="bicubic", align_corners=align_corners),
+    "grid_sample": lambda img, grid, interpolation, border, align_corners: F.grid_sample(
+        img, grid, interpolation.lower(), BORDERS[border], align_corners),
+    "affine_grid": lambda theta, size, align_corners: F.affine_grid(
+        theta, [len(theta), 1, *size], align_corners),
+    "roi_align": lambda img, boxes, size, spatial_scale, sampling_ratio, aligned: torchvision.ops.roi_align(
+        img, boxes.detach(), size, spatial_scale, sampling_ratio or -1, aligned),
+    "deform_conv2d": lambda img, offsets, filters, bias, mask, stride, pad, dilation, groups:
+        torchvision.ops.deform_conv2d(img, offsets, filters, bias, stride, pad, dilation, mask),
+    "pad2d": pad2d,
+    "pixel_shuffle": lambda img, r: F.pixel_shuffle(img, r),
+    "pixel_unshuffle": lambda img, r: F.pixel_unshuffle(img, r),
+    "channel_shuffle": lambda x, groups: F.channel_shuffle(x, groups),
+    "roll": lambda x, shift, axis: x.roll(shift, axis),
+    "flip": lambda x, axis: x.flip(axis),
+    "embedding": lambda table, ids, padding_idx: F.embedding(ids, table, padding_idx),
+    "embedding_bag": embedding_bag,
+    "gather": lambda x, indices, axis: x.gather(axis, indices),
+    "index_select": lambda x, indices, axis: x.index_select(axis, indices),
+    "index_add": lambda base, indices, source, axis: base.index_add(axis, indices, source),
+    "softmax": lambda x, axis: x.softmax(axis),
+    "log_softmax": lambda x, axis: x.log_softmax(axis),
+    "layer_norm": lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
+    "rms_norm": lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
+    "rope": rope,
+    "swiglu": swiglu,
+    "causal_conv1d": causal_conv1d,
+}
+for rank, name in INPUT_NAMES.items():
+    largest, mean = getattr(F, f"max_pool{rank}d"), getattr(F, f"avg_pool{rank}d")
+    REFERENCES[f"conv{rank}d"] = renamed(conv, name)
+    REFERENCES[f"max_pool{rank}d"] = renamed(partial(max_pool, largest, False), name)
+    REFERENCES[f"max_pool{rank}d_with_indices"] = renamed(partial(max_pool, largest, True), name)
+    REFERENCES[f"avg_pool{rank}d"] = renamed(partial(avg_pool, mean), name)
+    if rank < 3:
+        REFERENCES[f"conv_transpose{rank}d"] = renamed(conv_transpose, name)
+
+
+def documented_difference(op: str, args: Args) -> str | None:
+    """Which result opforge's documentation says differs on these arguments: "out" or "grad"."""
+    if op == "resize_nearest":
+        for before, after in zip(args["img"].shape[-2:], args["size"]):
+            pixels = torch.arange(before, dtype=torch.float64).view(1, 1, -1, 1)
+            if F.interpolate(pixels, [after, 1]).flatten().tolist() != [i * before // after for i in range(after)]:
+                return "out"
+    if op == "max_unpool2d":
+        planes = args["indices"].flatten(-2).flatten(0, -2)
+        if any(len(plane.unique()) < len(plane) for plane in planes):
+            return "grad"
+    return None
