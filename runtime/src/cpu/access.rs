@@ -1,5 +1,6 @@
 //! Moves tiles between tensors and registers. Elements move as bits, so only their size matters.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -44,6 +45,17 @@ impl Window<'_> {
     fn start(&self, row: usize) -> i64 {
         of_row(self.starts, row).wrapping_add(self.shift)
     }
+
+    /// The bytes that the tile covers, if it lies in `memory` as it would in a register.
+    pub fn dense(&self, size: usize, memory: &[u8]) -> Option<Range<usize>> {
+        let follows = |pair: &[i64]| pair[1].wrapping_sub(pair[0]) == self.width as i64;
+        let dense = matches!(self.offsets, Offsets::Stride(1))
+            && self.starts.len() == self.rows
+            && self.starts.windows(2).all(follows);
+        let start = usize::try_from(self.start(0)).ok()?.checked_mul(size)?;
+        let end = start.checked_add(self.rows * self.width * size)?;
+        (dense && end <= memory.len()).then_some(start..end)
+    }
 }
 
 /// Reads a tile of elements of `size` bytes. An element outside `memory` reads as 0.
@@ -56,56 +68,77 @@ pub fn load(size: usize, out: &mut [u8], memory: &[u8], window: &Window, mask: &
     }
 }
 
+/// Reads whole rows and fills their closed columns afterwards, which is quicker than clipping each.
 fn load_as<T: Pod>(out: &mut [T], memory: &[T], window: &Window, mask: &Mask) {
     let (width, fill) = (window.width, cast_slice::<u8, T>(mask.fill)[0]);
-    let open = mask.columns.map_or(0..width, span_of_true);
-    let holes = mask
-        .columns
-        .filter(|holds| holds[open.clone()].contains(&0));
-    let run = match window.offsets {
-        Offsets::Table(table) if window.rows > 1 => longest_run(&table[open.clone()]),
-        _ => 0..0,
-    };
+    match window.offsets {
+        Offsets::Stride(stride) => read_strided_rows(out, memory, window, mask.rows, stride),
+        Offsets::Table(table) => read_listed_rows(out, memory, window, mask.rows, table),
+    }
+    if mask.rows.contains(&0) {
+        for (row, lanes) in out.chunks_exact_mut(width).enumerate() {
+            if of_row(mask.rows, row) == 0 {
+                lanes.fill(fill);
+            }
+        }
+    }
+    let Some(open) = mask.columns else { return };
+    let closed = open.iter().enumerate().filter(|&(_, &open)| open == 0);
+    if closed.clone().nth(width / 8).is_none() {
+        for (column, _) in closed {
+            (out[column..].iter_mut().step_by(width)).for_each(|lane| *lane = fill);
+        }
+        return;
+    }
     vectorized(
         #[inline(always)]
         move || {
-            let mut previous = None;
-            for row in 0..window.rows {
-                let (done, out) = out[..(row + 1) * width].split_at_mut(row * width);
-                let start = window.start(row);
-                if of_row(mask.rows, row) == 0 {
-                    each_lane!(out[at] = fill);
-                    previous = None;
-                    continue;
-                }
-                if previous.replace(start) == Some(start) {
-                    out.copy_from_slice(&done[done.len() - width..]);
-                    continue;
-                }
-                out[..open.start].fill(fill);
-                out[open.end..].fill(fill);
-                let inner = &mut out[open.clone()];
-                match window.offsets {
-                    Offsets::Stride(stride) => {
-                        let first = start.wrapping_add(stride.wrapping_mul(open.start as i64));
-                        read_strided(inner, memory, first, stride);
-                    }
-                    Offsets::Table(table) => {
-                        read_listed(inner, memory, start, &table[open.clone()], run.clone());
-                    }
-                }
-                if let Some(holds) = holes {
-                    each_lane!(out[at] = if holds[at] == 0 { fill } else { out[at] });
-                }
+            for lanes in out.chunks_exact_mut(open.len()) {
+                each_lane!(lanes[at] = select_unpredictable(open[at] == 0, fill, lanes[at]));
             }
         },
     );
 }
 
-fn span_of_true(holds: &[u8]) -> Range<usize> {
-    let end = holds.iter().rposition(|&lane| lane != 0);
-    let start = holds.iter().position(|&lane| lane != 0);
-    start.unwrap_or(0)..end.map_or(0, |last| last + 1)
+fn read_strided_rows<T: Pod>(out: &mut [T], memory: &[T], window: &Window, open: &[u8], stride: i64) {
+    let (rows, width, starts, shift) = (window.rows, window.width, window.starts, window.shift);
+    let pitch = stride.wrapping_mul(width as i64);
+    vectorized(
+        #[inline(always)]
+        move || {
+            let mut row = 0;
+            while row < rows {
+                let (first, start) = (row, of_row(starts, row));
+                row += 1;
+                if of_row(open, first) == 0 {
+                    continue;
+                }
+                // Rows that follow on in memory are read as one.
+                while row < starts.len() && starts[row].wrapping_sub(starts[row - 1]) == pitch {
+                    row += 1;
+                }
+                let out = &mut out[first * width..row * width];
+                read_strided(out, memory, start.wrapping_add(shift), stride);
+            }
+        },
+    );
+}
+
+fn read_listed_rows<T: Pod>(out: &mut [T], memory: &[T], window: &Window, open: &[u8], table: &[i64]) {
+    let width = window.width;
+    let run = if window.rows > 1 { longest_run(table) } else { 0..0 };
+    let mut previous = None;
+    for row in 0..window.rows {
+        let (done, out) = out[..(row + 1) * width].split_at_mut(row * width);
+        let start = window.start(row);
+        if of_row(open, row) == 0 {
+            previous = None;
+        } else if previous.replace(start) == Some(start) {
+            out.copy_from_slice(&done[done.len() - width..]);
+        } else {
+            read_listed(out, memory, start, table, run.clone());
+        }
+    }
 }
 
 /// The longest stretch of consecutive offsets, or an empty one if that is short.
@@ -137,12 +170,35 @@ fn read_strided<T: Pod>(out: &mut [T], memory: &[T], first: i64, stride: i64) {
     let from = usize::try_from(first).ok().and_then(|at| memory.get(at..));
     let from = from.unwrap_or_default();
     if stride == 1 && count <= from.len() {
-        out.copy_from_slice(&from[..count]);
+        copy(out, &from[..count]);
     } else if stride == 2 && 2 * count <= from.len() {
         let pairs = &from.as_chunks::<2>().0[..count];
         each_lane!(out[at] = pairs[at][0]);
     } else {
-        each_lane!(out[at] = element(memory, first.wrapping_add(stride.wrapping_mul(at as i64))));
+        read_apart(out, memory, first, stride);
+    }
+}
+
+/// Kept out of the vectorised loops, since gather instructions are slower than plain reads.
+#[inline(never)]
+fn read_apart<T: Pod>(out: &mut [T], memory: &[T], first: i64, stride: i64) {
+    each_lane!(out[at] = element(memory, first.wrapping_add(stride.wrapping_mul(at as i64))));
+}
+
+/// Copies a short row as two pieces of fixed length that overlap, which needs no call and no loop.
+#[inline(always)]
+fn copy<T: Pod>(out: &mut [T], from: &[T]) {
+    #[inline(always)]
+    fn ends<T: Pod, const N: usize>(out: &mut [T], from: &[T]) {
+        let last = out.len() - N;
+        out[..N].copy_from_slice(&from[..N]);
+        out[last..][..N].copy_from_slice(&from[last..][..N]);
+    }
+    match out.len() {
+        8..=16 => ends::<T, 8>(out, from),
+        17..=32 => ends::<T, 16>(out, from),
+        33..=64 => ends::<T, 32>(out, from),
+        _ => out.copy_from_slice(from),
     }
 }
 
@@ -169,17 +225,11 @@ pub fn store(size: usize, tile: &[u8], memory: &mut [u8], window: &Window) {
 }
 
 fn store_as<T: Pod>(tile: &[T], memory: &mut [T], window: &Window) {
-    let (rows, width) = (window.rows, window.width);
-    // Rows ascend in memory and do not overlap, so the two ends show whether there is a gap.
-    if matches!(window.offsets, Offsets::Stride(1))
-        && window.start(rows - 1) - window.start(0) == ((rows - 1) * width) as i64
-    {
-        return memory[window.start(0) as usize..][..tile.len()].copy_from_slice(tile);
-    }
+    let width = window.width;
     for (row, lanes) in tile.chunks_exact(width).enumerate() {
         let start = window.start(row);
         match window.offsets {
-            Offsets::Stride(1) => memory[start as usize..][..width].copy_from_slice(lanes),
+            Offsets::Stride(1) => copy(&mut memory[start as usize..][..width], lanes),
             Offsets::Stride(stride) => {
                 for (at, &lane) in lanes.iter().enumerate() {
                     memory[(start + stride * at as i64) as usize] = lane;

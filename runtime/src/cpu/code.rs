@@ -109,9 +109,11 @@ pub enum Instruction {
         address: Address,
         guard: Option<Guard>,
     },
+    /// If `producer` is given it fills `tile` first, or the target itself where the two are alike.
     Store {
         tile: Register,
         address: Address,
+        producer: Option<Box<Instruction>>,
     },
     /// Ends the stage if the condition holds in any lane.
     Raise(Register),
@@ -170,7 +172,10 @@ impl Instruction {
                 }
                 all
             }
-            Self::Store { tile, address } => [of_address(address), vec![*tile]].concat(),
+            Self::Store { tile, address, producer } => {
+                let producer = producer.as_ref().map(|producer| producer.registers());
+                [of_address(address), vec![*tile], producer.unwrap_or_default()].concat()
+            }
             Self::Raise(condition) => vec![*condition],
             Self::Loop { walk, count, .. } => match walk {
                 Walk::Serial(position) => vec![*count, *position],

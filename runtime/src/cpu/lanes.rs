@@ -2,7 +2,7 @@
 //!
 //! The loops index with `while`, which unlike iterators is also quick in a debug build.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut};
 
 /// The lanes of a register, as a kernel reads them.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub struct Call<'a> {
     pub operands: [Operand<'a>; 3],
 }
 
-pub type Kernel = Box<dyn Fn(Call) + Send + Sync>;
+pub type Kernel = Box<dyn Fn(&mut Call) + Send + Sync>;
 
 /// Runs `body` compiled for the widest vectors that this CPU has.
 #[inline(always)]
@@ -83,12 +83,25 @@ pub fn combine<A: Pod, R: Pod>(f: impl Fn(R, A, A) -> R + Copy + Send + Sync + '
         let (rows, width, [left, right, _]) = (call.rows, call.width, call.operands);
         let out: &mut [R] = cast_slice_mut(call.out);
         let (a, b): (&[A], &[A]) = (cast_slice(left.bytes), cast_slice(right.bytes));
+        let is_per_row = |one: Operand, other: Operand| {
+            one.uniform && one.pitch == 1 && !other.uniform && other.pitch == width
+        };
+        let per_row = (is_per_row(left, right).then_some(a)).or(is_per_row(right, left).then_some(b));
         vectorized(
             #[inline(always)]
             move || {
-                for row in 0..rows {
-                    let out = &mut out[row * width..][..width];
-                    let (a, b) = (&a[row * left.pitch..], &b[row * right.pitch..]);
+                let mut next = 0;
+                while next < rows {
+                    // Rows whose uniform operand is the same are one long row.
+                    let row = next;
+                    next += 1;
+                    if let Some(lanes) = per_row {
+                        while next < rows && bytes_of(&lanes[next]) == bytes_of(&lanes[row]) {
+                            next += 1;
+                        }
+                    }
+                    let out = &mut out[row * width..next * width];
+                    let (a, b, width) = (&a[row * left.pitch..], &b[row * right.pitch..], out.len());
                     if left.uniform {
                         let (a, b) = (a[0], &b[..width]);
                         each_lane!(out[at] = f(out[at], a, b[at]));
@@ -111,7 +124,7 @@ pub fn scalar<A: Pod, R: Pod>(f: impl Fn([A; 3]) -> R + Send + Sync + 'static) -
     Box::new(move |call| scalar_loop(call, &f))
 }
 
-fn scalar_loop<A: Pod, R: Pod>(call: Call, f: &dyn Fn([A; 3]) -> R) {
+fn scalar_loop<A: Pod, R: Pod>(call: &mut Call, f: &dyn Fn([A; 3]) -> R) {
     let out: &mut [R] = cast_slice_mut(call.out);
     for row in 0..call.rows {
         let [(a, a_step), (b, b_step), (c, c_step)] = call.operands.map(|operand| {
@@ -133,13 +146,17 @@ pub fn broadcast(size: usize) -> Kernel {
     }
 }
 
-fn broadcast_lanes<T: Pod>(call: Call) {
+fn broadcast_lanes<T: Pod>(call: &mut Call) {
     let (width, from) = (call.width, call.operands[0]);
     let (out, lanes): (&mut [T], &[T]) = (cast_slice_mut(call.out), cast_slice(from.bytes));
-    for row in 0..call.rows {
-        let out = &mut out[row * width..][..width];
-        repeat(out, &lanes[row * from.pitch..], from.uniform);
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (row, out) in out.chunks_exact_mut(width).enumerate() {
+                repeat(out, &lanes[row * from.pitch..], from.uniform);
+            }
+        },
+    );
 }
 
 #[inline(always)]
@@ -160,7 +177,7 @@ pub fn select(size: usize) -> Kernel {
     }
 }
 
-fn select_lanes<T: Pod>(call: Call) {
+fn select_lanes<T: Pod>(call: &mut Call) {
     let (rows, width, [condition, then, otherwise]) = (call.rows, call.width, call.operands);
     let out: &mut [T] = cast_slice_mut(call.out);
     let (a, b): (&[T], &[T]) = (cast_slice(then.bytes), cast_slice(otherwise.bytes));

@@ -4,12 +4,10 @@ use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 
-use super::access::{self, Mask, Offsets, Window};
-use super::code::{
-    Address, Code, ColumnPart, Guard, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE,
-    Register, SETUP, Shape, Walk,
-};
-use super::lanes::{Call, Kernel, Operand, each_lane, vectorized};
+use super::access::{self, Offsets, Window};
+use super::code::{Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Walk};
+use super::lanes::{each_lane, vectorized};
+use super::registers::{Location, Registers};
 use super::{Buffer, Failure};
 
 /// What a stage reads.
@@ -43,61 +41,10 @@ pub const SHORT_LOOP: i64 = 32;
 pub struct Machine<'a> {
     code: &'a Code,
     file: Buffer,
+    locations: Vec<Location>,
     /// The rows of the current tile, which is none at first.
     rows: Range<usize>,
     columns: Range<usize>,
-}
-
-/// The registers that an instruction may read while it writes to another.
-struct Registers<'a> {
-    offsets: &'a [usize],
-    below: &'a [u8],
-    above: &'a [u8],
-    above_offset: usize,
-    height: usize,
-    columns: Range<usize>,
-}
-
-impl<'a> Registers<'a> {
-    fn bytes(&self, register: Register) -> &'a [u8] {
-        let (rows, width) = register.shape.within(self.height, self.width());
-        let (offset, length) = (self.offsets[register.id], rows * width * register.size);
-        match offset.checked_sub(self.above_offset) {
-            Some(offset) => &self.above[offset..offset + length],
-            None => &self.below[offset..offset + length],
-        }
-    }
-
-    fn width(&self) -> usize {
-        self.columns.end - self.columns.start
-    }
-
-    fn window(&self, address: &Address, shape: Shape, origin: i64) -> Window<'a> {
-        let (rows, width) = shape.within(self.height, self.width());
-        let (offsets, first) = match address.columns {
-            ColumnPart::Stride(stride) => {
-                let first = stride.wrapping_mul(self.columns.start as i64);
-                (Offsets::Stride(stride), first)
-            }
-            ColumnPart::Table(table) => (Offsets::Table(cast_slice(self.bytes(table))), 0),
-        };
-        Window {
-            rows,
-            width,
-            shift: first.wrapping_sub(origin),
-            starts: cast_slice(self.bytes(address.rows)),
-            offsets,
-        }
-    }
-
-    fn mask(&self, guard: Option<&Guard>) -> Mask<'a> {
-        let bytes = |register| self.bytes(register);
-        Mask {
-            rows: guard.and_then(|guard| guard.rows).map_or(&[1], bytes),
-            columns: guard.and_then(|guard| guard.columns).map(bytes),
-            fill: guard.map_or(bytes_of(&0_u64), |guard| bytes(guard.fill)),
-        }
-    }
 }
 
 impl<'a> Machine<'a> {
@@ -105,6 +52,7 @@ impl<'a> Machine<'a> {
         Ok(Machine {
             code,
             file: Buffer::zeroed(code.bytes)?,
+            locations: code.offsets.iter().copied().map(Location::File).collect(),
             rows: 0..0,
             columns: 0..0,
         })
@@ -155,7 +103,7 @@ impl<'a> Machine<'a> {
                     extent,
                     body,
                 } => {
-                    let limit = self.limit(*count, *extent)?;
+                    let limit = self.limit(*count, *extent, arguments)?;
                     let outer_columns = self.columns.clone();
                     let step = match walk {
                         Walk::Serial(_) => 1,
@@ -176,7 +124,7 @@ impl<'a> Machine<'a> {
                     period,
                     body,
                 } => {
-                    let visits: &mut [i64] = cast_slice_mut(self.split(*counter).0);
+                    let visits: &mut [i64] = cast_slice_mut(self.lanes_mut(*counter));
                     visits[0] += 1;
                     if visits[0] == *period {
                         visits[0] = 0;
@@ -184,7 +132,7 @@ impl<'a> Machine<'a> {
                     }
                 }
                 Instruction::Raise(condition) => {
-                    if self.split(*condition).0.contains(&1) {
+                    if self.split(None, arguments).1.bytes(*condition).contains(&1) {
                         return Err(Stop::Raised);
                     }
                 }
@@ -195,8 +143,8 @@ impl<'a> Machine<'a> {
     }
 
     /// How many steps a loop needs to serve every lane.
-    fn limit(&mut self, count: Register, extent: i64) -> Result<usize, Stop> {
-        let counts: &[i64] = cast_slice(self.split(count).0);
+    fn limit(&mut self, count: Register, extent: i64, arguments: Arguments) -> Result<usize, Stop> {
+        let counts: &[i64] = cast_slice(self.split(None, arguments).1.bytes(count));
         let (mut limit, mut needed) = (0, 0_i64);
         for count in counts.iter().map(|&count| count.clamp(0, extent)) {
             (limit, needed) = (limit.max(count), needed.saturating_add(count));
@@ -208,34 +156,43 @@ impl<'a> Machine<'a> {
         Ok(limit as usize)
     }
 
+    /// Where a register's lanes lie in the file.
+    #[inline]
+    fn room(&self, register: Register) -> Range<usize> {
+        let (rows, width) = register.shape.within(self.rows.len(), self.columns.len());
+        let offset = self.code.offsets[register.id];
+        offset..offset + rows * width * register.size
+    }
+
+    fn lanes_mut(&mut self, register: Register) -> &mut [u8] {
+        let room = self.room(register);
+        &mut self.file.bytes_mut()[room]
+    }
+
+    fn set(&mut self, scalar: Register, bytes: &[u8]) {
+        self.lanes_mut(scalar).copy_from_slice(bytes);
+    }
+
     /// The lanes of `out`, and all other registers.
-    fn split(&mut self, out: Register) -> (&mut [u8], Registers<'_>) {
-        let (height, columns) = (self.rows.end - self.rows.start, self.columns.clone());
-        let (rows, width) = out.shape.within(height, columns.end - columns.start);
-        let (offset, length) = (self.code.offsets[out.id], rows * width * out.size);
-        let (below, rest) = self.file.bytes_mut().split_at_mut(offset);
-        let (lanes, above) = rest.split_at_mut(length);
+    #[inline]
+    fn split<'s>(&'s mut self, out: Option<Register>, arguments: Arguments<'s>) -> (&'s mut [u8], Registers<'s>) {
+        let room = out.map_or(0..0, |out| self.room(out));
+        let (below, rest) = self.file.bytes_mut().split_at_mut(room.start);
+        let (lanes, above) = rest.split_at_mut(room.end - room.start);
         let registers = Registers {
-            offsets: &self.code.offsets,
+            locations: &self.locations,
+            tensors: arguments.tensors,
             below,
             above,
-            above_offset: offset + length,
-            height,
-            columns,
+            above_offset: room.end,
+            height: self.rows.end - self.rows.start,
+            columns: &self.columns,
         };
         (lanes, registers)
     }
 
-    fn set(&mut self, scalar: Register, bytes: &[u8]) {
-        self.split(scalar).0.copy_from_slice(bytes);
-    }
-
     /// Runs an instruction that has no bearing on which runs next.
     fn compute(&mut self, instruction: &Instruction, arguments: Arguments, target: &mut Target) {
-        let memory_of = |memory: &Memory| match *memory {
-            Memory::Read { slot, bytes } => (&arguments.tensors[slot][..bytes], 0),
-            Memory::Target => (&*target.bytes, target.origin),
-        };
         match instruction {
             Instruction::Constant(out, bytes) => self.set(*out, bytes),
             Instruction::IntArg(out, at) => self.set(*out, bytes_of(&arguments.ints[*at])),
@@ -243,50 +200,21 @@ impl<'a> Machine<'a> {
                 (real, 4) => self.set(*out, bytes_of(&(real as f32))),
                 (real, _) => self.set(*out, bytes_of(&real)),
             },
-            Instruction::Coordinate {
-                out,
-                divisor,
-                extent,
-            } => {
-                let axis = if out.shape.rows {
-                    &self.rows
-                } else {
-                    &self.columns
-                };
-                let first = axis.start;
-                count_off(cast_slice_mut(self.split(*out).0), first, *divisor, *extent);
+            Instruction::Coordinate { out, divisor, extent } => {
+                let first = if out.shape.rows { self.rows.start } else { self.columns.start };
+                count_off(cast_slice_mut(self.lanes_mut(*out)), first, *divisor, *extent);
             }
-            Instruction::Apply {
-                out,
-                operands,
-                kernel,
-            } => self.apply(*out, operands, kernel),
-            Instruction::Fold {
-                out,
-                operand,
-                kernel,
-            } => {
-                let (out, registers) = self.split(*out);
-                let (rows, width) = operand.shape.within(registers.height, registers.width());
-                let operand = Operand {
-                    bytes: registers.bytes(*operand),
-                    pitch: width,
-                    uniform: false,
-                };
-                kernel(Call {
-                    out,
-                    rows,
-                    width,
-                    operands: [operand; 3],
-                });
+            Instruction::Apply { out, operands, kernel } => {
+                let (lanes, registers) = self.split(Some(*out), arguments);
+                registers.call(kernel, lanes, out.shape, operands, false);
             }
-            Instruction::Gather {
-                out,
-                memory,
-                positions,
-            } => {
-                let (memory, origin) = memory_of(memory);
-                let (lanes, registers) = self.split(*out);
+            Instruction::Fold { out, operand, kernel } => {
+                let (lanes, registers) = self.split(Some(*out), arguments);
+                registers.call(kernel, lanes, operand.shape, &[*operand], true);
+            }
+            Instruction::Gather { out, memory, positions } => {
+                let (memory, origin) = target.or_read(*memory, arguments);
+                let (lanes, registers) = self.split(Some(*out), arguments);
                 let positions: &[i64] = cast_slice(registers.bytes(*positions));
                 let window = Window {
                     rows: 1,
@@ -297,72 +225,87 @@ impl<'a> Machine<'a> {
                 };
                 access::load(out.size, lanes, memory, &window, &registers.mask(None));
             }
-            Instruction::Load {
-                out,
-                memory,
-                address,
-                guard,
-            } => {
-                let (memory, origin) = memory_of(memory);
-                let (lanes, registers) = self.split(*out);
+            Instruction::Load { out, memory, address, guard } => {
+                let (bytes, origin) = target.or_read(*memory, arguments);
+                let in_file = Location::File(self.code.offsets[out.id]);
+                let (lanes, registers) = self.split(Some(*out), arguments);
                 let window = registers.window(address, out.shape, origin);
-                let mask = registers.mask(guard.as_ref());
-                access::load(out.size, lanes, memory, &window, &mask);
+                self.locations[out.id] = if let (Memory::Read { slot, .. }, None) = (*memory, guard)
+                    && let Some(dense) = window.dense(out.size, bytes)
+                {
+                    Location::Tensor { slot, offset: dense.start }
+                } else {
+                    access::load(out.size, lanes, bytes, &window, &registers.mask(guard.as_ref()));
+                    in_file
+                };
             }
-            Instruction::Store { tile, address } => {
-                let (lanes, registers) = self.split(*tile);
+            Instruction::Store { tile, address, producer } => {
+                let registers = self.split(None, arguments).1;
                 let window = registers.window(address, tile.shape, target.origin);
-                access::store(tile.size, lanes, target.bytes, &window);
+                let dense = window.dense(tile.size, target.bytes);
+                match (producer, dense) {
+                    (Some(producer), Some(dense)) => {
+                        return produce(producer, &registers, &mut target.bytes[dense]);
+                    }
+                    (None, Some(dense)) => {
+                        return target.bytes[dense].copy_from_slice(registers.bytes(*tile));
+                    }
+                    (Some(producer), None) => self.compute(producer, arguments, target),
+                    (None, None) => {}
+                }
+                let registers = self.split(None, arguments).1;
+                let window = registers.window(address, tile.shape, target.origin);
+                access::store(tile.size, registers.bytes(*tile), target.bytes, &window);
             }
             Instruction::Loop { .. } | Instruction::Every { .. } | Instruction::Raise(_) => {
                 unreachable!("`run` handles control flow")
             }
         }
     }
+}
 
-    fn apply(&mut self, out: Register, operands: &[Register], kernel: &Kernel) {
-        let shape = out.shape;
-        let (out, registers) = self.split(out);
-        let (rows, width) = shape.within(registers.height, registers.width());
-        // Unless an operand is repeated along one axis only, the tile is one long row.
-        let alike = |operand: &Register| operand.shape == shape || operand.shape == Shape::SCALAR;
-        let flat = operands.iter().all(alike);
-        let operand_of = |register: Register| Operand {
-            bytes: registers.bytes(register),
-            pitch: match register.shape {
-                Shape::FULL => width,
-                own => own.rows.into(),
-            },
-            uniform: register.shape != shape && !register.shape.columns,
-        };
-        let mut lanes = [operand_of(operands[0]); 3];
-        for (lanes, &register) in lanes.iter_mut().zip(operands).skip(1) {
-            *lanes = operand_of(register);
+impl Target<'_> {
+    /// The bytes of some memory, and the position at which they begin.
+    fn or_read<'s>(&'s self, memory: Memory, arguments: Arguments<'s>) -> (&'s [u8], i64) {
+        match memory {
+            Memory::Read { slot, bytes } => (&arguments.tensors[slot][..bytes], 0),
+            Memory::Target => (self.bytes, self.origin),
         }
-        kernel(Call {
-            out,
-            rows: if flat { 1 } else { rows },
-            width: if flat { rows * width } else { width },
-            operands: lanes,
-        });
+    }
+}
+
+/// Runs a store's producer with `lanes` in the place of its register.
+fn produce(producer: &Instruction, registers: &Registers, lanes: &mut [u8]) {
+    match producer {
+        Instruction::Apply { out, operands, kernel } => {
+            registers.call(kernel, lanes, out.shape, operands, false);
+        }
+        Instruction::Load { out, memory: Memory::Read { slot, bytes }, address, guard } => {
+            let (window, mask) = (registers.window(address, out.shape, 0), registers.mask(guard.as_ref()));
+            access::load(out.size, lanes, &registers.tensors[*slot][..*bytes], &window, &mask);
+        }
+        _ => unreachable!("only kernels and loads are made producers"),
     }
 }
 
 /// Fills `out` with `position / divisor % extent`, for the positions from `first` on.
-fn count_off(out: &mut [i64], first: usize, divisor: usize, extent: usize) {
-    let mut value = first / divisor % extent;
-    if divisor == 1 && out.len() <= extent - value {
-        return vectorized(
-            #[inline(always)]
-            move || each_lane!(out[at] = (value + at) as i64),
-        );
-    }
-    let mut left = divisor - first % divisor;
-    for lane in out {
-        *lane = value as i64;
-        left -= 1;
-        if left == 0 {
-            (left, value) = (divisor, if value + 1 == extent { 0 } else { value + 1 });
-        }
-    }
+fn count_off(mut out: &mut [i64], first: usize, divisor: usize, extent: usize) {
+    let (mut value, mut repeats) = (first / divisor % extent, divisor - first % divisor);
+    vectorized(
+        #[inline(always)]
+        move || {
+            while !out.is_empty() {
+                let count = out.len().min(if divisor == 1 { extent - value } else { repeats });
+                let (run, rest) = out.split_at_mut(count);
+                if divisor == 1 {
+                    each_lane!(run[at] = (value + at) as i64);
+                    value = 0;
+                } else {
+                    run.fill(value as i64);
+                    (value, repeats) = (if value + 1 == extent { 0 } else { value + 1 }, divisor);
+                }
+                out = rest;
+            }
+        },
+    );
 }

@@ -16,6 +16,7 @@ mod lower;
 mod machine;
 mod plan;
 mod product;
+mod registers;
 mod sort;
 mod split;
 mod stage;

@@ -15,9 +15,9 @@ use super::machine::{Arguments, Machine, Raised, Target};
 use super::{Failure, columns};
 
 /// Lanes in a tile: enough to outweigh dispatch, few enough for some registers to fit the cache.
-const TILE: usize = 2048;
+const TILE: usize = 4096;
 /// The widest tile when there are many rows to share what is computed for the columns.
-const WIDE: usize = 512;
+const WIDE: usize = 1024;
 /// The widest tile when each column is read from a cache line of its own.
 const TRANSPOSING: usize = 128;
 /// With fewer bands of rows than this, the threads share single rows.
@@ -269,9 +269,10 @@ fn steps_per_point(graph: &Graph, value: Id) -> f64 {
 
 /// Sizes the tile from the shapes alone, so that no result depends on the number of threads.
 fn fit_tile(rows: &mut Axis, columns: &mut Axis, reduced: usize, transposes: bool, steps: f64) {
+    #[allow(non_snake_case)] let tile_: usize = std::env::var("T").map_or(TILE, |t| t.parse().unwrap()); //DBG
     let widest = if transposes { TRANSPOSING } else { WIDE };
     columns.tile = even_part(columns.len, widest);
-    rows.tile = even_part(rows.len, TILE / columns.tile.max(reduced));
+    rows.tile = even_part(rows.len, tile_ / columns.tile.max(reduced));
     if rows.tiles() >= FEW_BANDS {
         return;
     }
@@ -282,8 +283,8 @@ fn fit_tile(rows: &mut Axis, columns: &mut Axis, reduced: usize, transposes: boo
     let heavy = rows.len as f64 * columns.len as f64 * steps > 8.0 * TASK;
     while heavy && rows.tiles() * columns.tiles() < FEW_BANDS {
         match rows.tile {
-            _ if rows.tile * columns.tile.max(reduced) < TILE / 4 => break,
-            1 if columns.tile < TILE / 4 => break,
+            _ if rows.tile * columns.tile.max(reduced) < TILE / 8 => break,
+            1 if columns.tile < TILE / 8 => break,
             1 => columns.tile = even_part(columns.tile, columns.tile / 2),
             _ => rows.tile = rows.tile.div_ceil(2),
         }

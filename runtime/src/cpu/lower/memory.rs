@@ -4,7 +4,7 @@ use opforge_codegen::DType;
 use opforge_codegen::ir::{Id, Node, TensorId};
 
 use super::{Kind, Lanes, Lowering, Missing, join, placement_after};
-use crate::cpu::code::{Address, ColumnPart, Guard, Instruction, PER_TILE, Shape};
+use crate::cpu::code::{Address, ColumnPart, Guard, Instruction, Memory, Shape};
 use crate::cpu::lanes;
 
 /// A position in memory, as a part for the row plus a part for the column.
@@ -39,20 +39,28 @@ impl Lowering<'_> {
     /// `None` if the position is the same in all columns, or its column's part varies by row.
     fn separate(&mut self, position: Id) -> Option<Parts> {
         let (rows, columns) = self.split_by_columns(position);
-        let stride = match self.graph.as_linear(columns).terms[..] {
-            [(term, stride)] => match *self.graph.node(term) {
-                Node::Var(var) => matches!(self.binding(var).kind, Kind::Axis { alone: true, .. })
-                    .then_some(stride),
-                _ => None,
-            },
-            _ => None,
-        };
+        let stride = self.stride_of(columns);
         (self.shape(columns) == Shape::COLUMNS).then_some(Parts {
             whole: position,
             rows,
             columns,
             stride,
         })
+    }
+
+    /// `k`, if the expression is `k` times the position along the columns.
+    fn stride_of(&self, columns: Id) -> Option<i64> {
+        let terms = self.graph.as_linear(columns).terms;
+        let strides = terms.iter().map(|&(term, coefficient)| {
+            let Node::Var(var) = *self.graph.node(term) else {
+                return None;
+            };
+            let Kind::Axis { divisor, vars, .. } = self.binding(var).kind else {
+                return None;
+            };
+            (vars == terms.len() && coefficient % divisor == 0).then_some(coefficient / divisor)
+        });
+        strides.reduce(|a, b| a.filter(|_| a == b))?
     }
 
     pub(super) fn load(&mut self, tensor: TensorId, position: Id) -> Result<Lanes, Missing> {
@@ -137,14 +145,6 @@ impl Lowering<'_> {
 
     /// Stores `value` at `position`, which is linear in the variables of the tile.
     pub fn store(&mut self, dtype: DType, position: Id, value: Id) {
-        let lanes = self.value(value);
-        let mut tile = self.encode(dtype, lanes);
-        let shape = self.shape(position);
-        if tile.register.shape != shape {
-            let repeated = self.allocate((PER_TILE, shape), dtype.size());
-            self.apply_into(PER_TILE, repeated, lanes::broadcast(dtype.size()), &[tile]);
-            tile = repeated;
-        }
         // With no columns, each row is one element.
         let parts = self.separate(position).unwrap_or(Parts {
             whole: position,
@@ -153,9 +153,28 @@ impl Lowering<'_> {
             stride: Some(1),
         });
         let operands: Vec<Lanes> = parts.operands().iter().map(|&id| self.value(id)).collect();
-        self.blocks[PER_TILE].push(Instruction::Store {
+        let lanes = self.value(value);
+        let mut tile = self.encode(dtype, lanes);
+        let (block, shape) = self.placement(position);
+        if tile.register.shape != shape {
+            let repeated = self.allocate((block, shape), dtype.size());
+            self.apply_into(block, repeated, lanes::broadcast(dtype.size()), &[tile]);
+            tile = repeated;
+        }
+        // The last step of a reduction updates its register, so it cannot write elsewhere.
+        let is_operand = operands.iter().any(|lanes| lanes.register.id == tile.register.id);
+        let is_total = matches!(self.graph.node(value), Node::Reduce(_));
+        let producer = self.blocks[block].pop_if(|last| match last {
+            Instruction::Apply { out, .. }
+            | Instruction::Load { out, memory: Memory::Read { .. }, .. } => {
+                out.id == tile.register.id && !is_operand && !is_total
+            }
+            _ => false,
+        });
+        self.blocks[block].push(Instruction::Store {
             tile: tile.register,
             address: parts.address(&operands),
+            producer: producer.map(Box::new),
         });
     }
 }

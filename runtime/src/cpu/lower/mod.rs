@@ -32,11 +32,11 @@ struct Binding {
 enum Kind {
     /// One at a time, from a loop.
     Serial(Register),
-    /// Along an axis of the tile, `divisor` lanes for each. It may be `alone` on that axis.
+    /// Along an axis of the tile, `divisor` lanes for each. The axis has `vars` in all.
     Axis {
         shape: Shape,
         divisor: i64,
-        alone: bool,
+        vars: usize,
     },
 }
 
@@ -126,7 +126,7 @@ impl<'a> Lowering<'a> {
                 kind: Kind::Axis {
                     shape,
                     divisor: self.graph.points(&vars[at + 1..]),
-                    alone: vars.len() == 1,
+                    vars: vars.len(),
                 },
             });
         }

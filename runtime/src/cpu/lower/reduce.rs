@@ -10,7 +10,7 @@ use crate::cpu::{columns, kernels, lanes};
 /// A sum of reals adds this many terms in its own precision, then carries them to an `f64` total.
 const BLOCK: i64 = 128;
 /// The most values of a reduced variable that are columns at one time.
-const WIDEST: usize = 512;
+const WIDEST: usize = 1024;
 
 /// A loop whose body is being lowered.
 struct OpenLoop {
@@ -99,7 +99,7 @@ impl Lowering<'_> {
             let kind = Kind::Axis {
                 shape: Shape::COLUMNS,
                 divisor: 1,
-                alone: true,
+                vars: 1,
             };
             (Walk::Columns(width), kind)
         } else {
