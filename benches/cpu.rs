@@ -37,10 +37,14 @@ fn measure(row: &Value, backward: bool) -> Result<(f64, f64)> {
     let shape: Vec<usize> = serde_json::from_value(row["x"].clone())?;
     let mut tensors = vec![("x", ramp(&shape)?)];
     for (name, shape) in row["tensors"].as_object().into_iter().flatten() {
-        tensors.push((name, ramp(&serde_json::from_value::<Vec<_>>(shape.clone())?)?));
+        tensors.push((
+            name,
+            ramp(&serde_json::from_value::<Vec<_>>(shape.clone())?)?,
+        ));
     }
     let bounds: Option<Vec<i32>> = serde_json::from_value(row["bounds"].clone())?;
-    let bounds = bounds.map(|one| Tensor::from_slice(&Device::cpu(), &one.repeat(BATCH), &[BATCH, 6]));
+    let bounds =
+        bounds.map(|one| Tensor::from_slice(&Device::cpu(), &one.repeat(BATCH), &[BATCH, 6]));
     let bounds = bounds.transpose()?;
 
     let mut arguments = op.arguments();
@@ -91,7 +95,11 @@ fn main() -> Result<()> {
     for row in &mut *rows {
         row["x"][0] = json!(BATCH);
         let (time, checksum) = measure(row, backward)?;
-        println!("{:<26}{:<20}{time:9.0} µs", row["op"].to_string(), row["x"].to_string());
+        println!(
+            "{:<26}{:<20}{time:9.0} µs",
+            row["op"].to_string(),
+            row["x"].to_string()
+        );
         row["pass"] = json!(if backward { "backward" } else { "forward" });
         (row["opforge"], row["checksum"]) = (json!(time), json!(checksum));
     }

@@ -23,7 +23,8 @@ use serde_json::{Value, from_value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: ops run|time cpu|cuda FOLDER; see tests/pytorch/compare.py and benches/ops/bench.py";
+const USAGE: &str =
+    "usage: ops run|time cpu|cuda FOLDER; see tests/pytorch/compare.py and benches/ops/bench.py";
 
 /// A tensor of any element type.
 trait Held {
@@ -67,26 +68,40 @@ fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
 impl Batch {
     fn tensor(&self, entry: &Value, seed: usize) -> Result<Box<dyn Held>> {
         let dtype = DType::from_name(text(&entry["dtype"])?).ok_or("unknown dtype")?;
-        let (device, shape) = (&self.device, from_value::<Vec<usize>>(entry["shape"].clone())?);
-        Ok(match (from_value::<Option<[usize; 2]>>(entry["bytes"].clone())?, dtype) {
-            (Some([start, end]), _) => {
-                Box::new(RawTensor::from_bytes(device, dtype, &shape, &self.inputs[start..end])?)
-            }
-            (None, DType::F16) => Box::new(data::random::<f16>(device, &shape, seed)?),
-            (None, DType::BF16) => Box::new(data::random::<bf16>(device, &shape, seed)?),
-            (None, _) => Box::new(data::random::<f32>(device, &shape, seed)?),
-        })
+        let (device, shape) = (
+            &self.device,
+            from_value::<Vec<usize>>(entry["shape"].clone())?,
+        );
+        Ok(
+            match (
+                from_value::<Option<[usize; 2]>>(entry["bytes"].clone())?,
+                dtype,
+            ) {
+                (Some([start, end]), _) => Box::new(RawTensor::from_bytes(
+                    device,
+                    dtype,
+                    &shape,
+                    &self.inputs[start..end],
+                )?),
+                (None, DType::F16) => Box::new(data::random::<f16>(device, &shape, seed)?),
+                (None, DType::BF16) => Box::new(data::random::<bf16>(device, &shape, seed)?),
+                (None, _) => Box::new(data::random::<f32>(device, &shape, seed)?),
+            },
+        )
     }
 
     fn load<'a>(&'a self, call: &'a Value, set: usize) -> Result<Loaded<'a>> {
         let tensors = entries(&call["tensors"]).enumerate();
-        let tensors = tensors.map(|(place, (name, entry))| Ok((&name[..], self.tensor(entry, 16 * set + place)?)));
+        let tensors = tensors
+            .map(|(place, (name, entry))| Ok((&name[..], self.tensor(entry, 16 * set + place)?)));
         let cotangent = Some(&call["cotangent"]).filter(|entry| !entry.is_null());
         Ok(Loaded {
             op: &self.ops[text(&call["op"])?],
             call,
             tensors: tensors.collect::<Result<_>>()?,
-            cotangent: cotangent.map(|entry| self.tensor(entry, 16 * set + 15)).transpose()?,
+            cotangent: cotangent
+                .map(|entry| self.tensor(entry, 16 * set + 15))
+                .transpose()?,
         })
     }
 
@@ -109,7 +124,10 @@ impl Batch {
     fn time(&self, call: &Value) -> Result<Value> {
         let sets = (0..timing::SETS).map(|set| self.load(call, set));
         let sets = sets.collect::<Result<Vec<_>>>()?;
-        let sets = sets.iter().map(Loaded::passes).collect::<Result<Vec<_>>>()?;
+        let sets = sets
+            .iter()
+            .map(Loaded::passes)
+            .collect::<Result<Vec<_>>>()?;
         let mut times = Vec::new();
         for pass in 0..sets[0].len() {
             let results = sets.iter().map(|passes| passes[pass].run());
@@ -151,14 +169,21 @@ impl Loaded<'_> {
         if let Some(cotangent) = &self.cotangent {
             let grads = self.call["grads"].as_array().into_iter().flatten();
             let grads = grads.map(text).collect::<Result<Vec<_>>>()?;
-            passes.push(arguments.raw_cotangent(0, cotangent.raw()).raw_gradients(&grads)?);
+            passes.push(
+                arguments
+                    .raw_cotangent(0, cotangent.raw())
+                    .raw_gradients(&grads)?,
+            );
         }
         Ok(passes)
     }
 }
 
 fn run() -> Result<()> {
-    let words: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let words: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| word != "--bench")
+        .collect();
     let [mode, device, folder] = &words[..] else {
         return Err(USAGE.into());
     };
@@ -166,7 +191,11 @@ fn run() -> Result<()> {
     let calls: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("calls.json"))?)?;
     let source = fs::read_to_string(folder.join("ops.rs"))?;
     let mut batch = Batch {
-        device: if device == "cuda" { Device::cuda(0)? } else { Device::cpu() },
+        device: if device == "cuda" {
+            Device::cuda(0)?
+        } else {
+            Device::cpu()
+        },
         ops: HashMap::new(),
         inputs: fs::read(folder.join("inputs.bin"))?,
     };
@@ -190,7 +219,10 @@ fn run() -> Result<()> {
         results.push(result.unwrap_or_else(|error| json!({"error": error.to_string()})));
     }
     fs::write(folder.join("outputs.bin"), outputs)?;
-    Ok(fs::write(folder.join("results.json"), Value::from(results).to_string())?)
+    Ok(fs::write(
+        folder.join("results.json"),
+        Value::from(results).to_string(),
+    )?)
 }
 
 fn main() -> ExitCode {

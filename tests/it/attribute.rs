@@ -86,10 +86,22 @@ fn enums_pass_between_ops_by_their_discriminants() -> Result<()> {
     use elsewhere::{Turn, steer as renamed};
     #[op]
     fn route(turns: [Turn; 2], last: Option<Turn>) -> [i64; [3]] {
-        |i| if i < 2 { renamed(turns[i]) } else { elsewhere::steer(last.unwrap_or(Turn::Right)) }
+        |i| {
+            if i < 2 {
+                renamed(turns[i])
+            } else {
+                elsewhere::steer(last.unwrap_or(Turn::Right))
+            }
+        }
     }
-    assert_eq!(route([Turn::Left, Turn::Straight], None)?.to_vec()?, [-1, 0, 1]);
-    assert_eq!(route([Turn::Right, Turn::Left], Some(Turn::Left))?.to_vec()?, [1, -1, -1]);
+    assert_eq!(
+        route([Turn::Left, Turn::Straight], None)?.to_vec()?,
+        [-1, 0, 1]
+    );
+    assert_eq!(
+        route([Turn::Right, Turn::Left], Some(Turn::Left))?.to_vec()?,
+        [1, -1, -1]
+    );
     Ok(())
 }
 
@@ -111,12 +123,21 @@ fn ramp(#[options] ramp: Ramp, weights: [f32; [ramp.len]]) -> [f32; [ramp.len]] 
 #[test]
 fn option_structs_have_defaults_and_setters() -> Result<()> {
     let (ones, options) = (tensor(&[1.0_f32; 3]), Ramp::new(3));
-    assert_eq!((options.len, options.line, options.cap), (3, [0.0, 1.0], None));
+    assert_eq!(
+        (options.len, options.line, options.cap),
+        (3, [0.0, 1.0], None)
+    );
     assert_eq!(ramp(options, &ones)?.to_vec()?, [0.0, 1.0, 2.0]);
     let capped = options.line([1.0, 2.0]).cap(4.0);
-    assert_eq!(ramp::vjp(capped, &ones, &ones).weights.run()?.to_vec()?, [1.0, 3.0, 4.0]);
+    assert_eq!(
+        ramp::vjp(capped, &ones, &ones).weights.run()?.to_vec()?,
+        [1.0, 3.0, 4.0]
+    );
     let refusal = ramp(options.len(2), &ones).unwrap_err().to_string();
-    assert!(refusal.contains("`weights` has shape [3], but its axis 0 must be 2 (len = 2)"), "{refusal}");
+    assert!(
+        refusal.contains("`weights` has shape [3], but its axis 0 must be 2 (len = 2)"),
+        "{refusal}"
+    );
     Ok(())
 }
 
@@ -124,10 +145,16 @@ fn option_structs_have_defaults_and_setters() -> Result<()> {
 fn an_op_calls_ops_of_another_crate() -> Result<()> {
     #[op]
     fn framed<T: Float>(img: [T; [H, W]], mode: PadMode) -> [T; [H, W + 2]] {
-        opforge::ops::flip(opforge::ops::pad2d(img, Pad2d::new().cols([2, 0]).mode(mode)), -1)
+        opforge::ops::flip(
+            opforge::ops::pad2d(img, Pad2d::new().cols([2, 0]).mode(mode)),
+            -1,
+        )
     }
     let img = tensor(&[1.0_f64, 2.0, 3.0]).reshape(&[1, 3])?;
-    assert_eq!(framed(&img, PadMode::Reflect)?.to_vec()?, [3.0, 2.0, 1.0, 2.0, 3.0]);
+    assert_eq!(
+        framed(&img, PadMode::Reflect)?.to_vec()?,
+        [3.0, 2.0, 1.0, 2.0, 3.0]
+    );
     Ok(())
 }
 
@@ -154,6 +181,9 @@ fn the_crate_may_be_renamed_and_names_may_be_anything() -> Result<()> {
         |i| r#in * cotangent[[i]]
     }
     let x = tensor(&[2.0_f32]);
-    assert_eq!(r#type::vjp(&x, 3.0, 1, &x).cotangent.run()?.to_vec()?, [6.0]);
+    assert_eq!(
+        r#type::vjp(&x, 3.0, 1, &x).cotangent.run()?.to_vec()?,
+        [6.0]
+    );
     Ok(())
 }

@@ -1,4 +1,6 @@
-//! The integration tests, as one binary.
+//! The integration tests, as one binary: linking is what takes time.
 
+mod attribute;
 mod manual;
+mod random;
 mod runtime;

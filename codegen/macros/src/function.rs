@@ -163,7 +163,10 @@ impl<'a> Signature<'a> {
 
     fn result(&self) -> TokenStream {
         let root = &self.context.root;
-        let tensors = self.outputs.iter().map(|Element { ty, .. }| quote!(#root::Tensor<#ty>));
+        let tensors = self
+            .outputs
+            .iter()
+            .map(|Element { ty, .. }| quote!(#root::Tensor<#ty>));
         match self.outputs.len() {
             1 => tensors.collect(),
             _ => quote!((#(#tensors),*)),
@@ -204,8 +207,14 @@ impl<'a> Signature<'a> {
         let (vis, name) = (&self.function.vis, &self.function.sig.ident);
         let (generics, inputs, result) = (self.generics(), self.inputs(&quote!('a)), self.result());
         let types = self.types.iter().map(|(param, _)| param);
-        let formals = self.context.checked.iter().flat_map(|checked| &checked.item.formals);
-        let args = formals.zip(&self.params).map(|(formal, param)| push_argument(glue, formal, &param.name));
+        let formals = self
+            .context
+            .checked
+            .iter()
+            .flat_map(|checked| &checked.item.formals);
+        let args = formals
+            .zip(&self.params)
+            .map(|(formal, param)| push_argument(glue, formal, &param.name));
         let body = self.body(quote! {
             let __decl = <Self as #glue::Op>::decl();
             let __args = &mut ::std::vec::Vec::with_capacity(__decl.params().len());

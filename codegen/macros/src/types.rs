@@ -24,7 +24,11 @@ pub(crate) fn scalar_type(ty: &Type) -> TokenStream {
 }
 
 /// The statement that appends `value`, the argument for `formal`, to `__args`.
-pub(crate) fn push_argument(glue: &TokenStream, formal: &Formal, value: &impl ToTokens) -> TokenStream {
+pub(crate) fn push_argument(
+    glue: &TokenStream,
+    formal: &Formal,
+    value: &impl ToTokens,
+) -> TokenStream {
     let argument = match formal.ty {
         FormalType::Options(_) => return quote!(#glue::Options::push_fields(#value, __args);),
         FormalType::Tensor(_) if formal.optional => quote!(#glue::optional_tensor(#value)),
@@ -33,7 +37,8 @@ pub(crate) fn push_argument(glue: &TokenStream, formal: &Formal, value: &impl To
             // An array and an `Option` both have `map`.
             let layers = usize::from(array_len.is_some()) + usize::from(formal.optional);
             let convert = quote!(#glue::Value::Variant(__value as i64));
-            let convert = (0..layers).fold(convert, |inner, _| quote!(__value.map(|__value| #inner)));
+            let convert =
+                (0..layers).fold(convert, |inner, _| quote!(__value.map(|__value| #inner)));
             quote!({ let __value = #value; #glue::scalar(#convert) })
         }
         FormalType::Scalar(..) => quote!(#glue::scalar(#value)),

@@ -82,8 +82,27 @@ impl Region {
             }
             regions = finer;
         }
+        if regions.len() > 1 {
+            regions
+                .iter_mut()
+                .for_each(|region| region.guard_taps(graph));
+        }
         let tightened = regions.into_iter().map(|region| region.tightened(graph));
         tightened.collect()
+    }
+
+    /// Guards against the taps that lie outside a factor's tensor throughout this phase.
+    fn guard_taps(&mut self, graph: &mut Graph) {
+        for factor in self.factors {
+            if let Node::Load(tensor, index) = graph.node(factor).clone() {
+                let inside = graph.in_bounds(tensor, &index);
+                let mut bounds = graph.conjuncts(inside);
+                bounds.retain(
+                    |&id| matches!(graph.free_vars(id), [var] if self.summed.contains(var)),
+                );
+                self.guard = graph.all(bounds.into_iter().chain([self.guard]));
+            }
+        }
     }
 
     /// The step of `var` under which the divisions that mix up its role are linear.

@@ -5,6 +5,7 @@
 
 mod access;
 mod choose;
+mod contraction;
 mod emit;
 mod explain;
 mod fuse;

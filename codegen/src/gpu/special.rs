@@ -2,21 +2,28 @@
 
 use rustc_hash::FxHashSet;
 
+use super::contraction::{self, Claim};
 use super::memory::Memory;
 use super::{Plan, Request, sort};
 use crate::ir::{Graph, Program, TensorId};
 
-pub struct Specials {}
+pub struct Specials {
+    products: Vec<Claim>,
+}
 
 impl Specials {
     /// Claims maps before the others are fused. It may redefine them, and add maps that they read.
-    pub fn find(_program: &mut Program, _memory: &mut Memory, _request: &Request) -> Specials {
-        Specials {}
+    pub fn find(program: &mut Program, memory: &mut Memory, request: &Request) -> Specials {
+        let live = program.live_tensors().into_iter();
+        let claim = |tensor| contraction::claim(&mut program.graph, memory, tensor, request);
+        Specials {
+            products: live.filter_map(claim).collect(),
+        }
     }
 
     /// The claimed maps.
     pub fn maps(&self) -> FxHashSet<TensorId> {
-        FxHashSet::default()
+        self.products.iter().map(|claim| claim.tensor).collect()
     }
 
     /// Adds the launches that compute a claimed map or a sort order, and describes them.
@@ -25,9 +32,13 @@ impl Specials {
         graph: &Graph,
         tensor: TensorId,
         memory: &mut Memory,
-        _request: &Request,
+        request: &Request,
         plan: &mut Plan,
     ) -> Result<String, String> {
-        sort::emit(graph, tensor, memory, plan)
+        let Some(claim) = self.products.iter().find(|claim| claim.tensor == tensor) else {
+            return sort::emit(graph, tensor, memory, plan);
+        };
+        plan.choices = plan.choices.max(claim.choices);
+        claim.emit(graph, memory, request, &mut plan.launches)
     }
 }

@@ -100,7 +100,13 @@ fn load_as<T: Pod>(out: &mut [T], memory: &[T], window: &Window, mask: &Mask) {
     );
 }
 
-fn read_strided_rows<T: Pod>(out: &mut [T], memory: &[T], window: &Window, open: &[u8], stride: i64) {
+fn read_strided_rows<T: Pod>(
+    out: &mut [T],
+    memory: &[T],
+    window: &Window,
+    open: &[u8],
+    stride: i64,
+) {
     let (rows, width, starts, shift) = (window.rows, window.width, window.starts, window.shift);
     let pitch = stride.wrapping_mul(width as i64);
     vectorized(
@@ -124,9 +130,19 @@ fn read_strided_rows<T: Pod>(out: &mut [T], memory: &[T], window: &Window, open:
     );
 }
 
-fn read_listed_rows<T: Pod>(out: &mut [T], memory: &[T], window: &Window, open: &[u8], table: &[i64]) {
+fn read_listed_rows<T: Pod>(
+    out: &mut [T],
+    memory: &[T],
+    window: &Window,
+    open: &[u8],
+    table: &[i64],
+) {
     let width = window.width;
-    let run = if window.rows > 1 { longest_run(table) } else { 0..0 };
+    let run = if window.rows > 1 {
+        longest_run(table)
+    } else {
+        0..0
+    };
     let mut previous = None;
     for row in 0..window.rows {
         let (done, out) = out[..(row + 1) * width].split_at_mut(row * width);

@@ -172,9 +172,18 @@ impl Instruction {
                 }
                 all
             }
-            Self::Store { tile, address, producer } => {
+            Self::Store {
+                tile,
+                address,
+                producer,
+            } => {
                 let producer = producer.as_ref().map(|producer| producer.registers());
-                [of_address(address), vec![*tile], producer.unwrap_or_default()].concat()
+                [
+                    of_address(address),
+                    vec![*tile],
+                    producer.unwrap_or_default(),
+                ]
+                .concat()
             }
             Self::Raise(condition) => vec![*condition],
             Self::Loop { walk, count, .. } => match walk {

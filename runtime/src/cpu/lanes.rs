@@ -86,7 +86,8 @@ pub fn combine<A: Pod, R: Pod>(f: impl Fn(R, A, A) -> R + Copy + Send + Sync + '
         let is_per_row = |one: Operand, other: Operand| {
             one.uniform && one.pitch == 1 && !other.uniform && other.pitch == width
         };
-        let per_row = (is_per_row(left, right).then_some(a)).or(is_per_row(right, left).then_some(b));
+        let per_row =
+            (is_per_row(left, right).then_some(a)).or(is_per_row(right, left).then_some(b));
         vectorized(
             #[inline(always)]
             move || {
@@ -101,7 +102,8 @@ pub fn combine<A: Pod, R: Pod>(f: impl Fn(R, A, A) -> R + Copy + Send + Sync + '
                         }
                     }
                     let out = &mut out[row * width..next * width];
-                    let (a, b, width) = (&a[row * left.pitch..], &b[row * right.pitch..], out.len());
+                    let (a, b, width) =
+                        (&a[row * left.pitch..], &b[row * right.pitch..], out.len());
                     if left.uniform {
                         let (a, b) = (a[0], &b[..width]);
                         each_lane!(out[at] = f(out[at], a, b[at]));

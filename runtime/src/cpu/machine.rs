@@ -5,7 +5,9 @@ use std::ops::Range;
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 
 use super::access::{self, Offsets, Window};
-use super::code::{Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Walk};
+use super::code::{
+    Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Walk,
+};
 use super::lanes::{each_lane, vectorized};
 use super::registers::{Location, Registers};
 use super::{Buffer, Failure};
@@ -175,7 +177,11 @@ impl<'a> Machine<'a> {
 
     /// The lanes of `out`, and all other registers.
     #[inline]
-    fn split<'s>(&'s mut self, out: Option<Register>, arguments: Arguments<'s>) -> (&'s mut [u8], Registers<'s>) {
+    fn split<'s>(
+        &'s mut self,
+        out: Option<Register>,
+        arguments: Arguments<'s>,
+    ) -> (&'s mut [u8], Registers<'s>) {
         let room = out.map_or(0..0, |out| self.room(out));
         let (below, rest) = self.file.bytes_mut().split_at_mut(room.start);
         let (lanes, above) = rest.split_at_mut(room.end - room.start);
@@ -200,19 +206,44 @@ impl<'a> Machine<'a> {
                 (real, 4) => self.set(*out, bytes_of(&(real as f32))),
                 (real, _) => self.set(*out, bytes_of(&real)),
             },
-            Instruction::Coordinate { out, divisor, extent } => {
-                let first = if out.shape.rows { self.rows.start } else { self.columns.start };
-                count_off(cast_slice_mut(self.lanes_mut(*out)), first, *divisor, *extent);
+            Instruction::Coordinate {
+                out,
+                divisor,
+                extent,
+            } => {
+                let first = if out.shape.rows {
+                    self.rows.start
+                } else {
+                    self.columns.start
+                };
+                count_off(
+                    cast_slice_mut(self.lanes_mut(*out)),
+                    first,
+                    *divisor,
+                    *extent,
+                );
             }
-            Instruction::Apply { out, operands, kernel } => {
+            Instruction::Apply {
+                out,
+                operands,
+                kernel,
+            } => {
                 let (lanes, registers) = self.split(Some(*out), arguments);
                 registers.call(kernel, lanes, out.shape, operands, false);
             }
-            Instruction::Fold { out, operand, kernel } => {
+            Instruction::Fold {
+                out,
+                operand,
+                kernel,
+            } => {
                 let (lanes, registers) = self.split(Some(*out), arguments);
                 registers.call(kernel, lanes, operand.shape, &[*operand], true);
             }
-            Instruction::Gather { out, memory, positions } => {
+            Instruction::Gather {
+                out,
+                memory,
+                positions,
+            } => {
                 let (memory, origin) = target.or_read(*memory, arguments);
                 let (lanes, registers) = self.split(Some(*out), arguments);
                 let positions: &[i64] = cast_slice(registers.bytes(*positions));
@@ -225,7 +256,12 @@ impl<'a> Machine<'a> {
                 };
                 access::load(out.size, lanes, memory, &window, &registers.mask(None));
             }
-            Instruction::Load { out, memory, address, guard } => {
+            Instruction::Load {
+                out,
+                memory,
+                address,
+                guard,
+            } => {
                 let (bytes, origin) = target.or_read(*memory, arguments);
                 let in_file = Location::File(self.code.offsets[out.id]);
                 let (lanes, registers) = self.split(Some(*out), arguments);
@@ -233,13 +269,26 @@ impl<'a> Machine<'a> {
                 self.locations[out.id] = if let (Memory::Read { slot, .. }, None) = (*memory, guard)
                     && let Some(dense) = window.dense(out.size, bytes)
                 {
-                    Location::Tensor { slot, offset: dense.start }
+                    Location::Tensor {
+                        slot,
+                        offset: dense.start,
+                    }
                 } else {
-                    access::load(out.size, lanes, bytes, &window, &registers.mask(guard.as_ref()));
+                    access::load(
+                        out.size,
+                        lanes,
+                        bytes,
+                        &window,
+                        &registers.mask(guard.as_ref()),
+                    );
                     in_file
                 };
             }
-            Instruction::Store { tile, address, producer } => {
+            Instruction::Store {
+                tile,
+                address,
+                producer,
+            } => {
                 let registers = self.split(None, arguments).1;
                 let window = registers.window(address, tile.shape, target.origin);
                 let dense = window.dense(tile.size, target.bytes);
@@ -277,12 +326,30 @@ impl Target<'_> {
 /// Runs a store's producer with `lanes` in the place of its register.
 fn produce(producer: &Instruction, registers: &Registers, lanes: &mut [u8]) {
     match producer {
-        Instruction::Apply { out, operands, kernel } => {
+        Instruction::Apply {
+            out,
+            operands,
+            kernel,
+        } => {
             registers.call(kernel, lanes, out.shape, operands, false);
         }
-        Instruction::Load { out, memory: Memory::Read { slot, bytes }, address, guard } => {
-            let (window, mask) = (registers.window(address, out.shape, 0), registers.mask(guard.as_ref()));
-            access::load(out.size, lanes, &registers.tensors[*slot][..*bytes], &window, &mask);
+        Instruction::Load {
+            out,
+            memory: Memory::Read { slot, bytes },
+            address,
+            guard,
+        } => {
+            let (window, mask) = (
+                registers.window(address, out.shape, 0),
+                registers.mask(guard.as_ref()),
+            );
+            access::load(
+                out.size,
+                lanes,
+                &registers.tensors[*slot][..*bytes],
+                &window,
+                &mask,
+            );
         }
         _ => unreachable!("only kernels and loads are made producers"),
     }
@@ -295,7 +362,11 @@ fn count_off(mut out: &mut [i64], first: usize, divisor: usize, extent: usize) {
         #[inline(always)]
         move || {
             while !out.is_empty() {
-                let count = out.len().min(if divisor == 1 { extent - value } else { repeats });
+                let count = out.len().min(if divisor == 1 {
+                    extent - value
+                } else {
+                    repeats
+                });
                 let (run, rest) = out.split_at_mut(count);
                 if divisor == 1 {
                     each_lane!(run[at] = (value + at) as i64);

@@ -74,7 +74,14 @@ impl<'a> Registers<'a> {
     }
 
     /// Runs a kernel over lanes of this shape. If `rows_matter`, it is handed each row as such.
-    pub fn call(&self, kernel: &Kernel, out: &mut [u8], shape: Shape, operands: &[Register], rows_matter: bool) {
+    pub fn call(
+        &self,
+        kernel: &Kernel,
+        out: &mut [u8],
+        shape: Shape,
+        operands: &[Register],
+        rows_matter: bool,
+    ) {
         let (rows, width) = self.sizes(shape);
         let operand_of = |register: Register| Operand {
             bytes: self.bytes(register),
@@ -85,7 +92,11 @@ impl<'a> Registers<'a> {
             uniform: register.shape != shape && !register.shape.columns,
         };
         let first = operand_of(operands[0]);
-        let later = |at: usize| operands.get(at).map_or(first, |&register| operand_of(register));
+        let later = |at: usize| {
+            operands
+                .get(at)
+                .map_or(first, |&register| operand_of(register))
+        };
         // Unless an operand is repeated along one axis only, the tile is one long row.
         let alike = |operand: &Register| operand.shape == shape || operand.shape == Shape::SCALAR;
         let flat = !rows_matter && operands.iter().all(alike);

@@ -2,6 +2,7 @@
 
 mod access;
 mod expression;
+mod fragment;
 mod parameters;
 mod render;
 mod statement;
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tera::Context;
 
+pub use fragment::FragmentPrinter;
 pub use render::render;
 
 use super::kernel::Kernel;
@@ -28,40 +30,13 @@ pub fn emit(
     request: &Request,
     quick: FxHashSet<Id>,
 ) -> Result<Launch, String> {
-    let mut printer = Printer {
-        kernel,
-        g: &kernel.graph,
-        parameters: Parameters::new(kernel, memory, request.generic),
-        quick,
-        texts: FxHashMap::default(),
-        bits: FxHashMap::default(),
-        unnamed: FxHashMap::default(),
-        named: Vec::new(),
-        var_names: FxHashMap::default(),
-        names_made: 0,
-        helpers: BTreeSet::new(),
-        paired: BTreeSet::new(),
-        transfers: BTreeSet::new(),
-        lines: Vec::new(),
-        indent: 0,
-    };
+    let mut printer = Printer::new(kernel, memory, request, quick);
     printer.declare_ids();
     printer.statements(&kernel.body);
 
-    let mut context = Context::new();
-    context.insert("entry", Launch::ENTRY);
-    context.insert("threads", &kernel.threads());
-    context.insert("real", kernel.graph.precision().name());
-    context.insert("ampere", &(request.target.arch >= 80));
-    context.insert("helpers", &printer.helpers);
-    context.insert("paired", &printer.paired);
-    for (key, writes) in [("reads", false), ("writes", true)] {
-        let kind = printer.transfers.iter().filter(|t| t.writes == writes);
-        let helpers: Vec<_> = kind.map(Transfer::helper).collect();
-        context.insert_value(key, helpers.into());
-    }
-    context.insert("shared", &printer.shared_arrays());
-    context.insert("parameters", &printer.parameters.declarations);
+    let shared = printer.shared_arrays();
+    let mut context = printer.context(request);
+    context.insert("shared", &shared);
     context.insert("body", &printer.lines);
     Ok(Launch {
         source: render("kernel.cu", &context)?,
@@ -97,7 +72,50 @@ struct Printer<'a> {
     indent: usize,
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
+    fn new(
+        kernel: &'a Kernel,
+        memory: &mut Memory,
+        request: &Request,
+        quick: FxHashSet<Id>,
+    ) -> Self {
+        Printer {
+            kernel,
+            g: &kernel.graph,
+            parameters: Parameters::new(kernel, memory, request.generic),
+            quick,
+            texts: FxHashMap::default(),
+            bits: FxHashMap::default(),
+            unnamed: FxHashMap::default(),
+            named: Vec::new(),
+            var_names: FxHashMap::default(),
+            names_made: 0,
+            helpers: BTreeSet::new(),
+            paired: BTreeSet::new(),
+            transfers: BTreeSet::new(),
+            lines: Vec::new(),
+            indent: 0,
+        }
+    }
+
+    /// What the prelude and the signature need, once all statements are printed.
+    fn context(&self, request: &Request) -> Context {
+        let mut context = Context::new();
+        context.insert("entry", Launch::ENTRY);
+        context.insert("threads", &self.kernel.threads());
+        context.insert("real", self.kernel.graph.precision().name());
+        context.insert("ampere", &(request.target.arch >= 80));
+        context.insert("helpers", &self.helpers);
+        context.insert("paired", &self.paired);
+        for (key, writes) in [("reads", false), ("writes", true)] {
+            let kind = self.transfers.iter().filter(|t| t.writes == writes);
+            let helpers: Vec<_> = kind.map(Transfer::helper).collect();
+            context.insert_value(key, helpers.into());
+        }
+        context.insert("parameters", &self.parameters.declarations);
+        context
+    }
+
     fn line(&mut self, text: String) {
         self.lines.push("    ".repeat(self.indent) + &text);
     }

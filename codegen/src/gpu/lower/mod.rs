@@ -5,6 +5,7 @@
 //! externals of the graph. `order` then turns that graph into statements.
 
 mod blocks;
+mod fragment;
 mod order;
 mod reduce;
 mod teams;
@@ -13,6 +14,8 @@ mod tiles;
 mod vectors;
 
 use rustc_hash::FxHashMap;
+
+pub use fragment::{Fragment, Stores};
 
 use super::group::{Destination, Group, Sink};
 use super::kernel::{Kernel, Place, SharedArray, Space, Statement};
@@ -353,6 +356,6 @@ impl<'a> Lowering<'a> {
     }
 
     fn statements(&self, g: &Graph, roots: &[Id]) -> Option<Vec<Statement>> {
-        (!self.over_budget(g)).then(|| order::statements(self, g, roots))
+        (!self.over_budget(g)).then(|| order::statements(self, g, roots, Default::default()))
     }
 }

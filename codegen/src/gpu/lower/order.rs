@@ -14,8 +14,14 @@ use crate::ir::{Graph, Id, Node, Var};
 /// How many registers' worth of reads are issued before their values are used.
 const READ_AHEAD: usize = 40;
 
-pub fn statements(lowering: &Lowering, g: &Graph, roots: &[Id]) -> Vec<Statement> {
-    Scope::build(lowering, g, roots, FxHashSet::default())
+/// The statements that compute `roots`, from the values that are `given`.
+pub fn statements(
+    lowering: &Lowering,
+    g: &Graph,
+    roots: &[Id],
+    given: FxHashSet<Id>,
+) -> Vec<Statement> {
+    Scope::build(lowering, g, roots, given)
 }
 
 /// Externals that one statement defines or performs.

@@ -27,7 +27,18 @@ const SEEDS: &[&str] = &[
         let y : [ T ; [ M ] ] = g ( x , S::new ( n ) . step ( 3 ) ) ;
         if let Some ( w ) = w { | i | detach ( w [ [ i ] ] ) . powi ( M ) } else if on { vjp ( y , x , y ) } else { x } }",
 ];
-const EXTREMES: &[&str] = &["0", "-1", "9223372036854775807", "i64::MIN", "4294967296", "NAN", "None", "true", "()", "[]"];
+const EXTREMES: &[&str] = &[
+    "0",
+    "-1",
+    "9223372036854775807",
+    "i64::MIN",
+    "4294967296",
+    "NAN",
+    "None",
+    "true",
+    "()",
+    "[]",
+];
 const INTS: &[i64] = &[0, 1, 1, 2, 2, 3, -1, 1 << 31, i64::MAX, i64::MIN];
 
 fn pick<T: Copy>(rng: &mut TestRng, from: &[T]) -> T {
@@ -36,10 +47,22 @@ fn pick<T: Copy>(rng: &mut TestRng, from: &[T]) -> T {
 
 fn mutate(rng: &mut TestRng) -> String {
     let mut tokens: Vec<&str> = pick(rng, SEEDS).split_whitespace().collect();
-    let class = |token: &str| token.chars().next().map(|c| (c.is_alphanumeric(), "()[]{},;:|#".contains(c)));
+    let class = |token: &str| {
+        token
+            .chars()
+            .next()
+            .map(|c| (c.is_alphanumeric(), "()[]{},;:|#".contains(c)))
+    };
     for _ in 0..rng.random_range(1..3) {
-        let (at, other) = (rng.random_range(0..tokens.len()), rng.random_range(0..tokens.len()));
-        let alike: Vec<_> = tokens.iter().copied().filter(|token| class(token) == class(tokens[at])).collect();
+        let (at, other) = (
+            rng.random_range(0..tokens.len()),
+            rng.random_range(0..tokens.len()),
+        );
+        let alike: Vec<_> = tokens
+            .iter()
+            .copied()
+            .filter(|token| class(token) == class(tokens[at]))
+            .collect();
         match rng.random_range(0..10) {
             0 => drop(tokens.remove(at)),
             1 => tokens.swap(at, other),
@@ -86,7 +109,11 @@ fn random_binding(rng: &mut TestRng, decl: &Decl) -> Binding {
 fn exercise(rng: &mut TestRng, source: &str) -> Option<usize> {
     let decl = parse_file(source).ok()?.pop()?;
     let programs = (0..12).filter_map(|_| bind(&decl, &random_binding(rng, &decl)).ok());
-    Some(programs.inspect(|program| assert_eq!(program.verify(), Ok(()))).count())
+    Some(
+        programs
+            .inspect(|program| assert_eq!(program.verify(), Ok(())))
+            .count(),
+    )
 }
 
 #[test]
@@ -99,10 +126,14 @@ fn mutated_declarations_never_panic() {
     let (mut parsed, mut bound) = (0, 0);
     for _ in 0..rounds {
         let source = mutate(&mut rng);
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| exercise(&mut rng, &source)));
+        let outcome =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| exercise(&mut rng, &source)));
         let outcome = outcome.unwrap_or_else(|_| panic!("this source panics:\n{source}"));
         parsed += usize::from(outcome.is_some());
         bound += outcome.unwrap_or(0);
     }
-    assert!(parsed > rounds / 20 && bound > parsed, "only {parsed} parsed and {bound} bound");
+    assert!(
+        parsed > rounds / 20 && bound > parsed,
+        "only {parsed} parsed and {bound} bound"
+    );
 }

@@ -9,7 +9,10 @@ fn scalar(body: &str) -> String {
 }
 
 fn refusal(source: &str) -> String {
-    parse_file(source).map(drop).expect_err("past a limit").message
+    parse_file(source)
+        .map(drop)
+        .expect_err("past a limit")
+        .message
 }
 
 #[test]
@@ -25,7 +28,9 @@ fn deep_or_long_expressions_are_refused() {
             "if true { 1 } else ".repeat(count) + "{ 0 }",
         ] {
             let message = refusal(&scalar(&body));
-            let is_about_size = ["limit", "at most", "closure is"].iter().any(|word| message.contains(word));
+            let is_about_size = ["limit", "at most", "closure is"]
+                .iter()
+                .any(|word| message.contains(word));
             assert!(is_about_size, "{}: {message}", &body[..20]);
         }
         for opener in ["return ", "&", "a = ", "a as A<B, "] {
@@ -38,13 +43,21 @@ fn deep_or_long_expressions_are_refused() {
 fn nesting_within_the_limit_is_accepted() {
     let nested = "(1 + ".repeat(120) + "a" + &")".repeat(120);
     assert_eq!(call().int(1).run(&scalar(&nested)), Ok(vec![121.0]));
-    assert_eq!(call().int(1).run(&scalar(&("a".to_owned() + &" + 1".repeat(1000)))), Ok(vec![1001.0]));
+    assert_eq!(
+        call()
+            .int(1)
+            .run(&scalar(&("a".to_owned() + &" + 1".repeat(1000)))),
+        Ok(vec![1001.0])
+    );
     assert!(refusal(&scalar(&("-".repeat(129) + "a"))).contains("limited to 128"));
 }
 
 #[test]
 fn ranks_tokens_and_files_are_bounded() {
-    let rank = format!("#[op] fn f(x: [f32; [{}]]) -> [f32; []] {{ || 0.0 }}", "1, ".repeat(33));
+    let rank = format!(
+        "#[op] fn f(x: [f32; [{}]]) -> [f32; []] {{ || 0.0 }}",
+        "1, ".repeat(33)
+    );
     assert!(refusal(&rank).contains("limited to 32"));
     let lets = scalar(&format!("{{ {} a }}", "let a = a;".repeat(14_000)));
     assert!(refusal(&lets).contains("65536 tokens"));
@@ -53,19 +66,26 @@ fn ranks_tokens_and_files_are_bounded() {
 
 #[test]
 fn types_that_double_are_refused() {
-    let body = format!("{{ {} let b = if true {{ a }} else {{ a }}; 0 }}", "let a = (a, a);".repeat(64));
+    let body = format!(
+        "{{ {} let b = if true {{ a }} else {{ a }}; 0 }}",
+        "let a = (a, a);".repeat(64)
+    );
     assert!(refusal(&scalar(&body)).contains("too large"));
 }
 
 /// `count` helpers, each of which is `step` of the one before.
 fn helpers(count: usize, step: &str) -> String {
     let chain = format!("let h = |i| {step};").repeat(count);
-    format!("#[op] fn f(x: [i64; [L]]) -> [i64; [L]] {{ let h = |i| x[[x[[i]]]]; {chain} |i| h(i) }}")
+    format!(
+        "#[op] fn f(x: [i64; [L]]) -> [i64; [L]] {{ let h = |i| x[[x[[i]]]]; {chain} |i| h(i) }}"
+    )
 }
 
 #[test]
 fn equal_calls_of_a_helper_are_shared() {
-    let program = call().ints(&[0, 1]).bind(&helpers(60, "if h(i) > 3 { h(i) / 2 } else { h(i) + 1 }"));
+    let program = call()
+        .ints(&[0, 1])
+        .bind(&helpers(60, "if h(i) > 3 { h(i) / 2 } else { h(i) + 1 }"));
     assert!(program.unwrap().graph.node_count() < 20_000);
 }
 
@@ -75,7 +95,12 @@ fn helpers_that_multiply_or_nest_without_end_are_refused() {
         + &"let h = |i| h(2 * i) + h(2 * i + 1);".repeat(40)
         + "|| h(a) }";
     assert!(call().int(1).refusal(&source).contains("past the limit"));
-    assert!(call().ints(&[0]).refusal(&helpers(4500, "!h(i)")).contains("past the limit"));
+    assert!(
+        call()
+            .ints(&[0])
+            .refusal(&helpers(4500, "!h(i)"))
+            .contains("past the limit")
+    );
 }
 
 /// `count` ops, each of which calls the one before twice.
@@ -90,7 +115,8 @@ fn chain(count: usize) -> String {
             n + 1
         )
     };
-    "#[op] fn f0(x: [f32; [L]]) -> [f32; [L]] { x }".to_owned() + &(0..count).map(next).collect::<String>()
+    "#[op] fn f0(x: [f32; [L]]) -> [f32; [L]] { x }".to_owned()
+        + &(0..count).map(next).collect::<String>()
 }
 
 #[test]

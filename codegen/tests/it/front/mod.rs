@@ -23,7 +23,9 @@ struct Call {
 impl Call {
     fn tensor(mut self, dtype: DType, shape: &[usize], values: Vec<ir::Value>) -> Self {
         let shape = shape.to_vec();
-        self.binding.args.push(Arg::Tensor(TensorType { dtype, shape }));
+        self.binding
+            .args
+            .push(Arg::Tensor(TensorType { dtype, shape }));
         self.tensors.push(values);
         self
     }
@@ -61,7 +63,9 @@ impl Call {
     }
 
     fn refusal(&self, source: &str) -> String {
-        self.bind(source).map(drop).expect_err("the call must be refused")
+        self.bind(source)
+            .map(drop)
+            .expect_err("the call must be refused")
     }
 
     /// The elements of the first output, or the first fault.

@@ -43,15 +43,29 @@ fn integer_arithmetic() {
         ("(b == 0 || a / b > 0) as i64", 1, 0, 1),
         ("match a { 0 | -1 => 10, 1 => 20, _ => b }", -1, 5, 10),
         ("match a < b { true => 1, false => 2 }", 3, 1, 2),
-        ("{ let (p, q) = if a < b { (a, b) } else { (b, a) }; q - p }", 9, 2, 7),
+        (
+            "{ let (p, q) = if a < b { (a, b) } else { (b, a) }; q - p }",
+            9,
+            2,
+            7,
+        ),
         ("[10, 20, 30][a]", 2, 0, 30),
-        ("{ let (p, q, r) = split(a, [_, 3, 2]); 100 * p + 10 * q + r }", 17, 0, 221),
+        (
+            "{ let (p, q, r) = split(a, [_, 3, 2]); 100 * p + 10 * q + r }",
+            17,
+            0,
+            221,
+        ),
         ("sum(a..=b, |i| i)", 2, 4, 9),
         ("sum(b..a, |i| i)", 2, 4, 0),
         ("max(a..b, |i| -i * i)", 2, 5, -4),
         ("argmin(a..b, 0..3, |i, j| (i + j - 4).abs())", 1, 5, 5),
     ] {
-        assert_eq!(int_formula(formula, a, b), Ok(f64::from(expected)), "{formula}");
+        assert_eq!(
+            int_formula(formula, a, b),
+            Ok(f64::from(expected)),
+            "{formula}"
+        );
     }
 }
 
@@ -69,7 +83,12 @@ fn integer_faults() {
         ("max(a..b, |i| i)", 2, 2, "empty range"),
         ("argmax(a..b, |i| i as real)", 3, 2, "empty range"),
         ("[10, 20][a]", 2, 0, "no such item"),
-        ("{ assert!(a < b, \"out of order\"); a }", 2, 1, "out of order"),
+        (
+            "{ assert!(a < b, \"out of order\"); a }",
+            2,
+            1,
+            "out of order",
+        ),
     ] {
         let found = int_formula(formula, a, b).expect_err(formula);
         assert!(found.contains(fault), "{formula}: {found}");
@@ -90,8 +109,14 @@ fn real_methods() {
         ("f16::from_bits(0x3e00) + v", 0.0, 1.5),
         ("max(0..0, |i| v)", 0.0, f64::NEG_INFINITY),
     ] {
-        let source = format!("#[op] fn f(x: [f32; []]) -> [f32; []] {{ || {{ let v = x[[]]; {formula} }} }}");
-        assert_eq!(call().reals(&[], &[v]).run(&source), Ok(vec![expected]), "{formula}");
+        let source = format!(
+            "#[op] fn f(x: [f32; []]) -> [f32; []] {{ || {{ let v = x[[]]; {formula} }} }}"
+        );
+        assert_eq!(
+            call().reals(&[], &[v]).run(&source),
+            Ok(vec![expected]),
+            "{formula}"
+        );
     }
 }
 
@@ -111,7 +136,10 @@ fn a_read_faults_only_where_it_is_reached() {
     }";
     let run = |ends: &[i64]| call().reals(&[2], &[1.0, 2.0]).ints(ends).run(source);
     assert_eq!(run(&[2, -5, 100, i64::MAX]), Ok(vec![3.0, 0.0, -1.0, -1.0]));
-    assert_eq!(run(&[3]), Err("an index into axis 0 of `x` is out of range 0..2".into()));
+    assert_eq!(
+        run(&[3]),
+        Err("an index into axis 0 of `x` is out of range 0..2".into())
+    );
 }
 
 #[test]
@@ -127,15 +155,28 @@ fn a_range_from_data_does_not_run_in_a_branch_not_taken() {
 fn a_range_from_data_is_bounded() {
     let source = "#[op] fn f(n: [i64; [2]]) -> [i64; []] { || sum(n[[0]]..n[[1]], |i| 1) }";
     for ends in [[0, (1 << 24) + 1], [i64::MIN, i64::MAX]] {
-        assert!(call().ints(&ends).run(source).unwrap_err().contains("longer than 16777216"));
+        assert!(
+            call()
+                .ints(&ends)
+                .run(source)
+                .unwrap_err()
+                .contains("longer than 16777216")
+        );
     }
-    assert_eq!(call().ints(&[i64::MAX, i64::MIN]).run(source), Ok(vec![0.0]));
+    assert_eq!(
+        call().ints(&[i64::MAX, i64::MIN]).run(source),
+        Ok(vec![0.0])
+    );
 }
 
 #[test]
 fn each_part_of_a_product_axis_has_its_own_bounds() {
-    let source = "#[op] fn f(x: [f32; [(R, 2)]]) -> [f32; [3]] { |j| x.get([(0, j)]).unwrap_or(-1.0) }";
-    assert_eq!(call().reals(&[4], &[1.0, 2.0, 3.0, 4.0]).run(source), Ok(vec![1.0, 2.0, -1.0]));
+    let source =
+        "#[op] fn f(x: [f32; [(R, 2)]]) -> [f32; [3]] { |j| x.get([(0, j)]).unwrap_or(-1.0) }";
+    assert_eq!(
+        call().reals(&[4], &[1.0, 2.0, 3.0, 4.0]).run(source),
+        Ok(vec![1.0, 2.0, -1.0])
+    );
 }
 
 #[test]
@@ -147,7 +188,11 @@ fn groups_can_end_at_an_axis_and_be_summed_over() {
     assert_eq!(along(0).run(source), Ok(vec![3.0, 7.0]));
     assert_eq!(along(-1).run(source), Ok(vec![4.0, 6.0]));
     for axis in [2, -3] {
-        assert!(along(axis).refusal(source).contains(&format!("axis {axis} is out of range for `x`")));
+        assert!(
+            along(axis)
+                .refusal(source)
+                .contains(&format!("axis {axis} is out of range for `x`"))
+        );
     }
 }
 
@@ -156,7 +201,10 @@ fn an_element_may_be_the_literal_zero() {
     let source = "#[op] fn f<E: Element>(x: [E; [L]]) -> [E; [L + 2]] {
         |i| if i == 0 { 0 } else { x.get([i - 1]).unwrap_or(0) }
     }";
-    assert_eq!(call().reals(&[1], &[0.5]).run(source), Ok(vec![0.0, 0.5, 0.0]));
+    assert_eq!(
+        call().reals(&[1], &[0.5]).run(source),
+        Ok(vec![0.0, 0.5, 0.0])
+    );
     assert_eq!(call().ints(&[7]).run(source), Ok(vec![0.0, 7.0, 0.0]));
 }
 
@@ -207,7 +255,10 @@ fn options_are_built_and_passed_between_ops() {
             |i| o.first.unwrap_or(0) + i * step
         }
         #[op] fn f(sign: Sign) -> [i64; [3]] { line(Line::new(3).first(1).sign(sign)) }";
-    assert_eq!(call().value(Value::Variant(1)).run(source), Ok(vec![1.0, -1.0, -3.0]));
+    assert_eq!(
+        call().value(Value::Variant(1)).run(source),
+        Ok(vec![1.0, -1.0, -3.0])
+    );
 }
 
 #[test]

@@ -162,13 +162,17 @@ impl Lowering<'_> {
             tile = repeated;
         }
         // The last step of a reduction updates its register, so it cannot write elsewhere.
-        let is_operand = operands.iter().any(|lanes| lanes.register.id == tile.register.id);
+        let is_operand = operands
+            .iter()
+            .any(|lanes| lanes.register.id == tile.register.id);
         let is_total = matches!(self.graph.node(value), Node::Reduce(_));
         let producer = self.blocks[block].pop_if(|last| match last {
             Instruction::Apply { out, .. }
-            | Instruction::Load { out, memory: Memory::Read { .. }, .. } => {
-                out.id == tile.register.id && !is_operand && !is_total
-            }
+            | Instruction::Load {
+                out,
+                memory: Memory::Read { .. },
+                ..
+            } => out.id == tile.register.id && !is_operand && !is_total,
             _ => false,
         });
         self.blocks[block].push(Instruction::Store {

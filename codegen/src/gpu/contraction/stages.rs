@@ -1,0 +1,114 @@
+//! Putting a scheduled product into the program, between the maps that repack and finish it.
+//!
+//! The product's tensor is defined anew, by what its kernel reads and computes. That orders the
+//! launches, and lets the oracle check the repacking, the joined phases and the split.
+
+use super::ProductKernel;
+use super::access::{Order, div_ceil};
+use super::operand::Factor;
+use super::product::Product;
+use super::schedule::Schedule;
+use crate::gpu::memory::Memory;
+use crate::ir::{Comparison, Graph, Id, RealOp, ReduceOp, Source, TensorId, Var};
+
+/// The kernel, and the tensor that it writes: the product's, or the partial sums of it.
+pub fn add(
+    graph: &mut Graph,
+    memory: &Memory,
+    product: Product,
+    schedule: Schedule,
+) -> (TensorId, ProductKernel) {
+    let tensor = product.tensor;
+    let factors = [0, 1].map(|side| {
+        let factor = Factor::new(
+            graph,
+            memory,
+            &product,
+            schedule.sides[side],
+            schedule.tile.element,
+        );
+        factor.repacked(graph, &schedule.operands[side], &schedule.summed)
+    });
+    let kernel = ProductKernel {
+        product,
+        schedule,
+        factors,
+    };
+    let product = &kernel.product;
+    let outputs = [product.shared(), product.outer.concat()].concat();
+    if kernel.schedule.splits > 1 {
+        return (split(graph, tensor, &kernel, outputs), kernel);
+    }
+    let always = graph.bool(true);
+    let sum = sum_where(graph, &kernel, always);
+    let source = Source::Scatter {
+        over: outputs,
+        guard: product.inside,
+        index: product.index.clone(),
+        value: product.value_of(graph, sum),
+    };
+    graph.redefine(tensor, source);
+    (tensor, kernel)
+}
+
+/// The sum of the terms at which `included` holds.
+fn sum_where(graph: &mut Graph, kernel: &ProductKernel, included: Id) -> Id {
+    let total = |graph: &mut Graph, term: Id| {
+        let term = graph.guarded(included, term);
+        graph.reduce_all(ReduceOp::Sum, &kernel.product.summed, term)
+    };
+    let term = graph.real_op(RealOp::Mul, kernel.factors[0], kernel.factors[1]);
+    let sum = total(graph, term);
+    let Some(exact) = kernel.product.exact_term else {
+        return sum;
+    };
+    let (exact, spoilt) = (total(graph, exact), graph.is_nan(sum));
+    graph.select(spoilt, exact, sum)
+}
+
+/// Makes `tensor` add up, in order, a new tensor of partial sums: by split, batch, then the
+/// product's rows and columns.
+fn split(
+    graph: &mut Graph,
+    tensor: TensorId,
+    kernel: &ProductKernel,
+    outputs: Vec<Var>,
+) -> TensorId {
+    let ProductKernel {
+        product, schedule, ..
+    } = kernel;
+    let part = graph.new_var(schedule.splits);
+    let orders = [
+        &Order::of(graph, &[part]),
+        &Order::of(graph, &product.batch),
+        &schedule.operands[schedule.sides[0]].outer,
+        &schedule.operands[schedule.sides[1]].outer,
+    ];
+    let index = orders.map(|order| order.position(graph));
+    let length = div_ceil(schedule.steps(), schedule.splits) * schedule.tile.depth();
+    let position = schedule.summed.position(graph);
+    let owner = graph.div_by(position, length);
+    let included = graph.compare(Comparison::Equal, owner, index[0]);
+    let source = Source::Scatter {
+        over: [vec![part], outputs].concat(),
+        guard: graph.bool(true),
+        index: index.to_vec(),
+        value: sum_where(graph, kernel, included),
+    };
+    let name = format!("parts of {}", graph.tensor(tensor).name);
+    let shape = orders.map(Order::size).to_vec();
+    let partial = graph.new_tensor(name, schedule.tile.accumulator(), shape, source);
+
+    let stored = graph.load(partial, &index);
+    let sum = graph.reduce_all(ReduceOp::Sum, &[part], stored);
+    let value = product.value_of(graph, sum);
+    let axes = product.index.iter().map(|&at| {
+        let mut vars = graph.free_vars(at).to_vec();
+        let sum = graph.as_linear(at);
+        vars.sort_by_cached_key(|&var| -sum.coefficient(graph.var(var)));
+        vars
+    });
+    let axes = axes.collect();
+    graph.redefine(tensor, Source::Map { axes, value });
+    partial
+}
