@@ -24,6 +24,7 @@ pub trait Measurable: Send + Sync {
 pub fn case(device: &Device, row: &Row, sets: usize) -> Result<Box<dyn Measurable>> {
     Ok(match row.text("dtype") {
         "f32" => Box::new(Case::<f32>::new(device, row, sets, 1e-4)?),
+        "tf32" => Box::new(Case::<f32>::new(device, row, sets, 4e-3)?),
         "f16" => Box::new(Case::<f16>::new(device, row, sets, 2e-3)?),
         "bf16" => Box::new(Case::<bf16>::new(device, row, sets, 1.6e-2)?),
         other => return Err(format!("there is no dtype {other}").into()),
@@ -60,7 +61,10 @@ impl<T: Float> Case<T> {
         let result = subject.arguments(&views).call::<Tensor<T>>()?.shape()?;
         let result = vec![subject.layouts.stored(&result)];
         let (reads, writes) = match subject.is_backward() {
-            true => ([shapes.clone(), result].concat(), shapes),
+            true => {
+                let wanted = row.differentiated().into_iter().map(stored).collect();
+                ([shapes, result].concat(), wanted)
+            }
             false => (shapes, result),
         };
         Ok(Case {

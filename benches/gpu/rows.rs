@@ -54,6 +54,13 @@ impl Row {
             .collect()
     }
 
+    /// The inputs that a backward pass gives gradients of: all, or the one in `gradient`.
+    pub fn differentiated(&self) -> Vec<(&str, Vec<usize>)> {
+        let mut inputs = self.inputs();
+        inputs.retain(|input| ["", input.0].contains(&self.text("gradient")));
+        inputs
+    }
+
     /// The same row with another size on one axis of `x`.
     pub fn resized(&self, axis: usize, size: impl Fn(usize) -> usize) -> Row {
         let mut row = self.clone();

@@ -127,12 +127,13 @@ impl Subject {
         let views = inputs.iter().map(|input| self.layouts.view(input));
         let views = views.collect::<Result<Vec<_>>>()?;
         let arguments = self.arguments(&views);
-        let names: Vec<&str> = self.row.inputs().iter().map(|input| input.0).collect();
+        let names: Vec<&str> = self.row.differentiated().iter().map(|x| x.0).collect();
         let mut call = match self.is_backward() {
             true => arguments.raw_gradients(&names)?,
             false => arguments.raw_call()?,
         };
         (call.options.choice, call.options.generic) = (tuning.choice, Some(tuning.generic));
+        call.options.tf32 = self.row.text("dtype") == "tf32";
         let outputs = outputs.iter_mut().map(|output| {
             let axes = self.layouts.axes(output.shape().len());
             Ok(output.view_mut().permute(&axes)?.into_raw())

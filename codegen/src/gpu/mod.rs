@@ -49,6 +49,11 @@ fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
     let specials = Specials::find(&mut program, &mut memory, request);
     let works = fuse::fuse(&mut program, &mut memory, request.target, &specials.maps());
     debug_assert_eq!(program.verify(), Ok(()));
+    // A choice among matrix products leaves the kernels around them at their best.
+    let request = &Request {
+        choice: request.choice.filter(|_| specials.maps().is_empty()),
+        ..request.clone()
+    };
     let mut steps = Vec::new();
     for work in works {
         let choice = match &work {
@@ -100,7 +105,9 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
                 let quick = precision::quick_nodes(&choice.kernel, &exact);
                 let launch = emit::emit(&choice.kernel, &mut memory, request, quick)?;
                 plan.launches.push(launch);
-                plan.choices = plan.choices.max(choice.candidates);
+                if specials.maps().is_empty() {
+                    plan.choices = plan.choices.max(choice.candidates);
+                }
                 plan.ratings.push(choice.rating.clone());
                 paragraphs.push(explain::group(graph, &memory, group, choice));
             }
