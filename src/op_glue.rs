@@ -25,6 +25,34 @@ pub trait Op {
     fn decl() -> &'static Arc<Decl>;
 }
 
+/// An op that gives tensors.
+pub trait TensorOp: Op {
+    /// An `X`, or a tuple with one for each output.
+    type Results<X>;
+
+    /// Calls `next` once for each output, in order.
+    fn results<X>(next: &mut dyn FnMut() -> X) -> Self::Results<X>;
+}
+
+/// The tuple of the arguments of the op `O`, with an `X` for each tensor.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not the tuple of the arguments of `{O}`",
+    label = "give every argument in order, with a `{X}` for each tensor"
+)]
+pub trait Arguments<O, X> {
+    /// Appends the arguments with every tensor absent, and gives the tensors with their places.
+    fn spread(self, args: &mut Vec<Argument<'static>>) -> Vec<(usize, X)>;
+}
+
+/// Appends an absent tensor, and gives `tensor` with that place.
+pub fn set_aside<X>(
+    tensor: impl Into<Option<X>>,
+    args: &mut Vec<Argument<'static>>,
+) -> Option<(usize, X)> {
+    args.push(Argument::Value(Value::None));
+    Some((args.len() - 1, tensor.into()?))
+}
+
 /// An option struct.
 pub trait Options: Op {
     /// Appends one argument for each field.

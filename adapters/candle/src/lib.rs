@@ -30,10 +30,11 @@ pub fn apply_with<'a, O: TensorOp>(
     args: impl Arguments<O, &'a Tensor>,
     settings: Settings,
 ) -> Result<O::Results<Tensor>> {
-    let mut given = recipe::Given::default();
-    args.spread(&mut given);
-    let recipe = Recipe::new(O::decl(), given.args, settings)?;
-    let mut results = autograd::apply(recipe, given.tensors)?.into_iter();
+    let mut scalars = Vec::new();
+    let given = args.spread(&mut scalars).into_iter();
+    let (places, tensors) = given.map(|(place, tensor)| (place, tensor.clone())).unzip();
+    let recipe = Recipe::new(O::decl(), scalars, places, settings)?;
+    let mut results = autograd::apply(recipe, tensors)?.into_iter();
     Ok(O::results(&mut || {
         results
             .next()

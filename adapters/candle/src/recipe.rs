@@ -3,38 +3,19 @@
 use std::sync::Arc;
 
 use candle_core::{Error, Result, Shape, Storage, Tensor};
-use opforge::__private::Receiver;
 use opforge::__private::codegen::DType;
-use opforge::__private::codegen::decl::{Decl, Elem, ParamKind, Value};
+use opforge::__private::codegen::decl::{Decl, Elem, ParamKind};
 use opforge::__private::runtime::call::{Argument, GradientStep, RawCall};
 
 use crate::{Settings, storage};
-
-/// A call's arguments, as they are collected.
-#[derive(Default)]
-pub struct Given {
-    /// `None` where a tensor goes.
-    pub args: Vec<Option<Value>>,
-    pub tensors: Vec<Tensor>,
-}
-
-impl Receiver<&Tensor> for Given {
-    fn tensor(&mut self, tensor: Option<&Tensor>) {
-        self.args.push(tensor.is_none().then_some(Value::None));
-        self.tensors.extend(tensor.cloned());
-    }
-
-    fn value(&mut self, value: Value) {
-        self.args.push(Some(value));
-    }
-}
 
 #[derive(Clone)]
 pub struct Recipe {
     decl: &'static Arc<Decl>,
     dtypes: Vec<Option<DType>>,
-    /// `None` where a tensor goes.
-    args: Vec<Option<Value>>,
+    args: Vec<Argument<'static>>,
+    /// Where among `args` the tensors go.
+    places: Vec<usize>,
     steps: Vec<Step>,
     tf32: bool,
 }
@@ -48,7 +29,8 @@ struct Step {
 impl Recipe {
     pub fn new(
         decl: &'static Arc<Decl>,
-        args: Vec<Option<Value>>,
+        args: Vec<Argument<'static>>,
+        places: Vec<usize>,
         settings: Settings,
     ) -> Result<Self> {
         let named = settings.output_dtype.map(|dtype| {
@@ -57,8 +39,8 @@ impl Recipe {
             })
         });
         let mut dtypes = vec![named.transpose()?; decl.type_params().len()];
-        for (param, arg) in decl.params().iter().zip(&args) {
-            if let (ParamKind::Tensor(tensor), None) = (&param.kind, arg)
+        for &given in &places {
+            if let ParamKind::Tensor(tensor) = &decl.params()[given].kind
                 && let Elem::Param(place) = tensor.elem
             {
                 dtypes[place] = None;
@@ -68,6 +50,7 @@ impl Recipe {
             decl,
             dtypes,
             args,
+            places,
             steps: Vec::new(),
             tf32: settings.tf32,
         })
@@ -118,12 +101,10 @@ impl Recipe {
                 .next()
                 .expect("there is a tensor for each place in the recipe")
         };
-        let args = self.args.iter().map(|value| {
-            value
-                .clone()
-                .map_or_else(|| Argument::Tensor(next()), Argument::Value)
-        });
-        let mut call = RawCall::new(self.decl, self.dtypes.clone(), args.collect());
+        let mut call = RawCall::new(self.decl, self.dtypes.clone(), self.args.clone());
+        for &place in &self.places {
+            call.args[place] = Argument::Tensor(next());
+        }
         call.options.tf32 = self.tf32;
         call.steps.extend(self.steps.iter().map(|step| {
             GradientStep {

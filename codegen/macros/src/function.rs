@@ -49,13 +49,14 @@ pub(crate) fn expand(context: &Context<'_>, function: &syn::ItemFn) -> TokenStre
     }
     let summary = format!("The lazy call and the gradients of [`{name}()`].");
     let (run, call, vjp) = (signature.run(), signature.call(), signature.vjp());
+    let adapters = signature.for_adapters();
     quote! {
         #(#attrs)* #lints #run
 
         #[doc = #summary]
         #lints #vis enum #name {}
 
-        #lints const _: () = { #call #vjp #linkage #imports };
+        #lints const _: () = { #call #vjp #adapters #linkage #imports };
     }
 }
 
@@ -313,6 +314,46 @@ impl<'a> Signature<'a> {
                 }
             }
         })
+    }
+
+    /// The `TensorOp` and `Arguments` impls, by which another library's tensors, `__X`, fill a call.
+    fn for_adapters(&self) -> TokenStream {
+        let (glue, name) = (&self.context.glue, &self.function.sig.ident);
+        let names = self.params.iter().map(|param| &param.name);
+        let types = (self.params.iter()).map(|param| Self::param_type(param, |_| quote!(__X)));
+        let formals = (self.context.checked.iter()).flat_map(|checked| &checked.item.formals);
+        let args = formals.zip(&self.params).map(|(formal, param)| {
+            let value = &param.name;
+            match param.element {
+                Some(_) => quote!(__tensors.extend(#glue::set_aside::<__X>(#value, __args));),
+                None => push_argument(glue, formal, value),
+            }
+        });
+        let body = self.body(quote! {
+            let __tensors = &mut ::std::vec::Vec::new();
+            #(#args)*
+            ::core::mem::take(__tensors)
+        });
+        let result_types = self.outputs.iter().map(|_| quote!(__X));
+        let results = self.outputs.iter().map(|_| quote!(__next()));
+        quote! {
+            #[allow(unused_parens)]
+            impl #glue::TensorOp for #name {
+                type Results<__X> = (#(#result_types),*);
+                fn results<__X>(__next: &mut dyn ::core::ops::FnMut() -> __X) -> Self::Results<__X> {
+                    (#(#results),*)
+                }
+            }
+            impl<__X> #glue::Arguments<#name, __X> for (#(#types,)*) {
+                fn spread(
+                    self,
+                    __args: &mut ::std::vec::Vec<#glue::Argument<'static>>,
+                ) -> ::std::vec::Vec<(::core::primitive::usize, __X)> {
+                    let (#(#names,)*) = self;
+                    #body
+                }
+            }
+        }
     }
 
     /// The expansion names `Float` or `f16` by its full path, so importing it is optional. This
