@@ -1,4 +1,4 @@
-//! What the runtime costs on a GPU: a warm call, a first call, and memory under load.
+//! What the runtime costs on a GPU: a warm call, a first call, many sizes, and memory under load.
 //!
 //! `cargo bench --bench runtime`; `benches/runtime_peer.py` times PyTorch's warm call.
 
@@ -9,31 +9,12 @@ use std::time::Instant;
 
 use opforge::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
 use opforge::cudarc::nvrtc::compile_ptx;
-use opforge::{Counters, Device, Tensor, op};
+use opforge::ops::{self, leaky_relu};
+use opforge::{Call, Counters, Device, Tensor, op};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const LEN: usize = 1024;
-
-#[op]
-fn leaky_relu<T: Float>(x: [T; [..B]], slope: f32) -> [T; [..B]] {
-    |..b| {
-        if x[[..b]] > 0.0 {
-            x[[..b]]
-        } else {
-            slope * x[[..b]]
-        }
-    }
-}
-
-#[op]
-fn im2col<T: Float>(img: [T; [N, C, H, W]], k: usize, pad: usize) -> [T; [N, C * k * k, OH * OW]] {
-    let OH = H + 2 * pad - k + 1;
-    let OW = W + 2 * pad - k + 1;
-    |n, (c, i, j): (C, k, k), (y, x): (OH, OW)| {
-        img.get([n, c, y + i - pad, x + j - pad]).unwrap_or(0.0)
-    }
-}
 
 const BARE_KERNEL: &str = r#"
 extern "C" __global__ void leaky_relu(const float* x, float* y, float slope) {
@@ -41,25 +22,30 @@ extern "C" __global__ void leaky_relu(const float* x, float* y, float slope) {
     y[i] = x[i] > 0 ? x[i] : slope * x[i];
 }"#;
 
+/// What is measured in a fresh process, so that it starts with empty memory caches.
+const FRESH_PARTS: [&str; 3] = ["compiled", "from the disk cache", "sizes"];
+
 fn main() -> Result<()> {
     let device = Device::cuda(0)?;
-    if let Some(label) = std::env::args()
-        .skip_while(|arg| arg != "--first-call")
-        .nth(1)
-    {
-        return first_calls(&device, &label);
+    match std::env::args().nth(1).as_deref() {
+        Some("sizes") => return many_sizes(&device),
+        Some(part) if FRESH_PARTS.contains(&part) => return first_calls(&device, part),
+        _ => println!("{}", CudaContext::new(0)?.name()?),
     }
-    println!("{}", CudaContext::new(0)?.name()?);
     warm_call(&device)?;
     let cache = tempfile::tempdir()?;
-    for label in ["first call, compiled", "first call, from the disk cache"] {
+    for part in FRESH_PARTS {
         let mut fresh = Command::new(std::env::current_exe()?);
-        fresh
-            .args(["--first-call", label])
-            .env("OPFORGE_CACHE_DIR", cache.path());
+        fresh.arg(part).env("OPFORGE_CACHE_DIR", cache.path());
+        // The driver keeps a cache of NVRTC's work too.
+        fresh.env("CUDA_CACHE_DISABLE", "1");
         assert!(fresh.env_remove("OPFORGE_CACHE_MB").status()?.success());
     }
     million_calls(&device)
+}
+
+fn im2col(img: &dyn opforge::AsView<f32>) -> Call<'_, Tensor<f32>> {
+    ops::im2col::call(img, ops::Window::new([3, 3]).pad([1, 1]))
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -108,7 +94,7 @@ fn warm_call(device: &Device) -> Result<()> {
         stream.clone_dtoh(&bare_call()?)?
     );
     let img = x.view().reshape(&[1, 4, 16, 16])?;
-    im2col(&img, 3, 1)?;
+    im2col(&img).run()?;
 
     let [mut bare, mut ours, mut unfold] = [const { Vec::new() }; 3];
     let wait = || Ok(device.synchronize()?);
@@ -118,7 +104,7 @@ fn warm_call(device: &Device) -> Result<()> {
             || Ok(stream.synchronize()?),
         )?);
         ours.push(time_calls(|| Ok(leaky_relu(&x, 0.5).map(drop)?), wait)?);
-        unfold.push(time_calls(|| Ok(im2col(&img, 3, 1).map(drop)?), wait)?);
+        unfold.push(time_calls(|| Ok(im2col(&img).run().map(drop)?), wait)?);
     }
     let [bare, ours, unfold] = [bare, ours, unfold].map(median);
     println!("warm call, bare cudarc: {bare:.2} µs");
@@ -133,28 +119,71 @@ fn warm_call(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// From the call to its finished result, for a process's first kernel and then for five more.
-fn first_calls(device: &Device, label: &str) -> Result<()> {
-    let mut times = Vec::new();
-    for side in [56, 28, 32, 40, 48, 64] {
-        let img = Tensor::<f32>::zeros(device, &[8, 64, side, side])?;
-        let call = im2col::call(&img, 3, 1);
-        // Growing the pool is no part of compiling.
-        drop(Tensor::<f32>::zeros(device, &[8, 64 * 9, side * side])?);
-        device.synchronize()?;
-        let start = Instant::now();
-        call.run()?;
-        device.synchronize()?;
-        times.push(start.elapsed().as_secs_f64() * 1e3);
+/// Milliseconds from the call to its finished result.
+fn time_first(device: &Device, call: Call<Tensor<f32>>) -> Result<f64> {
+    device.synchronize()?;
+    let start = Instant::now();
+    call.run()?;
+    device.synchronize()?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// The process's very first call; then for each op the median of the first calls at three sizes.
+fn first_calls(device: &Device, origin: &str) -> Result<()> {
+    let zeros = |shape: &[usize]| Tensor::<f32>::zeros(device, shape);
+    // Growing the pool is no part of compiling.
+    drop(zeros(&[1 << 25])?);
+    let first = time_first(device, im2col(&zeros(&[8, 64, 48, 48])?))?;
+    println!("first call, {origin}:\n  im2col, as the process's first: {first:.1} ms");
+
+    let names = [
+        "leaky_relu",
+        "im2col",
+        "softmax",
+        "max_pool2d backward",
+        "conv2d",
+    ];
+    let mut times = names.map(|_| Vec::new());
+    let (pool, filters) = (ops::MaxPool2d::new([2, 2]), zeros(&[64, 64, 3, 3])?);
+    for side in [56, 28, 64] {
+        let (img, half) = (
+            zeros(&[8, 64, side, side])?,
+            zeros(&[8, 64, side / 2, side / 2])?,
+        );
+        let calls = [
+            leaky_relu::call(&img, 0.5),
+            im2col(&img),
+            ops::softmax::call(&img, -1),
+            ops::max_pool2d::vjp(&img, pool, &half).img,
+            ops::conv2d::call(&img, &filters, None, ops::Conv2d::new().pad([1, 1])),
+        ];
+        for (times, call) in times.iter_mut().zip(calls) {
+            times.push(time_first(device, call)?);
+        }
     }
-    let Counters {
-        compiles,
-        disk_hits,
-        ..
-    } = Counters::read();
-    let (first, later) = (times.remove(0), median(times));
+    for (name, times) in names.into_iter().zip(times) {
+        println!("  {name}: {:.1} ms", median(times));
+    }
+    let counters = Counters::read();
     println!(
-        "{label}: {later:.1} ms; the process's first, {first:.1} ms ({compiles} compiled, {disk_hits} read)"
+        "  {} kernels compiled, {} read",
+        counters.compiles, counters.disk_hits
+    );
+    Ok(())
+}
+
+/// Every pair from 40 heights and 25 widths, shuffled.
+fn many_sizes(device: &Device) -> Result<()> {
+    let start = Instant::now();
+    for at in (0..1000).map(|at| at * 383 % 1000) {
+        let shape = [1, 3, 100 + 7 * (at / 25), 120 + 11 * (at % 25)];
+        im2col(&Tensor::zeros(device, &shape)?).run()?;
+    }
+    device.synchronize()?;
+    println!(
+        "1,000 image sizes through im2col: {} compiles, {:.1} s",
+        Counters::read().compiles,
+        start.elapsed().as_secs_f64()
     );
     Ok(())
 }

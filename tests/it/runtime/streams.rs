@@ -4,6 +4,7 @@ use std::thread;
 
 use opforge::{Device, Result, View, ViewMut};
 
+use super::child::{Child, answer};
 use super::subjects::{conv, nearest, scale};
 use super::{assert_refused, counting, own_stream};
 
@@ -74,19 +75,18 @@ fn gpu_streams_are_devices_of_their_own() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_per_thread_stream_is_refused_on_other_threads() -> Result<()> {
-    let stream = Device::cuda(0)?
-        .stream()
-        .unwrap()
-        .context()
-        .per_thread_stream();
-    let device = Device::from_stream(stream)?;
-    let x = scale(&counting(&device, &[2])?, 2.0)?;
-    assert_eq!(x.to_vec()?, [0.0, 2.0]);
-    thread::spawn(move || assert_refused(scale(&x, 2.0), &["another thread"]))
-        .join()
-        .unwrap();
-    device.synchronize()
+fn gpu_per_thread_stream_is_refused_on_other_threads() {
+    // The drop on the other thread waits for the whole context, which would end others' captures.
+    let child = Child::doing(|_| {
+        let shared = Device::cuda(0)?;
+        let device = Device::from_stream(shared.stream().unwrap().context().per_thread_stream())?;
+        let x = scale(&counting(&device, &[2])?, 2.0)?;
+        assert_eq!(x.to_vec()?, [0.0, 2.0]);
+        let refusal = thread::spawn(move || scale(&x, 2.0).unwrap_err()).join();
+        device.synchronize()?;
+        Ok(refusal.unwrap().to_string())
+    });
+    assert!(answer(child.command("")).contains("another thread"));
 }
 
 #[test]
