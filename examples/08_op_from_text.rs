@@ -1,4 +1,4 @@
-//! An op that arrives as text at run time. Run this with `--features text`.
+//! An op that arrives as text at run time. This needs opforge's `text` feature.
 
 use opforge::text::Op;
 use opforge::{Device, Tensor};

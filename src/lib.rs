@@ -84,8 +84,14 @@ pub mod __private {
 }
 
 /// Compiles the Rust snippets of the manual.
-#[cfg(all(doctest, feature = "ndarray", feature = "text"))]
+#[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/language.md")]
+    struct Language;
+    #[doc = include_str!("../docs/ops.md")]
+    struct Ops;
     #[doc = include_str!("../docs/integration.md")]
     struct Integration;
     #[doc = include_str!("../docs/runtime.md")]

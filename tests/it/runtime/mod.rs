@@ -25,7 +25,6 @@ macro_rules! on_both_devices {
 mod calls;
 mod checking;
 mod child;
-#[cfg(feature = "cli")]
 mod command;
 mod disk_cache;
 mod faults;
@@ -35,7 +34,6 @@ mod recompiles;
 mod setup;
 mod streams;
 mod subjects;
-#[cfg(feature = "text")]
 mod text;
 
 use opforge::{Device, Result, Tensor};
