@@ -5,10 +5,14 @@
 //! | `memory`, `awkward`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
 //! | `scaling` | The `memory` rows with ten times the batch |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
+//! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
+//! | `conv-sweep` | The best-rated schedules of both sets of convolutions |
 //!
 //! `--generic` passes every size at launch. `score.py` compares the output with that of `peers.py`.
 
 mod case;
+mod classic;
+mod conv;
 mod data;
 mod rows;
 mod subject;
@@ -26,8 +30,7 @@ use serde_json::json;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str =
-    "usage: gpu memory|awkward|lookup|scaling|sweep OUT.json [--only OP]... [--generic]";
+const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--generic]";
 
 struct Options {
     only: Vec<String>,
@@ -80,6 +83,8 @@ fn run() -> Result<()> {
     println!("{name}: a copy moves {:.0} GB/s", copy_speed / 1e3);
     let rows = match suite.as_str() {
         "memory" | "awkward" | "lookup" => suite::checked(&device, &suite, copy_speed, &options)?,
+        "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
+        "conv-sweep" => conv::sweep(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
         "sweep" => sweep::run(&device, &options)?,
         _ => return Err(USAGE.into()),

@@ -166,7 +166,7 @@ impl RawCall<'_> {
         Ok(plan)
     }
 
-    fn binding(&self) -> Binding {
+    pub fn binding(&self) -> Binding {
         let ty = |view: &RawView| TensorType {
             dtype: view.dtype,
             shape: view.shape().to_vec(),
@@ -301,8 +301,13 @@ fn request(
             .collect(),
         alignment: alignments.next().unwrap_or(16),
     };
+    let older = call.options.older_arch.filter(|&arch| arch < target.arch);
     Ok(gpu::Request {
-        target,
+        target: older.map_or(target, |arch| Target {
+            shared_bytes: Target::typical(arch).shared_bytes.min(target.shared_bytes),
+            arch,
+            ..target
+        }),
         inputs: call.inputs().map(|input| describe(&input.layout)).collect(),
         outputs: outputs.iter().map(|layout| describe(layout)).collect(),
         accumulate,

@@ -29,13 +29,15 @@ pub struct GradientStep<'a> {
     pub inputs: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Options {
     pub tf32: bool,
     /// See `gpu::Request::choice`.
     pub choice: Option<usize>,
     /// Overrides the choice of `gpu::Request::generic`.
     pub generic: Option<bool>,
+    /// For tests: runs the kernels that a GPU of this older architecture would.
+    pub older_arch: Option<u32>,
 }
 
 /// An op, its arguments, and what is wanted of it.

@@ -84,18 +84,10 @@ pub fn operand(
         [&declared, &operand.outer].map(|order| factor.output.pace(graph, order).min(16));
     let results = work.batches as f64 * operand.outer.size() as f64 * work.other as f64;
     let storing = (after - before).max(0) as f64 * 0.1 * results / processors;
-    let hack = std::env::var("CV").unwrap_or_default(); // HACK
     let reading = match operand.route {
-        Route::Gathered if hack.contains('G') => elements * 0.002 * scatter,
-        Route::Gathered if hack.contains('N') || (tile.engine != Engine::Scalar) => reading * 3.0,
+        Route::Gathered if tile.engine != Engine::Scalar => reading * 3.0,
         _ => reading,
-    } + if hack.contains('D') && !operand.along_depth
-        || hack.contains('O') && operand.along_depth
-    {
-        1e5
-    } else {
-        0.0
-    }; // HACK
+    };
     reading + wasted + storing + if preferred { 0.0 } else { 0.004 * elements }
 }
 

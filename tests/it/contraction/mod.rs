@@ -1,0 +1,5 @@
+//! Sums of products: how they are planned, and what the matrix-product kernels compute.
+
+mod planning;
+mod results;
+mod subject;

@@ -1,0 +1,265 @@
+//! A call of one of the ops in `ops.txt`, from a line such as `matmul x=64,32 w=32,48`.
+
+use std::sync::Arc;
+
+use opforge::__private::runtime::call::{Options, RawCall};
+use opforge::__private::runtime::raw::RawView;
+use opforge::__private::{dtype_of, untyped};
+use opforge::text::Op;
+use opforge::{Device, Float, Result, Tensor, bf16, f16};
+use opforge_codegen::DType;
+use opforge_codegen::bind::bind;
+use opforge_codegen::decl::ParamKind;
+use opforge_codegen::ir::{Program, Value};
+use opforge_codegen::oracle::{self, Arguments};
+
+pub trait Real: Float + Into<f64> {
+    fn of(value: f64) -> Self;
+}
+
+macro_rules! reals {
+    ($($type:ty: $of:expr),*) => {$(
+        impl Real for $type {
+            fn of(value: f64) -> Self {
+                $of(value)
+            }
+        }
+    )*};
+}
+
+reals!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |value| value as f32, f64: f64::from);
+
+/// How every tensor of a call lies in memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Lying {
+    #[default]
+    Dense,
+    /// The second axis runs fastest.
+    ChannelsLast,
+    /// Rows with a gap after each, from an odd address.
+    Padded,
+}
+
+impl Lying {
+    /// The strides, the offset, and the elements that the memory must hold.
+    fn place(self, shape: &[usize]) -> (Vec<usize>, usize, usize) {
+        let mut axes: Vec<usize> = (0..shape.len()).rev().collect();
+        if let (Lying::ChannelsLast, 3..) = (self, shape.len()) {
+            axes[..shape.len() - 1].rotate_right(1);
+        }
+        let gap = usize::from(matches!(self, Lying::Padded));
+        let (mut strides, mut span) = (vec![0; shape.len()], 1);
+        for axis in axes {
+            strides[axis] = span;
+            span = span * shape[axis] + gap;
+        }
+        (strides, gap, gap + span)
+    }
+
+    /// Memory that holds `values`, and NaN in its gaps.
+    fn store<T: Real>(self, device: &Device, shape: &[usize], values: &[f64]) -> Result<Tensor<T>> {
+        let (strides, offset, capacity) = self.place(shape);
+        let mut memory = vec![T::of(f64::NAN); capacity];
+        for (mut position, &value) in values.iter().enumerate() {
+            let mut address = offset;
+            for (size, stride) in shape.iter().zip(&strides).rev() {
+                address += position % size * stride;
+                position /= size;
+            }
+            memory[address] = T::of(value);
+        }
+        Tensor::from_slice(device, &memory, &[capacity])
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Setting {
+    pub options: Options,
+    pub lying: Lying,
+    /// Add the results to outputs that hold ones.
+    pub accumulate: bool,
+}
+
+pub struct Subject {
+    op: Arc<Op>,
+    line: &'static str,
+    /// The tensors' names and shapes. That of a cotangent comes last, with no name.
+    tensors: Vec<(&'static str, Vec<usize>)>,
+    /// Row-major. They start as small integers, whose sums are exact in any order and any dtype.
+    pub values: Vec<Vec<f64>>,
+}
+
+impl Subject {
+    /// The forward pass, and the gradients of all of its tensors.
+    pub fn passes(line: &'static str) -> Result<[Subject; 2]> {
+        let name = line.split(' ').next().unwrap();
+        let op = Arc::new(Op::parse(include_str!("ops.txt"), name)?);
+        let mut tensors = Vec::new();
+        for (name, text) in settings(line) {
+            let param = op.decl().params().iter().find(|param| param.name == name);
+            if matches!(param.unwrap().kind, ParamKind::Tensor(_)) {
+                tensors.push((name, text.split(',').map(|n| n.parse().unwrap()).collect()));
+            }
+        }
+        let forward = Subject::new(op.clone(), line, tensors.clone());
+        let outputs = forward.planned(DType::F32)?.output_types()?;
+        tensors.push(("", outputs[0].shape.clone()));
+        Ok([forward, Subject::new(op, line, tensors)])
+    }
+
+    fn new(op: Arc<Op>, line: &'static str, tensors: Vec<(&'static str, Vec<usize>)>) -> Subject {
+        let mut state = 1_u64;
+        let mut next = |_| {
+            state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            ((state >> 33) % 7) as f64 - 3.0
+        };
+        let fill =
+            |(_, shape): &(_, Vec<usize>)| (0..shape.iter().product()).map(&mut next).collect();
+        Subject {
+            values: tensors.iter().map(fill).collect(),
+            op,
+            line,
+            tensors,
+        }
+    }
+
+    fn call<'a>(&'a self, views: Vec<RawView<'a>>) -> Result<RawCall<'a>> {
+        let mut arguments = self.op.arguments();
+        let mut names: Vec<&str> = self.tensors.iter().map(|tensor| tensor.0).collect();
+        for (name, text) in settings(self.line).filter(|(name, _)| !names.contains(name)) {
+            arguments = arguments.set(name, text);
+        }
+        for (&name, view) in names.iter().zip(views) {
+            arguments = match name {
+                "" => arguments.raw_cotangent(0, view),
+                _ => arguments.raw_tensor(name, view),
+            };
+        }
+        match names.pop_if(|name| name.is_empty()) {
+            Some(_) => arguments.raw_gradients(&names),
+            None => arguments.raw_call(),
+        }
+    }
+
+    /// The call on dense tensors that have no elements, to plan with.
+    pub fn planned(&self, dtype: DType) -> Result<RawCall<'_>> {
+        let views = (self.tensors.iter()).map(|(_, shape)| RawView::placeholder(dtype, shape));
+        self.call(views.collect::<Result<_>>()?)
+    }
+
+    /// The op as it is declared, and its inputs.
+    pub fn program(&self, dtype: DType) -> Result<(Program, Arguments)> {
+        let call = self.planned(dtype)?;
+        let binding = call.binding();
+        let reals = |values: &Vec<f64>| values.iter().copied().map(Value::Real).collect();
+        let arguments = Arguments {
+            tensors: self.values.iter().map(reals).collect(),
+            ints: Vec::new(),
+            reals: binding.reals().collect(),
+        };
+        Ok((bind(call.decl, &binding).unwrap(), arguments))
+    }
+
+    /// The oracle's results in `f64`.
+    pub fn expected(&self) -> Result<Vec<Vec<f64>>> {
+        let (program, arguments) = self.program(DType::F64)?;
+        Ok(reals(&oracle::run(&program, &arguments).outputs))
+    }
+
+    pub fn run<T: Real>(&self, device: &Device, setting: Setting) -> Result<Vec<Vec<f64>>> {
+        let lying = setting.lying;
+        let stored = self.tensors.iter().zip(&self.values);
+        let stored = stored.map(|((_, shape), values)| lying.store::<T>(device, shape, values));
+        let stored = stored.collect::<Result<Vec<_>>>()?;
+        let views = stored
+            .iter()
+            .zip(&self.tensors)
+            .map(|(memory, (_, shape))| {
+                let (strides, offset, _) = lying.place(shape);
+                Ok(untyped(memory.view().as_strided(shape, &strides, offset)?))
+            });
+        let mut call = self.call(views.collect::<Result<_>>()?)?;
+        call.options = setting.options;
+
+        let mut outputs = Vec::new();
+        for output in call.output_types()? {
+            let start = if setting.accumulate { 1.0 } else { f64::NAN };
+            let values = vec![start; output.shape.iter().product()];
+            outputs.push((
+                lying.store::<T>(device, &output.shape, &values)?,
+                output.shape,
+            ));
+        }
+        let views = outputs.iter_mut().map(|(memory, shape)| {
+            let (strides, offset, _) = lying.place(shape);
+            Ok(memory
+                .view_mut()
+                .as_strided(shape, &strides, offset)?
+                .into_raw())
+        });
+        call.run_into(&mut views.collect::<Result<Vec<_>>>()?, setting.accumulate)?;
+        let read = |(memory, shape): &(Tensor<T>, Vec<usize>)| {
+            let (strides, offset, capacity) = lying.place(shape);
+            let values = memory
+                .view()
+                .as_strided(shape, &strides, offset)?
+                .to_vec()?;
+            let nans = |values: &[T]| values.iter().filter(|&&x| x.into().is_nan()).count();
+            let gaps = nans(&memory.to_vec()?) - nans(&values);
+            assert_eq!(
+                gaps,
+                capacity - values.len(),
+                "{}: a gap was written",
+                self.line
+            );
+            Ok(values.into_iter().map(T::into).collect())
+        };
+        outputs.iter().map(read).collect()
+    }
+
+    /// Describes the first result of [`Subject::run`] that is not exactly as expected.
+    pub fn mismatch<T: Real>(
+        &self,
+        device: &Device,
+        setting: Setting,
+        expected: &[Vec<f64>],
+    ) -> Result<Option<String>> {
+        let start = f64::from(u8::from(setting.accumulate));
+        let rounded = |values: &Vec<f64>| values.iter().map(|x| T::of(x + start).into()).collect();
+        let expected: Vec<Vec<f64>> = expected.iter().map(rounded).collect();
+        let difference = first_difference(&self.run::<T>(device, setting)?, &expected);
+        Ok(difference.map(|difference| {
+            let (options, dtype) = (setting.options, dtype_of::<T>());
+            let (lying, accumulate) = (setting.lying, setting.accumulate);
+            let tensors = self.tensors.len();
+            format!("{} ({tensors} tensors) in {dtype}, {lying:?}, adding: {accumulate}, {options:?}: {difference}", self.line)
+        }))
+    }
+}
+
+fn settings(line: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
+    line.split(' ').filter_map(|word| word.split_once('='))
+}
+
+pub fn reals(outputs: &[Vec<Value>]) -> Vec<Vec<f64>> {
+    let reals = |values: &Vec<Value>| values.iter().map(|value| value.real()).collect();
+    outputs.iter().map(reals).collect()
+}
+
+pub fn first_difference(found: &[Vec<f64>], expected: &[Vec<f64>]) -> Option<String> {
+    assert!(found.iter().map(Vec::len).eq(expected.iter().map(Vec::len)));
+    let mut outputs = found.iter().zip(expected).enumerate();
+    outputs.find_map(|(output, (found, expected))| {
+        let differs = |&at: &usize| {
+            found[at] != expected[at] && !(found[at].is_nan() && expected[at].is_nan())
+        };
+        let at = (0..found.len()).find(differs)?;
+        let count = (0..found.len()).filter(differs).count();
+        Some(format!(
+            "element {at} of result {output} is {}, not {}; {count} of {} differ",
+            found[at],
+            expected[at],
+            found.len()
+        ))
+    })
+}
