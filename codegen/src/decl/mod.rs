@@ -5,7 +5,7 @@
 
 pub mod interface;
 pub mod tree;
-mod wire;
+pub(crate) mod wire;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};

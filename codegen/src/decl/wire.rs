@@ -1,5 +1,5 @@
-//! A compact byte form of declarations. One byte string costs rustc far less than a tree of
-//! constants, so that is what the macro emits.
+//! A compact byte form of declarations and of plans. One byte string costs rustc far less than a
+//! tree of constants, so that is what the macro emits.
 
 use crate::DType;
 
@@ -50,6 +50,8 @@ macro_rules! as_u64 {
 
 as_u64! {
     usize: |n| n as u64, |n| usize::try_from(n).ok();
+    u8: u64::from, |n| u8::try_from(n).ok();
+    u32: u64::from, |n| u32::try_from(n).ok();
     i64: |n| n as u64, |n| Some(n as i64);
     f64: f64::to_bits, |n| Some(f64::from_bits(n));
     bool: u64::from, |n| Some(n != 0);
@@ -65,6 +67,17 @@ impl<T: Wire> Wire for Vec<T> {
 
     fn read(bytes: &mut std::slice::Iter<'_, u8>) -> Option<Self> {
         (0..usize::read(bytes)?).map(|_| T::read(bytes)).collect()
+    }
+}
+
+impl<T: Wire, const N: usize> Wire for [T; N] {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        self.iter().for_each(|item| item.write(bytes));
+    }
+
+    fn read(bytes: &mut std::slice::Iter<'_, u8>) -> Option<Self> {
+        let items: Option<Vec<T>> = (0..N).map(|_| T::read(bytes)).collect();
+        items?.try_into().ok()
     }
 }
 

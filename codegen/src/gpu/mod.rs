@@ -16,6 +16,7 @@ mod lower;
 mod memory;
 mod plan;
 mod precision;
+mod runnable;
 mod schedule;
 mod sort;
 mod special;
@@ -23,6 +24,7 @@ mod special;
 pub use choose::Rating;
 pub use interpret::interpret;
 pub use plan::{Argument, Buffer, Launch, Layout, Plan, Request, Target};
+pub use runnable::Runnable;
 
 use crate::ir::{Program, Source, TensorId};
 use crate::passes;

@@ -1,4 +1,4 @@
-//! Compiled kernels on disk: one checksummed file each, shared between processes without locks.
+//! Kernels and plans on disk: one checksummed file each, shared between processes without locks.
 //!
 //! A file is published by rename, so it is whole or absent. Its modification time is its last
 //! use. Any I/O failure is a miss.
@@ -13,8 +13,22 @@ use blake3::Hash;
 use etcetera::BaseStrategy;
 
 const DEFAULT_MEGABYTES: u64 = 1024;
-/// Ends the name of every file that is ours to evict, half-written ones included.
-const SUFFIX: &str = ".opforge-kernel";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Kernel,
+    Plan,
+}
+
+impl Kind {
+    /// Ends the name of every file that is ours to evict, half-written ones included.
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Kernel => ".opforge-kernel",
+            Self::Plan => ".opforge-plan",
+        }
+    }
+}
 
 pub struct DiskCache {
     folder: PathBuf,
@@ -69,12 +83,12 @@ impl DiskCache {
         self.capacity
     }
 
-    pub fn load(&self, key: &Hash) -> Option<Vec<u8>> {
-        let path = self.path(key);
+    pub fn load(&self, kind: Kind, key: &Hash) -> Option<Vec<u8>> {
+        let path = self.path(kind, key);
         let mut contents = fs::read(&path).ok()?;
-        let (sum, image) = contents.split_at_checked(blake3::OUT_LEN)?;
-        if checksum(key, image) != *sum {
-            tracing::warn!(path = %path.display(), "a cached kernel is damaged");
+        let (sum, payload) = contents.split_at_checked(blake3::OUT_LEN)?;
+        if checksum(key, payload) != *sum {
+            tracing::warn!(path = %path.display(), "an entry of the disk cache is damaged");
             return None;
         }
         // A read-only cache still serves; it only loses its order of use.
@@ -83,18 +97,22 @@ impl DiskCache {
         Some(contents.split_off(blake3::OUT_LEN))
     }
 
-    pub fn store(&self, key: &Hash, image: &[u8]) -> io::Result<()> {
-        let size = (blake3::OUT_LEN + image.len()) as u64;
+    pub fn store(&self, kind: Kind, key: &Hash, payload: &[u8]) {
+        if let Err(error) = self.publish(kind, key, payload) {
+            tracing::warn!(%error, ?kind, "the disk cache could not be written");
+        }
+    }
+
+    fn publish(&self, kind: Kind, key: &Hash, payload: &[u8]) -> io::Result<()> {
+        let size = (blake3::OUT_LEN + payload.len()) as u64;
         if size > self.capacity {
-            return Err(io::Error::other(
-                "the kernel is larger than the whole cache",
-            ));
+            return Err(io::Error::other("the entry is larger than the whole cache"));
         }
         let mut file = self.temporary_file()?;
         self.make_room(size)?;
-        file.write_all(checksum(key, image).as_bytes())?;
-        file.write_all(image)?;
-        file.persist(self.path(key))?;
+        file.write_all(checksum(key, payload).as_bytes())?;
+        file.write_all(payload)?;
+        file.persist(self.path(kind, key))?;
         Ok(())
     }
 
@@ -105,7 +123,7 @@ impl DiskCache {
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(&self.folder)?;
         tempfile::Builder::new()
-            .suffix(SUFFIX)
+            .suffix(Kind::Kernel.suffix())
             .tempfile_in(&self.folder)
     }
 
@@ -137,7 +155,13 @@ impl DiskCache {
     /// The last use, size and path of each file.
     pub fn files(&self) -> io::Result<Vec<(SystemTime, u64, PathBuf)>> {
         let entries = fs::read_dir(&self.folder)?.flatten();
-        let ours = entries.filter(|entry| entry.file_name().to_string_lossy().ends_with(SUFFIX));
+        let ours = entries.filter(|entry| {
+            let name = entry.file_name();
+            let suffixes = [Kind::Kernel, Kind::Plan].map(Kind::suffix);
+            suffixes
+                .iter()
+                .any(|suffix| name.to_string_lossy().ends_with(suffix))
+        });
         let described = ours.filter_map(|entry| {
             let metadata = entry.metadata().ok()?;
             Some((metadata.modified().ok()?, metadata.len(), entry.path()))
@@ -145,20 +169,21 @@ impl DiskCache {
         Ok(described.collect())
     }
 
-    fn path(&self, key: &Hash) -> PathBuf {
-        self.folder.join(format!("{key}{SUFFIX}"))
+    fn path(&self, kind: Kind, key: &Hash) -> PathBuf {
+        self.folder.join(format!("{key}{}", kind.suffix()))
     }
 }
 
 /// Covers the key too, so that a file under the wrong name is a miss.
-fn checksum(key: &Hash, image: &[u8]) -> Hash {
-    blake3::keyed_hash(key.as_bytes(), image)
+fn checksum(key: &Hash, payload: &[u8]) -> Hash {
+    blake3::keyed_hash(key.as_bytes(), payload)
 }
 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
+    use super::Kind::Kernel;
     use super::*;
 
     fn key(number: u32) -> Hash {
@@ -175,8 +200,8 @@ mod tests {
     fn a_thousand_kernels_stay_under_the_cap() {
         let (_parent, cache) = cache(1 << 20);
         for number in 0..1000 {
-            cache.store(&key(number), &[7; 5000]).unwrap();
-            assert_eq!(cache.load(&key(number)).unwrap(), [7; 5000]);
+            cache.publish(Kernel, &key(number), &[7; 5000]).unwrap();
+            assert_eq!(cache.load(Kernel, &key(number)).unwrap(), [7; 5000]);
             let total: u64 = cache.files().unwrap().iter().map(|file| file.1).sum();
             assert!(total <= 1 << 20, "{total} bytes after {number} kernels");
         }
@@ -187,16 +212,18 @@ mod tests {
     fn eviction_takes_the_least_recently_used_and_spares_other_files() {
         let (_parent, cache) = cache(3500);
         for number in 0..3 {
-            cache.store(&key(number), &[0; 1000]).unwrap();
-            let file = File::options().write(true).open(cache.path(&key(number)));
+            cache.publish(Kernel, &key(number), &[0; 1000]).unwrap();
+            let file = File::options()
+                .write(true)
+                .open(cache.path(Kernel, &key(number)));
             let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1000 + u64::from(number));
             file.unwrap().set_modified(time).unwrap();
         }
         let notes = cache.folder().join("notes.txt");
         fs::write(&notes, [0; 9000]).unwrap();
-        cache.load(&key(0)).unwrap();
-        cache.store(&key(3), &[0; 1000]).unwrap();
-        let kept = [0, 1, 2, 3].map(|number| cache.load(&key(number)).is_some());
+        cache.load(Kernel, &key(0)).unwrap();
+        cache.publish(Kernel, &key(3), &[0; 1000]).unwrap();
+        let kept = [0, 1, 2, 3].map(|number| cache.load(Kernel, &key(number)).is_some());
         assert_eq!(kept, [true, false, true, true]);
         assert!(notes.exists());
     }
@@ -204,9 +231,9 @@ mod tests {
     #[test]
     fn a_file_under_another_name_is_a_miss() {
         let (_parent, cache) = cache(1 << 20);
-        cache.store(&key(0), b"kernel").unwrap();
-        fs::rename(cache.path(&key(0)), cache.path(&key(1))).unwrap();
-        assert_eq!(cache.load(&key(1)), None);
+        cache.publish(Kernel, &key(0), b"kernel").unwrap();
+        fs::rename(cache.path(Kernel, &key(0)), cache.path(Kernel, &key(1))).unwrap();
+        assert_eq!(cache.load(Kernel, &key(1)), None);
     }
 
     #[cfg(unix)]
@@ -215,8 +242,8 @@ mod tests {
         use std::os::unix::fs::PermissionsExt;
 
         let (_parent, cache) = cache(1 << 20);
-        cache.store(&key(0), b"kernel").unwrap();
-        for path in [cache.folder(), &cache.path(&key(0))] {
+        cache.publish(Kernel, &key(0), b"kernel").unwrap();
+        for path in [cache.folder(), &cache.path(Kernel, &key(0))] {
             assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0);
         }
     }

@@ -3,5 +3,5 @@
 mod disk;
 mod memory;
 
-pub use disk::DiskCache;
+pub use disk::{DiskCache, Kind};
 pub(crate) use memory::MemoryCache;

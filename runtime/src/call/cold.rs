@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use opforge_codegen::bind::{self, Arg, Binding, TensorType, Vjp};
 use opforge_codegen::decl::Decl;
-use opforge_codegen::gpu::{self, Plan, Target};
 use opforge_codegen::ir::{Node, Program};
 use opforge_codegen::{DType, passes};
 
 use super::history::History;
 use super::key::{self, Key, Placement};
+use super::planning::{request, runnable};
 use super::requirements::Requirements;
 use super::{Argument, RawCall};
 use crate::cache::MemoryCache;
@@ -56,9 +56,9 @@ pub struct Summary {
     pub requirements: Requirements,
 }
 
-struct Bound {
-    program: Program,
-    outputs: Vec<TensorType>,
+pub struct Bound {
+    pub program: Program,
+    pub outputs: Vec<TensorType>,
     /// The integers, by bit, that the program's key leaves out.
     symbolic: u64,
 }
@@ -73,7 +73,7 @@ pub fn summary(call: &RawCall) -> Result<Arc<Summary>> {
         Ok(Summary {
             _decl: Arc::clone(call.decl),
             outputs: bound.outputs,
-            requirements: Requirements::new(bound.program),
+            requirements: Requirements::new(&bound.program),
         })
     })
 }
@@ -111,61 +111,26 @@ pub fn ready(
             [] => outputs.iter().map(|(_, layout)| &**layout).collect(),
             _ => given.iter().map(|output| output.layout).collect(),
         };
-        let (program, executor) = match entered {
+        let requirements = Requirements::new(&bound.program);
+        let executor = match entered {
             None => for_cpu(call, bound.program, &layouts, accumulate)?,
             Some(entered) => {
                 let target = entered.stream.context.target;
                 let request = request(call, target, &layouts, key.alignments(), accumulate)?;
-                let (program, plan) = for_gpu(call, bound.program, &request)?;
-                let loaded = LoadedPlan::new(entered, plan, call.decl.name(), &program.checks)?;
-                (program, Executor::Gpu(Arc::new(loaded)))
+                let plan = runnable(call, &bound.program, &request)?;
+                Executor::Gpu(Arc::new(LoadedPlan::new(entered, plan, call.decl.name())?))
             }
         };
         Ok(Ready {
             _decl: Arc::clone(call.decl),
             outputs,
-            requirements: Requirements::new(program),
+            requirements,
             executor,
         })
     })
 }
 
 impl RawCall<'_> {
-    /// The plan of [`run`](Self::run) on `target`, which needs no GPU. By default that is the
-    /// call's own GPU, or for a call on the CPU a typical sm_90.
-    pub fn plan(&self, target: Option<Target>) -> Result<Plan> {
-        self.plan_for(target, &[])
-    }
-
-    /// The plan of [`run_into`](Self::run_into), for outputs that start aligned.
-    pub fn plan_into(&self, outputs: &[crate::raw::RawViewMut]) -> Result<Plan> {
-        let layouts: Vec<&Layout> = outputs.iter().map(|output| &*output.layout).collect();
-        self.plan_for(None, &layouts)
-    }
-
-    fn plan_for(&self, target: Option<Target>, given: &[&Layout]) -> Result<Plan> {
-        let own = self
-            .device(&[])?
-            .stream
-            .as_ref()
-            .map(|stream| stream.context.target);
-        let target = target.or(own).unwrap_or(Target::typical(90));
-        let bound = bind(self)?;
-        let outputs = contiguous(self, &bound.outputs)?;
-        let layouts: Vec<&Layout> = match given {
-            [] => outputs.iter().map(|(_, layout)| &**layout).collect(),
-            _ => given.to_vec(),
-        };
-        let offsets = self
-            .inputs()
-            .map(|input| input.layout.offset() * input.dtype.size());
-        let alignments: Vec<_> = offsets.map(|bytes| key::alignment(bytes as u64)).collect();
-        let request = request(self, target, &layouts, &alignments, false)?;
-        let (program, plan) = for_gpu(self, bound.program, &request)?;
-        Requirements::new(program).test(self)?;
-        Ok(plan)
-    }
-
     pub fn binding(&self) -> Binding {
         let ty = |view: &RawView| TensorType {
             dtype: view.dtype,
@@ -191,7 +156,7 @@ impl RawCall<'_> {
     }
 }
 
-fn bind(call: &RawCall) -> Result<Bound> {
+pub fn bind(call: &RawCall) -> Result<Bound> {
     let program = bind::bind(call.decl, &call.binding())
         .map_err(|error| Error::call(&error.op, error.message))?;
     let outputs = program.outputs.iter().map(|&output| {
@@ -215,7 +180,7 @@ fn bind(call: &RawCall) -> Result<Bound> {
     })
 }
 
-fn contiguous(call: &RawCall, outputs: &[TensorType]) -> Result<Vec<(DType, Arc<Layout>)>> {
+pub fn contiguous(call: &RawCall, outputs: &[TensorType]) -> Result<Vec<(DType, Arc<Layout>)>> {
     let layouts = outputs
         .iter()
         .map(|output| match Layout::contiguous(&output.shape) {
@@ -248,7 +213,7 @@ fn check_given(call: &RawCall, outputs: &[TensorType], given: &[Placement]) -> R
     Ok(())
 }
 
-fn prepare(op: &str, program: Program) -> Result<Program> {
+pub fn prepare(op: &str, program: Program) -> Result<Program> {
     passes::prepare(program).map_err(|error| Error::call(op, error))
 }
 
@@ -257,7 +222,7 @@ fn for_cpu(
     program: Program,
     outputs: &[&Layout],
     accumulate: bool,
-) -> Result<(Program, Executor)> {
+) -> Result<Executor> {
     let request = cpu::Request {
         inputs: call
             .inputs()
@@ -272,59 +237,13 @@ fn for_cpu(
     let op = call.decl.name();
     on_large_stack(|| {
         let program = prepare(op, program)?;
-        let executor = Executor::Cpu {
+        Ok(Executor::Cpu {
             executable: Box::new(cpu::Executable::new(&program, &request)),
             faults: program
                 .checks
                 .iter()
                 .map(|check| check.message.clone())
                 .collect(),
-        };
-        Ok((program, executor))
-    })
-}
-
-/// `alignments` has those of the inputs, then those of the outputs unless they are to be allocated.
-fn request(
-    call: &RawCall,
-    target: Target,
-    outputs: &[&Layout],
-    alignments: &[usize],
-    accumulate: bool,
-) -> Result<gpu::Request> {
-    let mut alignments = alignments.iter().copied();
-    let mut describe = |layout: &Layout| gpu::Layout {
-        strides: layout
-            .strides()
-            .iter()
-            .map(|&stride| stride as i64)
-            .collect(),
-        alignment: alignments.next().unwrap_or(16),
-    };
-    let older = call.options.older_arch.filter(|&arch| arch < target.arch);
-    Ok(gpu::Request {
-        target: older.map_or(target, |arch| Target {
-            shared_bytes: Target::typical(arch).shared_bytes.min(target.shared_bytes),
-            arch,
-            ..target
-        }),
-        inputs: call.inputs().map(|input| describe(&input.layout)).collect(),
-        outputs: outputs.iter().map(|layout| describe(layout)).collect(),
-        accumulate,
-        generic: match call.options.generic {
-            Some(forced) => forced,
-            None => History::of(call.decl)?.wants_generic(call),
-        },
-        tf32: call.options.tf32,
-        choice: call.options.choice,
-    })
-}
-
-fn for_gpu(call: &RawCall, program: Program, request: &gpu::Request) -> Result<(Program, Plan)> {
-    let op = call.decl.name();
-    on_large_stack(|| {
-        let program = prepare(op, program)?;
-        let plan = gpu::plan(&program, request).map_err(|error| Error::call(op, error))?;
-        Ok((program, plan))
+        })
     })
 }

@@ -7,6 +7,7 @@ pub mod glue;
 mod history;
 mod key;
 mod listing;
+mod planning;
 mod raw;
 mod requirements;
 mod typed;

@@ -15,12 +15,12 @@ struct Conditions {
 }
 
 impl Requirements {
-    pub fn new(program: Program) -> Self {
+    pub fn new(program: &Program) -> Self {
         let roots: Vec<Id> = program.requirements.iter().map(|each| each.holds).collect();
         let conditions = (!roots.is_empty()).then(|| Conditions {
             order: program.graph.reachable(&roots),
-            graph: program.graph,
-            all: program.requirements,
+            graph: program.graph.clone(),
+            all: program.requirements.clone(),
         });
         Self(conditions)
     }

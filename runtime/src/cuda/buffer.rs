@@ -47,16 +47,15 @@ impl Entered<'_> {
             captured: self.capturing,
         })
     }
+}
 
-    pub(super) fn free_deferred(self) {
-        let mut deferred = self
-            .stream
-            .deferred
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+impl Stream {
+    /// Frees the buffers that were dropped during a capture.
+    pub(super) fn free_deferred(&self) {
+        let mut deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
         for address in deferred.drain(..) {
             // SAFETY: its buffer has been dropped, and nothing else frees it.
-            _ = unsafe { result::free_async(address, self.stream.cuda.cu_stream()) };
+            _ = unsafe { result::free_async(address, self.cuda.cu_stream()) };
         }
     }
 }

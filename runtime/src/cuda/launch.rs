@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result;
-use opforge_codegen::gpu::{Argument, Buffer as Place, Launch, Plan};
-use opforge_codegen::ir::Check;
+use opforge_codegen::gpu::{Argument, Buffer as Place, Launch, Runnable};
 
 use super::context::Kernel;
 use super::stream::Entered;
@@ -23,7 +22,7 @@ pub struct LoadedPlan {
 }
 
 impl LoadedPlan {
-    pub fn new(entered: Entered, mut plan: Plan, op: &str, checks: &[Check]) -> Result<Self> {
+    pub fn new(entered: Entered, mut plan: Runnable, op: &str) -> Result<Self> {
         let context = entered.stream.context;
         let kernels = threads::map(&plan.launches, |launch| context.kernel(launch))?;
         for launch in &mut plan.launches {
@@ -31,16 +30,15 @@ impl LoadedPlan {
         }
         let mut tables = entered.allocate(plan.tables.len())?;
         tables.upload(&plan.tables)?;
-        if !checks.is_empty() {
+        if !plan.faults.is_empty() {
             entered.stream.may_fault.store(true, Ordering::Release);
         }
         Ok(Self {
             launches: kernels.into_iter().zip(plan.launches).collect(),
             scratch_bytes: plan.scratch_bytes,
             tables,
-            fault_codes: checks
-                .iter()
-                .map(|check| fault::code(op, &check.message))
+            fault_codes: (plan.faults.iter())
+                .map(|message| fault::code(op, message))
                 .collect(),
             pinned: AtomicBool::new(false),
         })

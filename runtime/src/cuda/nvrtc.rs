@@ -10,7 +10,7 @@ use cudarc::nvrtc::sys;
 use opforge_codegen::gpu::Launch;
 
 use super::locate;
-use crate::cache::DiskCache;
+use crate::cache::{DiskCache, Kind};
 use crate::{Error, Result, counters};
 
 /// A CUDA version, as major and minor.
@@ -110,7 +110,7 @@ impl Nvrtc {
     pub fn image(&self, launch: &Launch, arch: u32) -> Result<(Vec<u8>, Origin)> {
         let key = self.key(launch, arch)?;
         let disk = DiskCache::configured().ok();
-        if let Some(image) = disk.and_then(|disk| disk.load(&key)) {
+        if let Some(image) = disk.and_then(|disk| disk.load(Kind::Kernel, &key)) {
             counters::DISK_HITS.add(1);
             return Ok((image, Origin::DiskCache));
         }
@@ -119,8 +119,8 @@ impl Nvrtc {
         let image = span.in_scope(|| compile(&launch.source, &self.options(launch, arch)?))?;
         counters::COMPILES.add(1);
         counters::COMPILE_MICROS.add(start.elapsed().as_micros() as u64);
-        if let Some(Err(error)) = disk.map(|disk| disk.store(&key, &image)) {
-            tracing::warn!(%error, "a kernel could not be saved to the disk cache");
+        if let Some(disk) = disk {
+            disk.store(Kind::Kernel, &key, &image);
         }
         Ok((image, Origin::Compiled))
     }

@@ -119,7 +119,7 @@ impl Entered<'_> {
     /// Waits for all work so far, and gives its fault.
     fn finish(self) -> Result<Option<Error>> {
         let stream = self.stream;
-        self.free_deferred();
+        stream.free_deferred();
         let mut code = [0_u32];
         if stream.may_fault.load(Ordering::Acquire) {
             // SAFETY: the flag is one `u32`, and the stream is drained before `code` is used.
@@ -139,6 +139,7 @@ impl Drop for Stream {
         if self.belongs_to_another_thread() {
             _ = self.context.cuda.synchronize();
         }
+        self.free_deferred();
     }
 }
 

@@ -63,7 +63,7 @@ fn cache() -> Result<String> {
         .sum::<u64>()
         .div_ceil(1 << 20);
     Ok(format!(
-        "{folder}: {} kernels, {used} of {} MiB",
+        "{folder}: {} files, {used} of {} MiB",
         files.len(),
         disk.capacity() >> 20
     ))

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::decl::{Bound, Decl, Elem, ParamKind};
-use opforge::__private::codegen::gpu::{Plan, Target};
-use opforge::__private::runtime::cache::DiskCache;
+use opforge::__private::codegen::gpu::Target;
+use opforge::__private::runtime::cache::{DiskCache, Kind};
 use opforge::__private::runtime::call::{RawCall, listing};
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};
 use opforge::__private::runtime::raw::RawView;
@@ -31,7 +31,8 @@ pub struct Options {
 pub fn emit(options: &Options) -> Result<String> {
     let op = options.invocation.op()?;
     let (forward, gradients) = options.calls(&op)?;
-    Ok(listing(&options.plan(&gradients.unwrap_or(forward))?))
+    let target = Target::typical(options.arch);
+    Ok(listing(&gradients.unwrap_or(forward).plan(Some(target))?))
 }
 
 /// Compiles all that `run` would with the same arguments: the outputs, and any gradients.
@@ -40,7 +41,7 @@ pub fn compile(options: &Options) -> Result<String> {
     let (forward, gradients) = options.calls(&op)?;
     let mut launches = Vec::new();
     for call in [forward].iter().chain(&gradients) {
-        launches.extend(options.plan(call)?.launches);
+        launches.extend(call.plan_ahead(Target::typical(options.arch))?.launches);
     }
     let mut sources = HashSet::new();
     launches.retain(|launch| sources.insert(launch.source.clone()));
@@ -51,7 +52,10 @@ pub fn compile(options: &Options) -> Result<String> {
     let nvrtc = Nvrtc::get()?;
     let origins = threads::map(&launches, |launch| Ok(nvrtc.image(launch, options.arch)?.1))?;
     for launch in &launches {
-        if disk.load(&nvrtc.key(launch, options.arch)?).is_none() {
+        if disk
+            .load(Kind::Kernel, &nvrtc.key(launch, options.arch)?)
+            .is_none()
+        {
             return Err(format!("{} has no room for the kernels", disk.folder().display()).into());
         }
     }
@@ -111,10 +115,6 @@ impl Options {
                 }
             }
         }
-    }
-
-    fn plan(&self, call: &RawCall) -> Result<Plan> {
-        Ok(call.plan(Some(Target::typical(self.arch)))?)
     }
 }
 

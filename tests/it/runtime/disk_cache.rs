@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use opforge::__private::Tune;
 use opforge::__private::codegen::gpu::Target;
+use opforge::__private::raw_call;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::{Counters, Device, Result, op};
 
@@ -37,7 +37,7 @@ fn build(task: &str) -> Result<String> {
             bits(&result)?.hash(&mut hasher);
             continue;
         };
-        for launch in call.plan(Some(Target::typical(arch)))?.launches {
+        for launch in raw_call(&call).plan_ahead(Target::typical(arch))?.launches {
             Nvrtc::get()?.image(&launch, arch)?.0.hash(&mut hasher);
         }
     }
@@ -79,6 +79,13 @@ impl Cache {
         counts(self.command(task))
     }
 
+    fn only_file(&self, extension: &str) -> PathBuf {
+        let mut files = self.files();
+        files.retain(|file| file.extension().unwrap() == extension);
+        assert_eq!(files.len(), 1);
+        files.remove(0)
+    }
+
     fn files(&self) -> Vec<PathBuf> {
         self.path()
             .read_dir()
@@ -101,7 +108,7 @@ fn eight_processes_fill_one_folder(place: &str) {
         .map(|answer| answer.split(';').nth(1))
         .collect();
     assert_eq!(hashes, [hashes[0]; 8]);
-    assert_eq!(cache.files().len(), 8);
+    assert_eq!(cache.files().len(), 16, "a kernel and a plan for each");
     assert_eq!(cache.counts(&task), "0 compiled, 8 cached");
 }
 
@@ -122,17 +129,43 @@ fn gpu_in_eight_processes_fills_one_folder() {
 fn nvrtc_mends_a_damaged_entry() {
     let cache = Cache::new();
     cache.counts("90 2");
-    let [entry] = &cache.files()[..] else {
-        panic!("one kernel makes one file")
-    };
-    let whole = fs::read(entry).unwrap();
-    let mut changed = whole.clone();
-    changed[whole.len() / 2] ^= 1;
-    for damaged in [&[], &whole[..whole.len() / 2], &changed] {
-        fs::write(entry, damaged).unwrap();
-        assert_eq!(cache.counts("90 2"), "1 compiled, 0 cached");
-        assert!(fs::read(entry).unwrap() == whole);
+    for (extension, counts) in [
+        ("opforge-kernel", "1 compiled, 0 cached"),
+        ("opforge-plan", "0 compiled, 1 cached"),
+    ] {
+        let entry = &cache.only_file(extension);
+        let whole = fs::read(entry).unwrap();
+        let mut changed = whole.clone();
+        changed[whole.len() / 2] ^= 1;
+        for damaged in [&[], &whole[..whole.len() / 2], &changed] {
+            fs::write(entry, damaged).unwrap();
+            assert_eq!(cache.counts("90 2"), counts);
+            assert!(fs::read(entry).unwrap() == whole);
+        }
     }
+}
+
+#[cfg(unix)]
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_gets_the_same_source_from_a_saved_plan() {
+    use std::os::unix::fs::MetadataExt;
+
+    let cache = Cache::new();
+    let run = || {
+        let images = answer(cache.command("90 2"))
+            .split(';')
+            .nth(1)
+            .unwrap()
+            .to_owned();
+        fs::remove_file(cache.only_file("opforge-kernel")).unwrap();
+        // A plan that was made afresh would be published as a new file.
+        (
+            images,
+            cache.only_file("opforge-plan").metadata().unwrap().ino(),
+        )
+    };
+    assert_eq!(run(), run());
 }
 
 #[test]
@@ -181,7 +214,9 @@ fn nvrtc_evicts_down_to_the_cap_and_zero_turns_the_cache_off() {
 fn nvrtc_needs_no_usable_disk() {
     let cache = Cache::new();
     let expected = answer(cache.command("90 2"));
-    fs::remove_file(&cache.files()[0]).unwrap();
+    for file in cache.files() {
+        fs::remove_file(file).unwrap();
+    }
 
     // Not even root can create a folder in /proc.
     let mut read_only = cache.child.command("90 2");
