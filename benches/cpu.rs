@@ -1,6 +1,6 @@
 //! Times the f32 rows of a suite on the CPU, at batch 2.
 //!
-//! `cargo bench --features text --bench cpu -- OUT.json [SUITE] [--backward] [--only OP]`, then
+//! `cargo bench --bench cpu -- OUT.json [SUITE] [--backward] [--only OP]`, then
 //! `benches/cpu_peers.py OUT.json` times PyTorch on the same rows and checks our results against
 //! its own. Each figure is the median wall time of a call, allocation included, in microseconds.
 

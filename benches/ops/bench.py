@@ -2,13 +2,15 @@
 """Time one realistic call of each standard op, forward and backward, beside PyTorch eager.
 
 Needs a GPU. Both sides are timed by the method of ../peers.py. Backward is all gradients together.
-PROGRAM is what `cargo bench --features text --bench ops --no-run` builds.
+PROGRAM is what `cargo bench --bench ops --no-run` builds.
 """
 
 import argparse
 import json
 import statistics
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,25 +95,34 @@ def on_gpu(arg: Any) -> Any:
     return torch.randn_like(arg, device="cuda") if arg.is_meta else arg.cuda()
 
 
-def eager(op: str, args: Args) -> tuple[driver.Call, list[float]]:
-    """The same call for opforge, and PyTorch's two times."""
-    grads = [name for name, arg in args.items() if torch.is_tensor(arg) and arg.is_floating_point() and name != "boxes"]
-    sets = [{name: on_gpu(arg) for name, arg in args.items()} for _ in range(SETS)]
-    forwards, backwards = [], []
-    for given in sets:
-        leaves = [given[name].requires_grad_() for name in grads]
-        out = REFERENCES[op](**given)
-        cotangent = torch.randn_like(out)
-        forwards.append(lambda given=given: REFERENCES[op](**given))
-        backwards.append(lambda y=out, xs=leaves, gy=cotangent: torch.autograd.grad(y, xs, gy, retain_graph=True))
+def differentiable(args: Args) -> list[str]:
+    return [name for name, arg in args.items() if torch.is_tensor(arg) and arg.is_floating_point() and name != "boxes"]
+
+
+def call_of(op: str, args: Args) -> driver.Call:
     with torch.no_grad():
-        forward = replay_us(forwards)  # type: ignore[arg-type]
+        out = REFERENCES[op](**{name: on_gpu(arg) for name, arg in args.items()})
+    return driver.Call(op, args, torch.empty_like(out, device="meta"), differentiable(args))
+
+
+def eager_us(op: str, args: Args) -> list[float]:
+    """PyTorch's times, forward and backward."""
+    forwards: list[Callable[[], object]] = []
+    backwards: list[Callable[[], object]] = []
+    for _ in range(SETS):
+        given = {name: on_gpu(arg) for name, arg in args.items()}
+        leaves = [given[name].requires_grad_() for name in differentiable(args)]
+        out = REFERENCES[op](**given)
+        forwards.append(partial(REFERENCES[op], **given))
+        backwards.append(partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True))
+    with torch.no_grad():
+        forward = replay_us(forwards)
     # PyTorch's gradients of lookups wait for the host, which a graph cannot hold.
     timer = queued_us if op in ("embedding", "embedding_bag") else replay_us
-    return driver.Call(op, args, torch.empty_like(out, device="meta"), grads), [forward, timer(backwards)]  # type: ignore[arg-type]
+    return [forward, timer(backwards)]
 
 
-def queued_us(calls: list[Any]) -> float:
+def queued_us(calls: list[Callable[[], object]]) -> float:
     times = []
     for _ in range(16):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
@@ -124,31 +135,42 @@ def queued_us(calls: list[Any]) -> float:
     return round(float(statistics.median(times)), 1)
 
 
+def check(program: Path, calls: list[driver.Call]) -> int:
+    results = driver.run(program, "check", "cuda", calls)
+    for call, result in zip(calls, results, strict=True):
+        print(f"{call.op:22}", result.get("error") or f"agrees with the CPU; the same bits in {result['runs']} runs")
+    return int(any("error" in result for result in results))
+
+
+def compare(program: Path, calls: list[driver.Call], out: Path) -> int:
+    results = driver.run(program, "time", "cuda", calls)
+    report = []
+    print(f"{'op':22}{'pass':10}{'opforge µs':>12}{'eager µs':>12}{'speed-up':>10}")
+    for call, result in zip(calls, results, strict=True):
+        if "error" in result:
+            print(f"{call.op:22}FAILED: {result['error']}")
+            continue
+        theirs = eager_us(call.op, call.args)
+        for direction, ours, peer, plan in zip(("forward", "backward"), result["times"], theirs, result["plans"]):
+            report.append({"op": call.op, "pass": direction, "opforge": ours, "eager": peer, "plan": plan})
+            print(f"{call.op:22}{direction:10}{ours:12.1f}{peer:12.1f}{peer / ours:10.2f}")
+    out.write_text(json.dumps({"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": report}))
+    ratios = [row["eager"] / row["opforge"] for row in report]
+    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}, of {len(ratios)} rows")
+    return int(len(report) < 2 * len(calls))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("program", type=Path, metavar="PROGRAM")
-    parser.add_argument("out", type=Path, metavar="OUT.json")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--out", type=Path, metavar="OUT.json", help="time the rows; write their times and plans here")
+    task.add_argument("--check", action="store_true", help="compare with the CPU, and the bits of 100 runs")
     parser.add_argument("--only", action="append", metavar="OP")
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    peers = [eager(op, args) for op, args in rows().items() if op in (options.only or [op])]
-    torch.cuda.empty_cache()
-    results = driver.run(options.program, "time", "cuda", [call for call, _ in peers])
-
-    report, failures = [], 0
-    print(f"{'op':22}{'pass':10}{'opforge µs':>12}{'eager µs':>12}{'speed-up':>10}")
-    for (call, theirs), result in zip(peers, results, strict=True):
-        if "error" in result:
-            print(f"{call.op:22}FAILED: {result['error']}")
-            failures += 1
-        for direction, ours, peer in zip(("forward", "backward"), result.get("times", []), theirs):
-            report.append({"op": call.op, "pass": direction, "opforge": ours, "eager": peer})
-            print(f"{call.op:22}{direction:10}{ours:12.1f}{peer:12.1f}{peer / ours:10.2f}")
-    options.out.write_text(json.dumps({"device": torch.cuda.get_device_name(), "torch": torch.__version__,
-                                       "rows": report}))
-    ratios = [row["eager"] / row["opforge"] for row in report]
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}, of {len(ratios)} rows")
-    return int(failures > 0)
+    calls = [call_of(op, args) for op, args in rows().items() if op in (options.only or [op])]
+    return check(options.program, calls) if options.check else compare(options.program, calls, options.out)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,18 @@ pub fn tabulate(graph: &Graph, vars: &[Var], expression: Id) -> Vec<Value> {
     values
 }
 
+/// Whether the condition, once false, stays false as `var` rises.
+fn is_upper_bound(graph: &Graph, condition: Id, var: Var) -> bool {
+    graph.as_bound(condition).is_some_and(|(x, allowed)| {
+        let mut terms = graph.as_linear(x).terms.into_iter();
+        terms.all(|(term, slope)| match *graph.node(term) == Node::Var(var) {
+            true if slope > 0 => allowed.low == i64::MIN,
+            true => allowed.high == i64::MAX,
+            false => !graph.mentions(term, var),
+        })
+    })
+}
+
 struct Oracle<'a> {
     graph: &'a Graph,
     arguments: &'a Arguments,
@@ -99,19 +111,19 @@ impl<'a> Oracle<'a> {
                 value,
             } => {
                 values = vec![Value::zero(Type::of(tensor.dtype)); tensor.elements() as usize];
-                self.for_each_point(over, &mut |oracle| {
-                    if oracle.value(*guard).is_true()
-                        && let Some(at) = oracle.position(id, index)
-                    {
+                self.for_each_source(over, *guard, &mut |oracle| {
+                    if let Some(at) = oracle.position(id, index) {
                         let sum = crate::ir::ReduceOp::Sum;
                         values[at] = sum.combine(values[at], oracle.value(*value));
                     }
                 });
             }
-            Source::SortOrder { keys } => {
-                let keys = &self.tensors[keys.index()];
-                values = (0..keys.len() as i64).map(Value::Int).collect();
-                values.sort_by_key(|position| keys[position.int() as usize].int());
+            &Source::SortOrder { keys, length } => {
+                for keys in self.tensors[keys.index()].chunks(length as usize) {
+                    let mut order: Vec<i64> = (0..length).collect();
+                    order.sort_by_key(|&position| keys[position as usize].int());
+                    values.extend(order.into_iter().map(Value::Int));
+                }
             }
         }
         let stored = |value: Value| value.stored(tensor.dtype);
@@ -175,6 +187,30 @@ impl<'a> Oracle<'a> {
     fn for_each_point(&mut self, vars: &[Var], visit: &mut dyn FnMut(&mut Self)) {
         let whole = |&var: &Var| (var, self.graph.extent(var));
         self.repeat(&vars.iter().map(whole).collect::<Vec<_>>(), visit);
+    }
+
+    /// Visits the points at which `guard` holds. The extent of a range from data is only a safety
+    /// limit, so a loop must end where the guard says.
+    fn for_each_source(&mut self, vars: &[Var], guard: Id, visit: &mut dyn FnMut(&mut Self)) {
+        let graph = self.graph;
+        let Some((&var, inner)) = vars.split_first() else {
+            if self.value(guard).is_true() {
+                visit(self);
+            }
+            return;
+        };
+        let mut ends = graph.conjuncts(guard);
+        ends.retain(|&condition| {
+            !inner.iter().any(|&later| graph.mentions(condition, later))
+                && (!graph.mentions(condition, var) || is_upper_bound(graph, condition, var))
+        });
+        for value in 0..graph.extent(var) {
+            self.set(var, value);
+            if !ends.iter().all(|&end| self.value(end).is_true()) {
+                break;
+            }
+            self.for_each_source(inner, guard, visit);
+        }
     }
 
     fn repeat(&mut self, over: &[(Var, i64)], visit: &mut dyn FnMut(&mut Self)) {

@@ -144,6 +144,8 @@ pub fn avg_pool2d<T: Float>(
 
 /// The mean of each window of `volume: [.., D, H, W]`; see [`avg_pool2d()`] for the rules.
 ///
+/// As in PyTorch, the kernel must fit in the volume even without the padding.
+///
 /// ```
 /// use opforge::ops::{AvgPool3d, avg_pool3d};
 /// # use opforge::{Device, Tensor};
@@ -166,6 +168,10 @@ pub fn avg_pool3d<T: Float>(
         count_include_pad,
         ..
     } = pool;
+    assert!(
+        kernel[0] <= D && kernel[1] <= H && kernel[2] <= W,
+        "the kernel must fit in the volume without its padding"
+    );
     let stride = pool.stride.unwrap_or(kernel);
     let count = |a, len| pool_count(len, kernel[a], stride[a], pad[a], 1, ceil_mode);
     let (OD, OH, OW) = (count(0, D), count(1, H), count(2, W));

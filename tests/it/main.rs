@@ -5,3 +5,4 @@ mod contraction;
 mod manual;
 mod random;
 mod runtime;
+mod scatter;

@@ -3,7 +3,7 @@
 
 The arguments are PyTorch's OpInfo samples and seeded random ones, in four float types. PyTorch
 computes on the CPU in f64 from the same rounded inputs. What it refuses, opforge must refuse.
-PROGRAM is what `cargo bench --features text --bench ops --no-run` builds.
+PROGRAM is what `cargo bench --bench ops --no-run` builds.
 """
 
 import argparse
@@ -103,8 +103,8 @@ def work(share: int) -> list[tuple[str, str]]:
 
 def report(verdicts: list[list[tuple[str, str]]], untranslated: int) -> int:
     counts: Counter[tuple[str, str]] = Counter()
-    for share, outcomes in enumerate(verdicts):
-        for case, (verdict, why) in zip(CASES[share :: OPTIONS.jobs], outcomes):
+    for share, outcomes in zip(range(OPTIONS.jobs), verdicts, strict=True):
+        for case, (verdict, why) in zip(CASES[share :: OPTIONS.jobs], outcomes, strict=True):
             counts.update([(case.op, verdict), (case.source, verdict)])
             if why:
                 shown = {name: list(arg.shape) if torch.is_tensor(arg) else arg for name, arg in case.args.items()}

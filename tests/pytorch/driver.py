@@ -12,7 +12,7 @@ from torch import Tensor
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
-          "i32": torch.int32, "i64": torch.int64}
+          "u8": torch.uint8, "i32": torch.int32, "i64": torch.int64}
 
 
 class Call(NamedTuple):
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 
 def describe(tensor: Tensor, data: BinaryIO) -> dict[str, Any]:
-    name = next(name for name, dtype in DTYPES.items() if dtype == tensor.dtype)
+    name = {dtype: name for name, dtype in DTYPES.items()}[tensor.dtype]
     if tensor.is_meta:
         return {"dtype": name, "shape": tensor.shape}
     start = data.tell()
@@ -47,7 +47,8 @@ def restore(entry: dict[str, Any], data: bytes) -> Tensor:
 
 
 def run(program: Path, mode: str, device: str, calls: list[Call]) -> list[dict[str, Any]]:
-    """For each call, its `error`, or else its `tensors` (mode "run") or its times (mode "time")."""
+    """For each call, its `error`, or else its `tensors` (mode "run"), its `runs` (mode "check"),
+    or its `times` and `plans` (mode "time")."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         sources = sorted((ROOT / "src" / "ops").glob("*.rs"))

@@ -14,8 +14,8 @@ const DIGIT_BITS: u32 = 8;
 const DIGITS: usize = 1 << DIGIT_BITS;
 const KEYS_PER_THREAD: usize = 8;
 const TILE: usize = DIGITS * KEYS_PER_THREAD;
-/// Up to this many tiles, each block adds up the counts itself, which saves a launch.
-const FEW_TILES: usize = 64;
+/// Up to this many tiles in a stretch, each block adds up the counts itself, which saves a launch.
+const FEW_TILES: usize = 128;
 
 /// Adds the launches that compute the sort order `order`, and describes them.
 pub fn emit(
@@ -24,18 +24,23 @@ pub fn emit(
     memory: &mut Memory,
     plan: &mut Plan,
 ) -> Result<String, String> {
-    let Source::SortOrder { keys } = graph.tensor(order).source else {
+    let Source::SortOrder { keys, length } = graph.tensor(order).source else {
         return Err(format!("{order} is not a sort order"));
     };
     let sort = Sort {
-        count: graph.tensor(keys).elements() as usize,
+        stretches: (graph.tensor(keys).elements() / length) as usize,
+        length: length as usize,
         largest_key: graph.tensor(keys).values.high,
     };
     let [keys, order] = [keys, order].map(|tensor| memory.buffer(graph, tensor));
     let scratch = memory.reserve(sort.scratch_bytes() as i64);
     let launches = sort.launches(keys, order, scratch)?;
     memory.release(scratch);
-    let (count, bits, launched) = (sort.count, sort.key_bits(), launches.len());
+    let (count, bits, launched) = (
+        sort.stretches * sort.length,
+        sort.key_bits(),
+        launches.len(),
+    );
     plan.launches.extend(launches);
     Ok(format!(
         "A stable radix sort groups {count} sources by their target: keys of {bits} bits, \
@@ -43,10 +48,11 @@ pub fn emit(
     ))
 }
 
-/// A sort of `count` keys, each an `i32` in `0..=largest_key`.
+/// A sort of each of some stretches of keys. A key is an `i32` in `0..=largest_key`.
 #[derive(Clone, Copy, Debug)]
 struct Sort {
-    count: usize,
+    stretches: usize,
+    length: usize,
     largest_key: i64,
 }
 
@@ -59,19 +65,20 @@ impl Sort {
         self.key_bits().div_ceil(DIGIT_BITS) as usize
     }
 
+    /// How many tiles one stretch has.
     fn tiles(self) -> usize {
-        self.count.div_ceil(TILE)
+        self.length.div_ceil(TILE)
     }
 
     /// Where the temporary array with this number starts. The counts come before them all; then
     /// come spare positions, and two sets of keys.
     fn array_offset(self, number: usize) -> usize {
-        (DIGITS * self.tiles() + number * TILE * self.tiles()) * size_of::<u32>()
+        (DIGITS + number * TILE) * self.stretches * self.tiles() * size_of::<u32>()
     }
 
     fn scratch_bytes(self) -> usize {
         match (self.tiles(), self.passes()) {
-            (0 | 1, _) => 0,
+            (1, _) => 0,
             (_, 1) => self.array_offset(0),
             (_, passes) => self.array_offset(passes.min(3)),
         }
@@ -82,11 +89,20 @@ impl Sort {
     fn launches(self, keys: Buffer, order: Buffer, scratch: usize) -> Result<Vec<Launch>, String> {
         let number = |value: usize| Argument::Constant(value as i64);
         let [keys, order] = [keys, order].map(Argument::Buffer);
-        let (count, tiles, passes) = (number(self.count), self.tiles(), self.passes());
-        if tiles <= 1 {
-            let arguments = [keys, order, count, number(self.key_bits() as usize)];
-            return Ok(vec![launch("sort/one_tile.cu", 1, &arguments)?]);
+        let (length, tiles, passes) = (number(self.length), self.tiles(), self.passes());
+        if tiles == 1 {
+            // Stretches share a tile as far as the bits above a key can number them.
+            let together = (TILE / self.length).min(1 << (31 - self.key_bits()));
+            let together = together.min(self.stretches);
+            let count = self.stretches * self.length;
+            let sizes = [count, self.length, together, self.key_bits() as usize].map(number);
+            let (arguments, blocks) = (
+                [&[keys, order], &sizes[..]].concat(),
+                self.stretches.div_ceil(together),
+            );
+            return Ok(vec![launch("sort/one_tile.cu", blocks, &arguments)?]);
         }
+        let blocks = self.stretches * tiles;
         let counts = Argument::Buffer(Buffer::Scratch(scratch));
         let array = |number| Argument::Buffer(Buffer::Scratch(scratch + self.array_offset(number)));
         let is_scanned = tiles > FEW_TILES;
@@ -105,15 +121,19 @@ impl Sort {
             ];
             launches.push(launch(
                 "sort/count.cu",
-                tiles,
-                &[old[0], counts, count, shift],
+                blocks,
+                &[old[0], counts, length, shift],
             )?);
             if is_scanned {
-                launches.push(launch("sort/scan.cu", DIGITS, &[counts, number(tiles)])?);
+                launches.push(launch(
+                    "sort/scan.cu",
+                    self.stretches * DIGITS,
+                    &[counts, number(tiles)],
+                )?);
             }
             let flags = [later == 0, is_scanned].map(|flag| number(flag.into()));
-            let arguments = [&old[..], &new, &[counts, count, shift], &flags].concat();
-            launches.push(launch("sort/distribute.cu", tiles, &arguments)?);
+            let arguments = [&old[..], &new, &[counts, length, shift], &flags].concat();
+            launches.push(launch("sort/distribute.cu", blocks, &arguments)?);
             old = new;
         }
         Ok(launches)

@@ -197,6 +197,15 @@ impl Graph {
         if parts.iter().any(|&part| any_other(part, Graph::excludes)) {
             return self.bool(false);
         }
+        // a && b && !(a && b) is false: this drops the check of a read under its own guard.
+        let is_refuted = |&part: &Id| {
+            let is_implied = |&denied: &Id| parts.iter().any(|&fact| self.entails(fact, denied));
+            matches!(*self.node(part), Node::Not(inner)
+                if matches!(self.node(inner), Node::All(denied) if denied.iter().all(is_implied)))
+        };
+        if parts.iter().any(is_refuted) {
+            return self.bool(false);
+        }
         let needed = |&part: &Id| !any_other(part, Graph::entails);
         let parts: Box<[Id]> = parts.iter().copied().filter(needed).collect();
         match parts[..] {

@@ -287,7 +287,7 @@ impl Graph {
         let known = match &source {
             _ if dtype.is_float() => Interval::FULL,
             Source::Map { value, .. } => self.range(*value),
-            Source::SortOrder { .. } => Interval::new(0, shape[0].max(1) - 1),
+            Source::SortOrder { length, .. } => Interval::new(0, length - 1),
             Source::Table(values) => {
                 let points = values.iter().map(|value| Interval::point(value.int()));
                 points.fold(Interval::point(0), Interval::union)

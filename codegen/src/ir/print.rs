@@ -101,7 +101,9 @@ impl Display for Program {
             match &tensor.source {
                 Source::Input(position) => writeln!(f, "input {position}")?,
                 Source::Table(_) => writeln!(f, "table")?,
-                Source::SortOrder { keys } => writeln!(f, "sort order of {keys}")?,
+                Source::SortOrder { keys, length } => {
+                    writeln!(f, "sort order of each {length} of {keys}")?
+                }
                 Source::Map { axes, value } => {
                     let axes: Vec<String> = axes.iter().map(|axis| graph.show_vars(axis)).collect();
                     writeln!(f, "|{}|\n    {}", axes.join("; "), graph.show(*value))?;

@@ -46,8 +46,9 @@ pub enum Source {
     },
     /// Constants, in row-major order.
     Table(Arc<[Value]>),
-    /// The positions of a rank-1 `i32` tensor of non-negative keys, stably sorted by key.
-    SortOrder { keys: TensorId },
+    /// For each stretch of `length` keys, the positions within it, stably sorted by key. The keys
+    /// are a rank-1 `i32` tensor, and none is negative.
+    SortOrder { keys: TensorId, length: i64 },
 }
 
 impl Source {
@@ -125,7 +126,7 @@ impl Graph {
     /// The tensors that the definition of `tensor` reads directly.
     pub fn producers(&self, tensor: TensorId) -> Vec<TensorId> {
         match &self.tensor(tensor).source {
-            Source::SortOrder { keys } => vec![*keys],
+            Source::SortOrder { keys, .. } => vec![*keys],
             source => self.tensors_read(&source.roots()),
         }
     }

@@ -36,7 +36,7 @@ pub(super) fn inline(program: &mut Program) {
     for tensor in tensors.into_iter().rev() {
         let (axes, value) = match graph.tensor(tensor).source.clone() {
             Source::Map { axes, value } => (axes, value),
-            Source::SortOrder { keys } => {
+            Source::SortOrder { keys, .. } => {
                 sorted.push(keys);
                 continue;
             }

@@ -15,7 +15,7 @@ enum Definition {
         /// The counts of the reduction and then its body, or else the value.
         parts: Vec<Id>,
     },
-    SortOrder(TensorId),
+    SortOrder(TensorId, i64),
 }
 
 pub(super) fn share(program: &mut Program) {
@@ -39,10 +39,10 @@ pub(super) fn share(program: &mut Program) {
                 let dtype = graph.tensor(tensor).dtype;
                 standardize(graph, dtype, &axes, value, &mut standard_vars)
             }
-            Source::SortOrder { keys } => {
+            Source::SortOrder { keys, length } => {
                 let keys = *merged.get(&keys).unwrap_or(&keys);
-                graph.redefine(tensor, Source::SortOrder { keys });
-                Definition::SortOrder(keys)
+                graph.redefine(tensor, Source::SortOrder { keys, length });
+                Definition::SortOrder(keys, length)
             }
             Source::Input(_) | Source::Table(_) | Source::Scatter { .. } => continue,
         };

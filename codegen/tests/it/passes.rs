@@ -119,8 +119,8 @@ fn run(program: &Program, tensors: &[&[f64]]) -> Vec<f64> {
 
 #[test]
 fn the_gradient_of_im2col_solves_the_stride() {
-    let body =
-        "|(i, j): (7, 7), (y, x): (16, 16)| img.get([2 * y + i - 3, 2 * x + j - 3]).unwrap_or(0.0)";
+    let body = "let (K, O) = (7, 16);
+        |(i, j): (K, K), (y, x): (O, O)| img.get([2 * y + i - 3, 2 * x + j - 3]).unwrap_or(0.0)";
     let program = prepared(&[("img", F32, &[32, 32])], &[49, 256], body, 1);
     assert_eq!((maps(&program), terms(&program)), (vec![1024], vec![4 * 4]));
     let window = &reductions(&program)[0].over;
@@ -287,20 +287,18 @@ fn fifty_chained_ops_stay_small() {
             n + 1
         )
     };
-    let body = (0..50).map(link).collect::<String>() + "x50";
-    for (order, most_nodes) in [(0, 250), (1, 1000), (2, 3000)] {
-        let program = prepared(&[("x0", F32, &[64])], &[64], &body, order);
+    let chain = |links: usize, order| {
+        let body = (0..links).map(link).collect::<String>() + &format!("x{links}");
+        prepared(&[("x0", F32, &[64])], &[64], &body, order)
+    };
+    for order in 0..=2 {
+        let [short, long] = [50, 100].map(|links| nodes(&chain(links, order)).len());
         assert!(
-            nodes(&program).len() < most_nodes,
-            "{}",
-            nodes(&program).len()
-        );
-        assert!(
-            order > 1 || maps(&program).len() == 1,
-            "{:?}",
-            maps(&program)
+            long < short * 5 / 2,
+            "order {order}: {short} and {long} nodes"
         );
     }
+    assert_eq!([0, 1].map(|order| maps(&chain(50, order)).len()), [1, 1]);
 }
 
 #[test]

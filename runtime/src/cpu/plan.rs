@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::flatten::{Strides, strides_of};
+use super::flatten::Strides;
 use super::product::Product;
 use super::sort::Sort;
 use super::stage::{Sink, Stage};
@@ -196,11 +196,10 @@ impl Planner<'_> {
             _ if tensor.elements() == 0 => {}
             Source::Input(_) | Source::Table(_) => {}
             Source::Scatter { .. } => unreachable!("a prepared program has no scatter"),
-            Source::SortOrder { keys } => {
+            Source::SortOrder { keys, length } => {
                 let sort = Sort {
                     keys,
-                    stride: strides_of(&self.graph, &self.strides, keys)[0] as usize,
-                    count: tensor.elements() as usize,
+                    length: length as usize,
                 };
                 self.push(Step::Sort(sort, place));
             }

@@ -6,11 +6,9 @@
 use super::problem::Problem;
 use super::{Solution, sum};
 use crate::DType;
-use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, Type, Var};
 use crate::passes::PrepareError;
-use crate::passes::build::{
-    load_at, mentions_any, mentions_only, plus, store, stored_over, times, unflatten_vars,
-};
+use crate::passes::build::{mentions_any, mentions_only, plus, stored_over, times, unflatten_vars};
 use crate::passes::product::{factors, multiply};
 use crate::passes::scope::ragged_count;
 
@@ -24,6 +22,10 @@ const CHUNK: i64 = 32;
 const LONGEST_TOP_LEVEL: i64 = 128;
 /// Where runs start is stored unless there are this many times more targets than sources.
 const SPARSE: i64 = 16;
+/// The most sources of a batch that one element may have to pass over.
+const LONGEST_WALK: i64 = 2048;
+/// With fewer features than this to share it, finding a target's run costs more than summing it.
+const FEW_FEATURES: i64 = 8;
 
 pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     let lefts = problem.lefts();
@@ -41,7 +43,10 @@ pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     }
     problem.under_known_conditions(graph, |graph, mut problem| {
         let runs = Runs::sort(graph, &mut problem, batch, unknowns)?;
-        Ok(runs.sum(graph, problem))
+        Ok(match runs.bucket_size(graph, &problem) {
+            Some(size) => runs.sum_by_bucket(graph, problem, size),
+            None => runs.sum(graph, problem),
+        })
     })
 }
 
@@ -53,8 +58,10 @@ struct Runs {
     /// How many targets a batch has, and which is being computed.
     targets: i64,
     target: Id,
-    order: TensorId,
-    sorted_keys: TensorId,
+    /// A place in the batch's stretch, and the source and the key that are there.
+    rank: Var,
+    source: Id,
+    key: Id,
 }
 
 impl Runs {
@@ -70,14 +77,11 @@ impl Runs {
         let rights: Vec<Id> = equations.iter().map(|equation| equation.right).collect();
         let vars = [&batch[..], &unknowns].concat();
         let targets = sizes.iter().copied().fold(1, i64::saturating_mul);
-        let keys = graph
-            .points(&batch)
-            .saturating_mul(targets.saturating_add(1));
-        let sources = graph.points(&vars);
-        if keys.max(sources) > i32::MAX.into() {
+        let (length, sources) = (graph.points(&unknowns), graph.points(&vars));
+        if targets.max(sources) >= i32::MAX.into() {
             let message = format!(
-                "adding {sources} values at {keys} places chosen by data is too large: \
-                 each count must be below 2^31"
+                "adding {sources} values at {targets} places chosen by data is too large: \
+                 each count must be below 2^31 - 1"
             );
             return Err(PrepareError { message });
         }
@@ -95,74 +99,96 @@ impl Runs {
             graph.flatten(&parts, &sizes),
             graph.int(targets),
         );
-        let place = graph.select(hits, place, none);
-        let stretch = graph.flatten_vars(&batch);
-        let key = graph.linear(&[(stretch, targets + 1), (place, 1)], 0);
+        let key = graph.select(hits, place, none);
         let keys = graph.new_map("keys", DType::I32, vec![vars], key);
-        let order = graph.new_tensor(
-            "order",
-            DType::I32,
-            vec![sources],
-            Source::SortOrder { keys },
-        );
+        let order = Source::SortOrder { keys, length };
+        let order = graph.new_tensor("order", DType::I32, vec![sources], order);
 
-        let rank = graph.new_var(sources);
-        let source = load_at(graph, order, &[rank]);
-        let key = graph.load(keys, &[source]);
+        let rank = graph.new_var(length);
+        let ranked = [&batch[..], &[rank]].concat();
+        let at = graph.flatten_vars(&ranked);
+        let source = graph.load(order, &[at]);
+        let at = graph.substitute(at, &[(rank, source)]);
+        let key = graph.load(keys, &[at]);
         Ok(Runs {
             target: graph.flatten(&rights, &sizes),
-            sorted_keys: store(graph, "sorted keys", &[rank], key),
+            key: stored_over(graph, "sorted keys", &ranked, key),
             batch,
             unknowns,
             targets,
-            order,
+            rank,
+            source,
         })
     }
 
-    /// The rank at which the run of `target` starts, in the current batch.
+    fn key_at(&self, graph: &mut Graph, rank: Id) -> Id {
+        graph.substitute(self.key, &[(self.rank, rank)])
+    }
+
+    /// The rank at which the run of `target` starts.
     fn search(&self, graph: &mut Graph, target: Id) -> Id {
-        let length = graph.points(&self.unknowns);
-        let stretch = graph.flatten_vars(&self.batch);
-        let first = graph.scale(stretch, length);
-        let key = graph.linear(&[(stretch, self.targets + 1), (target, 1)], 0);
-        let passed = partition_point(graph, length, |graph, at| {
-            let rank = graph.add(first, at);
-            let found = graph.load(self.sorted_keys, &[rank]);
-            graph.compare(Comparison::Less, found, key)
-        });
-        graph.add(first, passed)
+        partition_point(graph, graph.extent(self.rank), |graph, rank| {
+            let found = self.key_at(graph, rank);
+            graph.compare(Comparison::Less, found, target)
+        })
     }
 
-    /// The ranks at which the current target's run starts and ends.
-    fn bounds(&self, graph: &mut Graph) -> [Id; 2] {
-        let ends = [self.target, graph.offset(self.target, 1)];
-        if self.targets / SPARSE > graph.points(&self.unknowns) {
-            return ends.map(|target| self.search(graph, target));
+    /// The ranks at which the runs start and end of the `size` targets around the current one.
+    fn bounds(&self, graph: &mut Graph, size: i64) -> [Id; 2] {
+        let bucket = graph.div_by(self.target, size);
+        let ends = [bucket, graph.offset(bucket, 1)];
+        let buckets = (self.targets - 1) / size + 1;
+        let each = graph.new_var(buckets + 1);
+        let bucket = graph.var(each);
+        let first = graph.scale(bucket, size);
+        let first = graph.with_constant(IntOp::Min, first, self.targets);
+        let mut start = self.search(graph, first);
+        if buckets / SPARSE <= graph.extent(self.rank) {
+            let vars = [&self.batch[..], &[each]].concat();
+            start = stored_over(graph, "run starts", &vars, start);
         }
-        let each = graph.new_var(self.targets + 1);
-        let target = graph.var(each);
-        let start = self.search(graph, target);
-        let vars = [&self.batch[..], &[each]].concat();
-        let start = stored_over(graph, "run starts", &vars, start);
-        ends.map(|target| graph.substitute(start, &[(each, target)]))
+        ends.map(|bucket| graph.substitute(start, &[(each, bucket)]))
     }
 
-    /// What the source of this rank adds.
-    fn term(&self, graph: &mut Graph, mut problem: Problem, rank: Var) -> Id {
+    /// How many targets have about one source between them, if they had best share one search.
+    fn bucket_size(&self, graph: &Graph, problem: &Problem) -> Option<i64> {
+        let mut features = graph.free_vars(problem.value).to_vec();
+        features.retain(|var| !self.batch.contains(var) && !self.unknowns.contains(var));
+        let length = graph.extent(self.rank);
+        let is_worthwhile = length <= LONGEST_WALK && graph.points(&features) < FEW_FEATURES;
+        is_worthwhile.then(|| 1 << (self.targets / length).max(1).ilog2())
+    }
+
+    /// Sums the current target's run by walking the runs of its whole bucket.
+    fn sum_by_bucket(&self, graph: &mut Graph, problem: Problem, size: i64) -> Id {
+        let [start, end] = self.bounds(graph, size);
+        let count = graph.sub(end, start);
+        let term = self.term(graph, problem);
+        let is_own = graph.compare(Comparison::Equal, self.key, self.target);
+        let term = graph.guarded(is_own, term);
+        sum_over(graph, count, graph.extent(self.rank), |graph, step| {
+            let at = graph.add(start, step);
+            graph.substitute(term, &[(self.rank, at)])
+        })
+    }
+
+    /// What the source of a rank adds.
+    fn term(&self, graph: &mut Graph, mut problem: Problem) -> Id {
         let vars = [&self.batch[..], &self.unknowns].concat();
-        let source = load_at(graph, self.order, &[rank]);
-        let pairs = unflatten_vars(graph, &vars, source);
+        let pairs = unflatten_vars(graph, &self.unknowns, self.source);
         // A weight that all features share is computed once, not once for each.
         let (shared, own): (Vec<_>, Vec<_>) =
             factors(graph, problem.value)
                 .into_iter()
                 .partition(|factor| {
-                    mentions_any(graph, factor.id, &vars) && mentions_only(graph, factor.id, &vars)
+                    mentions_any(graph, factor.id, &self.unknowns)
+                        && mentions_only(graph, factor.id, &vars)
                 });
         if !shared.is_empty() && !own.is_empty() && graph.ty(problem.value) == Type::Real {
             let weight = multiply(graph, Type::Real, &shared);
             let weight = graph.substitute(weight, &pairs);
-            let weight = stored_over(graph, "sorted weights", &[rank], weight);
+            let ranked = [&self.batch[..], &[self.rank]].concat();
+            let weight = stored_over(graph, "sorted weights", &ranked, weight);
             let rest = multiply(graph, Type::Real, &own);
             problem.value = times(graph, weight, rest);
         }
@@ -173,10 +199,9 @@ impl Runs {
     /// Sums the current target's run. So that no thread walks a long run alone, each level above
     /// the first holds the sums of those aligned chunks of the one below that lie within one run.
     fn sum(&self, graph: &mut Graph, problem: Problem) -> Id {
-        let [mut start, end] = self.bounds(graph);
+        let [mut start, end] = self.bounds(graph, 1);
         let mut count = graph.sub(end, start);
-        let mut rank = graph.new_var(graph.tensor(self.order).shape[0]);
-        let mut term = self.term(graph, problem, rank);
+        let (mut rank, mut term) = (self.rank, self.term(graph, problem));
         let mut total = graph.zero(graph.ty(term));
         let (mut span, mut longest) = (1, graph.points(&self.unknowns));
         while longest > LONGEST_TOP_LEVEL {
@@ -219,12 +244,13 @@ impl Runs {
         let [first, last] = [0, span - 1].map(|offset| {
             let chunk = graph.var(chunk);
             let rank = graph.linear(&[(chunk, span)], offset);
-            graph.load(self.sorted_keys, &[rank])
+            self.key_at(graph, rank)
         });
         let is_one_run = graph.compare(Comparison::Equal, first, last);
         let sum = graph.guarded(is_one_run, sum);
-        let features = graph.free_vars(term).iter().filter(|&&var| var != rank);
-        let vars: Vec<Var> = [chunk].iter().chain(features).copied().collect();
+        let mut features = graph.free_vars(term).to_vec();
+        features.retain(|var| *var != rank && !self.batch.contains(var));
+        let vars = [&self.batch[..], &[chunk], &features].concat();
         (chunk, stored_over(graph, "partial sums", &vars, sum))
     }
 }
