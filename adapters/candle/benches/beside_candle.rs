@@ -1,6 +1,7 @@
 //! opforge's ops beside candle's own, on candle's tensors and through candle's autograd.
 //!
-//! `cargo bench -p opforge-candle --features cuda`. Without the feature it times the CPU.
+//! `cargo bench -p opforge-candle --features cuda`. Without the feature, or with `-- cpu`, it times
+//! the CPU.
 
 #[path = "../examples/train/network.rs"]
 mod network;
@@ -81,7 +82,10 @@ fn train_step<L: Layers>(
 }
 
 fn main() -> Result<()> {
-    let device = &Device::cuda_if_available(0)?;
+    let device = &match std::env::args().any(|arg| arg == "cpu") {
+        true => Device::Cpu,
+        false => Device::cuda_if_available(0)?,
+    };
     let batch = if device.is_cpu() { 2 } else { 32 };
     let mut random = Random(1);
     let x = Var::from_tensor(&random.tensor(&[batch, 64, 56, 56], 1.0, device)?)?;
