@@ -292,7 +292,7 @@ fn fifty_chained_ops_stay_small() {
         prepared(&[("x0", F32, &[64])], &[64], &body, order)
     };
     for order in 0..=2 {
-        let [short, long] = [50, 100].map(|links| nodes(&chain(links, order)).len());
+        let [short, long] = [100, 200].map(|links| nodes(&chain(links, order)).len());
         assert!(
             long < short * 5 / 2,
             "order {order}: {short} and {long} nodes"

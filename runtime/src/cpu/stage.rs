@@ -269,11 +269,9 @@ fn steps_per_point(graph: &Graph, value: Id) -> f64 {
 
 /// Sizes the tile from the shapes alone, so that no result depends on the number of threads.
 fn fit_tile(rows: &mut Axis, columns: &mut Axis, reduced: usize, transposes: bool, steps: f64) {
-    #[allow(non_snake_case)]
-    let tile_: usize = std::env::var("T").map_or(TILE, |t| t.parse().unwrap()); //DBG
     let widest = if transposes { TRANSPOSING } else { WIDE };
     columns.tile = even_part(columns.len, widest);
-    rows.tile = even_part(rows.len, tile_ / columns.tile.max(reduced));
+    rows.tile = even_part(rows.len, TILE / columns.tile.max(reduced));
     if rows.tiles() >= FEW_BANDS {
         return;
     }
