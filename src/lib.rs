@@ -92,6 +92,8 @@ mod manual {
     struct Language;
     #[doc = include_str!("../docs/ops.md")]
     struct Ops;
+    #[doc = include_str!("../docs/gradients.md")]
+    struct Gradients;
     #[doc = include_str!("../docs/integration.md")]
     struct Integration;
     #[doc = include_str!("../docs/runtime.md")]
