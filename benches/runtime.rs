@@ -1,6 +1,7 @@
 //! What the runtime costs on a GPU: a warm call, a first call, many sizes, and memory under load.
 //!
-//! `cargo bench --bench runtime`; `benches/runtime_peer.py` times PyTorch's warm call.
+//! `cargo bench --bench runtime [-- warm first threads sizes]`.
+//! `benches/runtime_peer.py` times PyTorch's warm call.
 
 use std::error::Error;
 use std::process::Command;
@@ -22,26 +23,43 @@ extern "C" __global__ void leaky_relu(const float* x, float* y, float slope) {
     y[i] = x[i] > 0 ? x[i] : slope * x[i];
 }"#;
 
-/// What is measured in a fresh process, so that it starts with empty memory caches.
-const FRESH_PARTS: [&str; 3] = ["compiled", "from the disk cache", "sizes"];
+const PARTS: [&str; 4] = ["warm", "first", "threads", "sizes"];
+/// Set in the processes that time first calls, to where their kernels come from.
+const ORIGIN: &str = "OPFORGE_BENCH_ORIGIN";
 
 fn main() -> Result<()> {
     let device = Device::cuda(0)?;
-    match std::env::args().nth(1).as_deref() {
-        Some("sizes") => return many_sizes(&device),
-        Some(part) if FRESH_PARTS.contains(&part) => return first_calls(&device, part),
-        _ => println!("{}", CudaContext::new(0)?.name()?),
+    if let Ok(origin) = std::env::var(ORIGIN) {
+        return first_calls(&device, &origin);
     }
-    warm_call(&device)?;
+    println!("{}", CudaContext::new(0)?.name()?);
+    let mut parts: Vec<_> = std::env::args().skip(1).collect();
+    parts.retain(|part| part != "--bench");
+    if parts.is_empty() {
+        parts.extend(PARTS.map(String::from));
+    }
+    parts.iter().try_for_each(|part| match part.as_str() {
+        "warm" => warm_call(&device),
+        "first" => fresh_processes(),
+        "threads" => million_calls(&device),
+        "sizes" => many_sizes(&device),
+        _ => Err(format!("`{part}` is not one of {PARTS:?}").into()),
+    })
+}
+
+/// One process fills an empty disk cache, and another reads it.
+fn fresh_processes() -> Result<()> {
     let cache = tempfile::tempdir()?;
-    for part in FRESH_PARTS {
+    for origin in ["compiled", "from the disk cache"] {
         let mut fresh = Command::new(std::env::current_exe()?);
-        fresh.arg(part).env("OPFORGE_CACHE_DIR", cache.path());
+        fresh
+            .env(ORIGIN, origin)
+            .env("OPFORGE_CACHE_DIR", cache.path());
         // The driver keeps a cache of NVRTC's work too.
         fresh.env("CUDA_CACHE_DISABLE", "1");
         assert!(fresh.env_remove("OPFORGE_CACHE_MB").status()?.success());
     }
-    million_calls(&device)
+    Ok(())
 }
 
 fn im2col(img: &dyn opforge::AsView<f32>) -> Call<'_, Tensor<f32>> {
@@ -174,15 +192,16 @@ fn first_calls(device: &Device, origin: &str) -> Result<()> {
 
 /// Every pair from 40 heights and 25 widths, shuffled.
 fn many_sizes(device: &Device) -> Result<()> {
-    let start = Instant::now();
+    let kernels = |counters: Counters| counters.compiles + counters.disk_hits;
+    let (before, start) = (kernels(Counters::read()), Instant::now());
     for at in (0..1000).map(|at| at * 383 % 1000) {
         let shape = [1, 3, 100 + 7 * (at / 25), 120 + 11 * (at % 25)];
         im2col(&Tensor::zeros(device, &shape)?).run()?;
     }
     device.synchronize()?;
     println!(
-        "1,000 image sizes through im2col: {} compiles, {:.1} s",
-        Counters::read().compiles,
+        "1,000 image sizes through im2col: {} kernels, {:.1} s",
+        kernels(Counters::read()) - before,
         start.elapsed().as_secs_f64()
     );
     Ok(())
