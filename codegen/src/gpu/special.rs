@@ -14,10 +14,8 @@ pub struct Specials {
 impl Specials {
     /// Claims maps before the others are fused. It may redefine them, and add maps that they read.
     pub fn find(program: &mut Program, memory: &mut Memory, request: &Request) -> Specials {
-        let live = program.live_tensors().into_iter();
-        let claim = |tensor| contraction::claim(&mut program.graph, memory, tensor, request);
         Specials {
-            products: live.filter_map(claim).collect(),
+            products: contraction::claims(program, memory, request),
         }
     }
 

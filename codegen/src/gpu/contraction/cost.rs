@@ -71,6 +71,7 @@ pub fn operand(
         + operand.scratch_bytes as f64;
     let reading = match operand.route {
         Route::Direct => 0.0,
+        Route::Relaid(_) if operand.at_hand => 0.0,
         Route::Relaid(_) | Route::Packed => LAUNCH + moved / (MEMORY_RATE * processors),
         Route::Gathered => elements * (0.06 + 0.04 * scatter),
         Route::Computed => elements * (0.2 + 0.04 * scatter),

@@ -19,8 +19,8 @@ use super::memory::Memory;
 use super::{Launch, Request};
 use crate::DType;
 use crate::contraction::{self, Phase};
-use crate::ir::{Graph, Id, TensorId};
-use operand::Factor;
+use crate::ir::{Graph, Id, Program, TensorId};
+use operand::{Copies, Factor};
 use product::Product;
 use schedule::{Limits, Schedule};
 use tile::{Engine, Tile};
@@ -32,7 +32,7 @@ const LEAST_TERMS: i64 = 8;
 /// and small groups fall short, and are left to register tiles.
 const LEAST_REUSE: f64 = 5.0;
 /// The scratch that a product may use beyond the size of its own tensors.
-const SPARE_SCRATCH: i64 = 24 << 20;
+const SPARE_SCRATCH: i64 = 16 << 20;
 
 /// A tensor that matrix products compute.
 pub struct Claim {
@@ -49,13 +49,21 @@ struct ProductKernel {
     factors: [Id; 2],
 }
 
-/// Takes over a map that is worth running as matrix products, and adds the maps that those need.
+/// Takes over the maps that are worth running as matrix products, and adds the maps that those need.
+pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Claim> {
+    let mut copies = Copies::default();
+    let live = program.live_tensors().into_iter();
+    live.filter_map(|tensor| claim(&mut program.graph, memory, tensor, request, &mut copies))
+        .collect()
+}
+
 /// The claim is on a new tensor of partial sums if the map is left to add them up.
-pub fn claim(
+fn claim(
     graph: &mut Graph,
     memory: &mut Memory,
     tensor: TensorId,
     request: &Request,
+    copies: &mut Copies,
 ) -> Option<Claim> {
     let phases = contraction::find(graph, tensor)?.phases;
     let work = |phase: &Phase| phase.sizes(graph).into_iter().fold(1, i64::saturating_mul);
@@ -74,6 +82,7 @@ pub fn claim(
     let mut limits = Limits {
         target: &request.target,
         tiles: &Tile::all(engine, element, &request.target),
+        copies,
         scratch_bytes,
         can_split: phases.len() == 1,
     };
@@ -116,7 +125,7 @@ pub fn claim(
         products.retain(|product| is_worth_tiling(graph, product));
         let (schedule, choices) = pick(graph, memory, &products, &limits, request)?;
         let product = products.swap_remove(schedule.product);
-        let (tensor, kernel) = stages::add(graph, memory, product, schedule);
+        let (tensor, kernel) = stages::add(graph, memory, product, schedule, copies);
         Claim {
             tensor,
             kernels: vec![kernel],
@@ -196,7 +205,7 @@ fn pick(
         let factors = [0, 1].map(|side| Factor::new(graph, memory, product, side, element));
         schedules.extend(schedule::list(graph, number, &factors, limits));
     }
-    schedules.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
+    let mut schedules = schedule::ranked(schedules);
     let count = schedules.len();
     let rank = request.choice.unwrap_or(0).checked_rem(count)?;
     Some((schedules.swap_remove(rank), count))

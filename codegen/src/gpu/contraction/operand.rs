@@ -1,5 +1,7 @@
 //! The ways for a factor to reach shared memory, and the repacking maps that some of them need.
 
+use rustc_hash::FxHashMap;
+
 use super::access::{Access, Order, round_up};
 use super::product::Product;
 use crate::DType;
@@ -29,7 +31,12 @@ pub struct Operand {
     /// The bytes of its repacked form, and of what that is made from.
     pub scratch_bytes: i64,
     pub source_bytes: i64,
+    /// Whether an earlier product has made that form already.
+    pub at_hand: bool,
 }
+
+/// Relaid copies, by the tensor, the axis, the length of its stretches and the element type.
+pub type Copies = FxHashMap<(TensorId, usize, i64, DType), TensorId>;
 
 /// One factor of a product.
 pub struct Factor<'a> {
@@ -99,7 +106,7 @@ impl<'a> Factor<'a> {
     }
 
     /// Every way to read the factor while the sum runs in the order `summed`.
-    pub fn operands(&self, graph: &Graph, summed: &Order) -> Vec<Operand> {
+    pub fn operands(&self, graph: &Graph, summed: &Order, copies: &Copies) -> Vec<Operand> {
         let (width, size) = (self.width(), self.element.size() as i64);
         let vars = &self.product.outer[self.side];
         let declared = Order::of(graph, vars);
@@ -111,6 +118,10 @@ impl<'a> Factor<'a> {
             outer: outer.clone(),
             scratch_bytes: elements.saturating_mul(size),
             source_bytes,
+            at_hand: match route {
+                Route::Relaid(var) => copies.contains_key(&self.copy_key(graph, var)),
+                _ => false,
+            },
         };
 
         let mut found = Vec::new();
@@ -164,10 +175,21 @@ impl<'a> Factor<'a> {
     }
 
     /// The factor as `operand` reads it, from a new map if it is repacked.
-    pub fn repacked(&self, graph: &mut Graph, operand: &Operand, summed: &Order) -> Id {
+    pub fn repacked(
+        &self,
+        graph: &mut Graph,
+        operand: &Operand,
+        summed: &Order,
+        copies: &mut Copies,
+    ) -> Id {
         let (tensor, index, guard) = match (operand.route, &self.access) {
             (Route::Relaid(var), Some(access)) => {
-                let (tensor, index) = self.relay(graph, access, var);
+                let key @ (_, axis, extent, _) = self.copy_key(graph, var);
+                let relay = || self.relay(graph, access.tensor, axis, extent);
+                let tensor = *copies.entry(key).or_insert_with(relay);
+                let mut index = access.index.clone();
+                let at = index.remove(axis);
+                index.extend([graph.div_by(at, extent), graph.var(var)]);
                 (tensor, index, access.guard)
             }
             (Route::Packed, _) => {
@@ -180,10 +202,15 @@ impl<'a> Factor<'a> {
         graph.guarded(guard, value)
     }
 
-    /// The tensor with the stretches of `var` innermost and padded: channels-last, for an image.
-    fn relay(&self, graph: &mut Graph, access: &Access, var: Var) -> (TensorId, Vec<Id>) {
+    fn copy_key(&self, graph: &Graph, var: Var) -> (TensorId, usize, i64, DType) {
+        let access = self.access.as_ref().expect("only a read is relaid");
         let axis = access.axis_of(graph, var).expect("the route was checked");
-        let (shape, extent) = (graph.tensor(access.tensor).shape.clone(), graph.extent(var));
+        (access.tensor, axis, graph.extent(var), self.element)
+    }
+
+    /// The tensor with stretches of `axis` innermost and padded: channels-last, for an image.
+    fn relay(&self, graph: &mut Graph, tensor: TensorId, axis: usize, extent: i64) -> TensorId {
+        let shape = graph.tensor(tensor).shape.clone();
         let mut vars: Vec<Var> = shape.iter().map(|&size| graph.new_var(size)).collect();
         let mut from: Vec<Id> = vars.iter().map(|&var| graph.var(var)).collect();
         let parts =
@@ -192,18 +219,11 @@ impl<'a> Factor<'a> {
         from[axis] = graph.flatten(&[stretch, within], &[shape[axis] / extent, extent]);
         vars.remove(axis);
         vars.extend(parts);
-        let (real, value) = (
-            graph.below(within, extent),
-            graph.load(access.tensor, &from),
-        );
+        let (real, value) = (graph.below(within, extent), graph.load(tensor, &from));
         let value = graph.guarded(real, value);
         let axes = vars.iter().map(|&var| vec![var]).collect();
-        let name = format!("{}, relaid", graph.tensor(access.tensor).name);
-
-        let mut index = access.index.clone();
-        let at = index.remove(axis);
-        index.extend([graph.div_by(at, extent), graph.var(var)]);
-        (graph.new_map(name, self.element, axes, value), index)
+        let name = format!("{}, relaid", graph.tensor(tensor).name);
+        graph.new_map(name, self.element, axes, value)
     }
 
     /// The factor as a matrix for each batch, in the orders that the kernel walks.

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use rustc_hash::FxHashSet;
+
 use super::access::{Order, div_ceil};
 use super::cost;
-use super::operand::{Factor, Operand, Route};
+use super::operand::{Copies, Factor, Operand, Route};
 use super::product::Product;
 use super::tile::{Engine, Tile};
 use crate::gpu::Target;
@@ -12,6 +14,8 @@ use crate::ir::Graph;
 
 /// A block adds up no more terms than this in a row, scratch allowing, which bounds its rounding.
 const LONGEST_SUM: i64 = 1 << 14;
+/// How many ways to read one factor are paired with those of the other.
+const WAYS_TRIED: usize = 3;
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -95,6 +99,27 @@ impl Schedule {
         splits.dedup();
         splits
     }
+
+    /// Splits the sum, and adds the kernel's time to that of the operands.
+    fn best_split(mut self, product: &Product, limits: &Limits) -> Option<Schedule> {
+        let room = limits.scratch_bytes - self.repacked_bytes();
+        let most = match room {
+            ..0 => return None,
+            _ if limits.can_split => room / self.sum_bytes(),
+            _ => 1,
+        };
+        let mut best = (f64::INFINITY, 1);
+        for splits in self.splits_to_try(limits.target, most.max(1)) {
+            self.splits = splits;
+            let cycles = cost::kernel(&self, product, limits.target);
+            if cycles < best.0 && self.blocks().max(self.steps()) <= i32::MAX.into() {
+                best = (cycles, splits);
+            }
+        }
+        self.cycles += best.0;
+        self.splits = best.1;
+        self.cycles.is_finite().then_some(self)
+    }
 }
 
 impl fmt::Display for Schedule {
@@ -110,6 +135,7 @@ impl fmt::Display for Schedule {
         let [rows, columns] = self.operands.each_ref().map(|operand| {
             let route = match operand.route {
                 Route::Direct => "read in place",
+                Route::Relaid(_) if operand.at_hand => "relaid already",
                 Route::Relaid(_) => "relaid first",
                 Route::Packed => "packed first",
                 Route::Gathered => "gathered",
@@ -125,7 +151,7 @@ impl fmt::Display for Schedule {
         write!(
             f,
             "matrix product in {element} by {}: {} × rows {rows} × columns {columns}, {} terms split {} ways; \
-             tiles of {}×{} in parts of {}×{}, {stages} stages, {resident} to a multiprocessor",
+             tiles of {}×{} in parts of {}×{}, {stages} stages, {resident} to a multiprocessor; about {:.0} cycles",
             engine.name(),
             self.batches,
             self.summed.size(),
@@ -134,6 +160,7 @@ impl fmt::Display for Schedule {
             size[1],
             own[0],
             own[1],
+            self.cycles,
         )
     }
 }
@@ -142,102 +169,90 @@ impl fmt::Display for Schedule {
 pub struct Limits<'a> {
     pub target: &'a Target,
     pub tiles: &'a [Tile],
+    pub copies: &'a Copies,
     pub scratch_bytes: i64,
     /// Whether the product covers its whole map, so that a second pass can finish it.
     pub can_split: bool,
 }
 
-/// The best schedule for each tile and each way round, of the product at position `number`.
+/// The schedules of the product at position `number`, each with its best split.
 pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits) -> Vec<Schedule> {
     let product: &Product = factors[0].product;
     let mut orders = vec![Order::of(graph, &product.summed)];
-    for order in factors
-        .iter()
-        .flat_map(|factor| factor.summed_orders(graph))
-    {
+    for order in factors.iter().flat_map(|f| f.summed_orders(graph)) {
         if !orders.contains(&order) {
             orders.push(order);
         }
     }
-    let ways = |order| {
-        factors
-            .each_ref()
-            .map(|factor| factor.operands(graph, order))
-    };
-    let ways: Vec<[Vec<Operand>; 2]> = orders.iter().map(ways).collect();
     let batches = graph.points(&product.shared());
-
     let mut schedules = Vec::new();
-    for (&tile, sides) in limits
-        .tiles
-        .iter()
-        .flat_map(|tile| [(tile, [0, 1]), (tile, [1, 0])])
-    {
-        let mut best: Option<Schedule> = None;
-        for (summed, ways) in orders.iter().zip(&ways) {
-            // Each side takes the operand that is cheapest for it, given what the other has left.
-            let mut room = limits.scratch_bytes;
-            let [Some(rows), Some(columns)] = [0, 1].map(|side| {
-                let other = graph.points(&product.outer[sides[1 - side]]);
+    for summed in &orders {
+        let ways = factors
+            .each_ref()
+            .map(|f| f.operands(graph, summed, limits.copies));
+        let placings = limits.tiles.iter();
+        for (&tile, sides) in placings.flat_map(|tile| [(tile, [0, 1]), (tile, [1, 0])]) {
+            let [rows, columns] = [0, 1].map(|side| {
                 let work = cost::Work {
                     tile,
                     side,
                     batches,
                     depth: summed.size(),
-                    other,
+                    other: graph.points(&product.outer[sides[1 - side]]),
                 };
-                let rated = ways[sides[side]].iter().filter(|operand| {
-                    operand.scratch_bytes <= room
-                        && (operand.along_depth || tile.can_run_across(side))
-                });
-                let rate = |operand| {
-                    cost::operand(
-                        graph,
-                        &factors[sides[side]],
-                        operand,
-                        summed,
-                        &work,
-                        limits.target,
-                    )
-                };
-                let rated = rated.map(|operand| (rate(operand), operand));
-                let (cycles, operand) = rated.min_by(|a, b| a.0.total_cmp(&b.0))?;
-                room -= operand.scratch_bytes;
-                Some((cycles, operand.clone()))
-            }) else {
-                continue;
-            };
-            let mut schedule = Schedule {
-                product: number,
-                tile,
-                sides,
-                operands: [rows.1, columns.1],
-                summed: summed.clone(),
-                batches,
-                splits: 1,
-                cycles: 0.0,
-            };
-            let room = limits.scratch_bytes - schedule.repacked_bytes();
-            let most = if limits.can_split {
-                room / schedule.sum_bytes()
-            } else {
-                1
-            };
-            for splits in schedule.splits_to_try(limits.target, most.max(1)) {
-                schedule.splits = splits;
-                schedule.cycles =
-                    rows.0 + columns.0 + cost::kernel(&schedule, product, limits.target);
-                let launchable = schedule.blocks().max(schedule.steps()) <= i32::MAX.into();
-                if launchable
-                    && best
-                        .as_ref()
-                        .is_none_or(|best| schedule.cycles < best.cycles)
-                {
-                    best = Some(schedule.clone());
+                let factor = &factors[sides[side]];
+                let mut rated = Vec::new();
+                for operand in &ways[sides[side]] {
+                    let readable = operand.along_depth || tile.can_run_across(side);
+                    if readable && operand.scratch_bytes <= limits.scratch_bytes {
+                        let target = limits.target;
+                        let cycles = cost::operand(graph, factor, operand, summed, &work, target);
+                        rated.push((cycles, operand));
+                    }
                 }
+                rated.sort_by(|a, b| a.0.total_cmp(&b.0));
+                rated.truncate(WAYS_TRIED);
+                rated
+            });
+            for (rows, columns) in rows
+                .iter()
+                .flat_map(|a| columns.iter().map(move |b| (a, b)))
+            {
+                let schedule = Schedule {
+                    product: number,
+                    tile,
+                    sides,
+                    operands: [rows.1.clone(), columns.1.clone()],
+                    summed: summed.clone(),
+                    batches,
+                    splits: 1,
+                    cycles: rows.0 + columns.0,
+                };
+                schedules.extend(schedule.best_split(product, limits));
             }
         }
-        schedules.extend(best);
     }
     schedules
+}
+
+/// The best first, and then, by turns, the best with another tile and with other routes.
+pub fn ranked(mut schedules: Vec<Schedule>) -> Vec<Schedule> {
+    schedules.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
+    let (mut tiles, mut routes) = (FxHashSet::default(), FxHashSet::default());
+    let mut turns = Vec::new();
+    for schedule in schedules {
+        let ways = schedule.sides.map(|side| &schedule.operands[side]);
+        let ways = ways.map(|operand| (operand.route, operand.along_depth));
+        let by_tile = tiles
+            .insert((schedule.tile, schedule.sides))
+            .then(|| tiles.len());
+        let by_routes = routes
+            .insert((schedule.product, ways))
+            .then(|| 2 * routes.len());
+        if let Some(turn) = by_tile.into_iter().chain(by_routes).min() {
+            turns.push((turn, schedule));
+        }
+    }
+    turns.sort_by_key(|&(turn, _)| turn);
+    turns.into_iter().map(|(_, schedule)| schedule).collect()
 }

@@ -5,7 +5,7 @@
 
 use super::ProductKernel;
 use super::access::{Order, div_ceil};
-use super::operand::Factor;
+use super::operand::{Copies, Factor};
 use super::product::Product;
 use super::schedule::Schedule;
 use crate::gpu::memory::Memory;
@@ -17,6 +17,7 @@ pub fn add(
     memory: &Memory,
     product: Product,
     schedule: Schedule,
+    copies: &mut Copies,
 ) -> (TensorId, ProductKernel) {
     let tensor = product.tensor;
     let factors = [0, 1].map(|side| {
@@ -27,7 +28,7 @@ pub fn add(
             schedule.sides[side],
             schedule.tile.element,
         );
-        factor.repacked(graph, &schedule.operands[side], &schedule.summed)
+        factor.repacked(graph, &schedule.operands[side], &schedule.summed, copies)
     });
     let kernel = ProductKernel {
         product,
