@@ -7,6 +7,7 @@
 
 mod phases;
 mod roles;
+mod terms;
 
 use crate::DType;
 use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Type, Unary, Var};

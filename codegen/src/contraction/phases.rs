@@ -4,6 +4,7 @@
 //! taps are those with `(y - i) % 2 == 0` becomes one region for each value of `y % 2`, and each
 //! region sums over its own taps alone.
 
+use super::terms::{self, Term};
 use crate::ir::{
     Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
 };
@@ -35,21 +36,28 @@ impl Region {
         reduce: &Reduce,
     ) -> Option<Region> {
         let (guard, product) = graph.as_guarded(reduce.body);
-        let Node::RealOp(RealOp::Mul, a, b) = *graph.node(product) else {
-            return None;
-        };
-        let mut guards = vec![guard];
+        let summed: Vec<Var> = reduce.over.iter().map(|&(var, _)| var).collect();
+        let Term { scale, factors } = terms::read(graph, product, &axes.concat(), &summed)?;
+        let mut guards = stride_tests_around(graph, value, reduction);
+        guards.push(guard);
         for &(var, count) in &reduce.over {
             let at = graph.var(var);
             guards.push(graph.compare(Comparison::Less, at, count));
         }
         let sum = graph.external(Type::Real, Interval::FULL);
-        let replace = |_: &mut Graph, id| if id == reduction { sum } else { id };
+        let mut scaled = graph.real_op(RealOp::Mul, scale, sum);
+        if scaled != sum {
+            // A sum with no term is zero, even if the scale is not finite.
+            let zero = graph.real(0.0);
+            let is_empty = graph.compare(Comparison::Equal, sum, zero);
+            scaled = graph.select(is_empty, zero, scaled);
+        }
+        let replace = |_: &mut Graph, id| if id == reduction { scaled } else { id };
         Some(Region {
             outputs: axes.concat(),
-            summed: reduce.over.iter().map(|&(var, _)| var).collect(),
+            summed,
             guard: graph.all(guards),
-            factors: [a, b],
+            factors,
             index: axes.iter().map(|axis| graph.flatten_vars(axis)).collect(),
             sum,
             value: graph.rewrite(&[value], replace)[0],
@@ -191,4 +199,21 @@ impl Region {
         }
         self
     }
+}
+
+/// The tests of a remainder without which `value` has no use for `reduction`. As guards of its
+/// terms, they leave phases with nothing to multiply.
+fn stride_tests_around(graph: &mut Graph, value: Id, reduction: Id) -> Vec<Id> {
+    let mut users = graph.reachable(&[value]);
+    users.retain(|&id| graph.node(id).operands().contains(&reduction));
+    let [user] = users[..] else { return Vec::new() };
+    let (guard, guarded) = graph.as_guarded(user);
+    let mut tests = graph.conjuncts(guard);
+    tests.retain(|&test| match *graph.node(test) {
+        Node::Equals(x, _) if guarded == reduction && !graph.reads_data(x) => {
+            graph.as_by_constant(IntOp::Mod, x).is_some() && graph.free_vars(x).len() == 1
+        }
+        _ => false,
+    });
+    tests
 }

@@ -80,7 +80,7 @@ fn planning_keeps_the_values_and_so_does_the_cpu() -> Result<()> {
             0,
             0,
         ),
-        ("conv_transpose x=1,24,7,8 w=24,24,3,3 stride=2 pad=1", 0, 0),
+        ("conv_transpose x=1,24,8,8 w=24,24,3,3 stride=2 pad=1", 0, 0),
         (
             "conv_transpose x=1,40,12,12 w=40,3,4,4 stride=2 pad=1",
             0,

@@ -67,6 +67,7 @@ cases! {
     gpu_transposed: "conv_transpose x=2,24,7,8 w=24,20,4,4 stride=2 pad=1",
     gpu_reflected_border: "conv_reflect x=2,16,9,10 w=24,16,3,3",
     gpu_computed_factor: "conv_of_relu x=2,20,150 w=28,20,5",
+    gpu_three_factors: "conv_modulated x=3,24,130 w=32,24,3 style=3,24",
     gpu_volume: "conv_volume x=1,8,6,8,8 w=24,8,2,3,3",
     gpu_batched: "matmul x=3,70,45 w=3,45,83",
     gpu_long_sum: "matmul x=20,4100 w=4100,24",

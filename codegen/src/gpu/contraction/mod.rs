@@ -88,7 +88,13 @@ fn claim(
     };
 
     let mut products = match &phases[..] {
-        [only] => vec![Product::of(graph, tensor, only)],
+        [only] => {
+            let mut product = Product::of(graph, tensor, only);
+            for factor in &mut product.factors {
+                *factor = stages::outlined(graph, *factor, element).unwrap_or(*factor);
+            }
+            vec![product]
+        }
         _ => product::join(graph, tensor, &phases),
     };
     let claim = if products.is_empty() {

@@ -8,6 +8,9 @@ use crate::DType;
 use crate::gpu::memory::Memory;
 use crate::ir::{Graph, Id, TensorId, Var};
 
+/// A matrix about this small costs no more to write out than the launch that does it.
+const SMALL_BYTES: i64 = 1 << 19;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
     /// Sixteen bytes at a time, from where it lies.
@@ -152,10 +155,14 @@ impl<'a> Factor<'a> {
             }
         }
         let matrices = graph.points(&self.batch(graph));
+        let in_runs = !found.is_empty();
         for along_depth in [true, false] {
             let [outer, depth] = self.packed_sizes(&declared, summed, along_depth);
             let elements = matrices.saturating_mul(outer).saturating_mul(depth);
-            found.push(operand(Route::Packed, along_depth, &declared, elements));
+            // Where windows overlap, the whole matrix is a column buffer: a last resort.
+            if !in_runs || elements.saturating_mul(size) / 2 <= source_bytes.max(SMALL_BYTES) {
+                found.push(operand(Route::Packed, along_depth, &declared, elements));
+            }
             found.push(operand(one_by_one, along_depth, &declared, 0));
         }
         found

@@ -8,8 +8,51 @@ use super::access::{Order, div_ceil};
 use super::operand::{Copies, Factor};
 use super::product::Product;
 use super::schedule::Schedule;
+use crate::DType;
 use crate::gpu::memory::Memory;
-use crate::ir::{Comparison, Graph, Id, RealOp, ReduceOp, Source, TensorId, Var};
+use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Var};
+
+/// A factor that is a function of one element, as a read from a new map of that function. It is
+/// then computed once for each element, and can be copied in runs.
+pub fn outlined(graph: &mut Graph, factor: Id, element: DType) -> Option<Id> {
+    let (guard, value) = graph.as_guarded(factor);
+    let mut loads = graph.reachable(&[value]);
+    loads.retain(|&id| matches!(graph.node(id), Node::Load(..)));
+    let main = *loads.iter().max_by_key(|&&id| graph.free_vars(id).len())?;
+    let Node::Load(tensor, index) = graph.node(main).clone() else {
+        return None;
+    };
+    let shape = graph.tensor(tensor).shape.clone();
+    let vars: Vec<Var> = shape.iter().map(|&size| graph.new_var(size)).collect();
+    let anew = |graph: &mut Graph, id: Id| match index.iter().position(|&at| at == id) {
+        Some(axis) if graph.as_int(id).is_none() => graph.var(vars[axis]),
+        _ => id,
+    };
+    let reads: Vec<Id> = loads.iter().map(|&id| graph.rebuild(id, anew)).collect();
+    let function = graph.rewrite(&[value], |_, id| {
+        (loads.iter().position(|&load| load == id)).map_or(id, |at| reads[at])
+    })[0];
+    let of_padding = graph.rewrite(&[value], |graph, id| match *graph.node(id) {
+        Node::RealOp(RealOp::Mul, a, b) if graph.is_zero(a) || graph.is_zero(b) => graph.real(0.0),
+        _ if id == main => graph.real(0.0),
+        _ => id,
+    })[0];
+    let inside = graph.in_bounds(tensor, &index);
+    let inside = graph.given(inside, guard);
+    let pads_alike = graph.as_bool(inside) == Some(true) || graph.is_zero(of_padding);
+    let elementwise = graph
+        .free_vars(function)
+        .iter()
+        .all(|var| vars.contains(var));
+    if main == value || !pads_alike || !elementwise {
+        return None;
+    }
+    let name = format!("a function of {}", graph.tensor(tensor).name);
+    let axes = vars.iter().map(|&var| vec![var]).collect();
+    let map = graph.new_map(name, element, axes, function);
+    let read = graph.load(map, &index);
+    Some(graph.guarded(guard, read))
+}
 
 /// The kernel, and the tensor that it writes: the product's, or the partial sums of it.
 pub fn add(

@@ -251,3 +251,41 @@ pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i
         form.terms.iter().any(shortens).then_some((x, divisor))
     })
 }
+
+/// Under `x % s == k`, sums over `x / s` in place of an unknown of `x` that takes more values. The
+/// adjoint of a transposed convolution is then a strided one. False if there is no such unknown.
+pub(super) fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
+    let used = graph.reachable(&[problem.lefts(), vec![problem.value]].concat());
+    let found = graph.conjuncts(problem.guard).into_iter().find_map(|id| {
+        let Node::Equals(remainder, k) = *graph.node(id) else {
+            return None;
+        };
+        graph.as_by_constant(IntOp::Mod, remainder)?;
+        let (x, s) = as_division(graph, remainder)?;
+        let range = graph.range(x);
+        let least = (range.low - k + s - 1).div_euclid(s);
+        let count = (range.high - k).div_euclid(s) - least + 1;
+        let terms = as_affine(graph, x, &problem.over)?.terms;
+        let is_longer = |&(var, sign): &(Var, i64)| {
+            let is_plain = sign.abs() == 1 && !problem.quotients.contains(&var);
+            is_plain && (1..graph.extent(var)).contains(&count)
+        };
+        let (var, sign) = terms.into_iter().find(is_longer)?;
+        let is_used = used.contains(&graph.div_by(x, s)) && !graph.reads_data(x);
+        is_used.then_some((x, s, s * least + k, count, var, sign))
+    });
+    let Some((x, s, first, count, var, sign)) = found else {
+        return false;
+    };
+    let quotient = graph.new_var(count);
+    let [old, new] = [var, quotient].map(|var| graph.var(var));
+    let value = graph.linear(&[(new, sign * s), (x, -sign), (old, 1)], sign * first);
+    if graph.mentions(value, var) {
+        return false;
+    }
+    problem.replace_unknown(var, &[quotient]);
+    problem.substitute(graph, &[(var, value)]);
+    let inside = graph.in_range(value, graph.extent(var));
+    problem.require(graph, inside);
+    true
+}

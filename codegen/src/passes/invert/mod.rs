@@ -126,7 +126,9 @@ fn solve(graph: &mut Graph, mut problem: Problem) -> Solution {
         if graph.as_bool(problem.guard) == Some(false) {
             return Ok(graph.zero(graph.ty(problem.value)));
         }
-        if affine::solve_equations(graph, &mut problem) {
+        if affine::step_by_quotient(graph, &mut problem)
+            || affine::solve_equations(graph, &mut problem)
+        {
             continue;
         }
         if let Some(window) = window::find(graph, &problem, pieces::is_worth_a_table) {
