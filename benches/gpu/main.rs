@@ -26,6 +26,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opforge::Device;
+use opforge::cudarc::driver::sys::CUdevice_attribute;
 use serde_json::json;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -89,7 +90,10 @@ fn run() -> Result<()> {
         "sweep" => sweep::run(&device, &options)?,
         _ => return Err(USAGE.into()),
     };
-    let report = json!({"device": name, "copy_gb_per_s": (copy_speed / 1e3).round(), "rows": rows});
+    let context = timing::stream(&device)?.context();
+    let multiprocessors =
+        context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let report = json!({"device": name, "multiprocessors": multiprocessors, "copy_gb_per_s": (copy_speed / 1e3).round(), "rows": rows});
     std::fs::write(out, report.to_string())?;
     match rows.iter().filter(|row| row["failed"].is_string()).count() {
         0 => Ok(()),

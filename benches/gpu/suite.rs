@@ -51,7 +51,8 @@ pub fn checked(
 ) -> Result<Vec<Value>> {
     let tuning = tuning(options);
     let rows = rows(suite, options)?;
-    let rows = in_parallel(&rows, CHECKS_AT_ONCE, |row| compile(device, row, tuning))?;
+    // One at a time, since the compiles are timed.
+    let rows = in_parallel(&rows, 1, |row| compile(device, row, tuning))?;
     in_parallel(&rows, CHECKS_AT_ONCE, |row| {
         let mut case = case(device, row, 1)?;
         case.expect_cpu()?;

@@ -14,7 +14,7 @@ use crate::{Options, Result, in_parallel};
 /// The most candidates that are timed for one row; they are taken at even intervals.
 const MOST_CANDIDATES: usize = 32;
 
-/// Other shapes of an op whose only input is `x`: a row one longer, and short rows in a long batch.
+/// Other shapes of an op whose only input is `x`: a row a little longer, and short rows in a long batch.
 fn variants(row: &Row) -> Vec<Row> {
     let x = sizes(&row.0["x"]);
     if x.len() < 3 || row.inputs().len() > 1 || row.0["patch"].is_number() {
@@ -23,7 +23,9 @@ fn variants(row: &Row) -> Vec<Row> {
     let last = x.len() - 1;
     let shortened = row.resized(last, |width| (width / 4).max(4));
     vec![
-        row.resized(last, |width| width + 1),
+        row.resized(last, |width| {
+            width + 1 + usize::from(row.0["paired"] == true)
+        }),
         shortened.resized(0, |batch| 3 * batch),
     ]
 }
@@ -32,11 +34,10 @@ fn counts(rating: &Rating) -> Value {
     json!({
         "warps": rating.warps,
         "instructions": rating.instructions,
-        "requests": rating.requests,
+
         "lines": rating.lines,
-        "bank_passes": rating.bank_passes,
-        "sectors_read": rating.sectors_read,
-        "sectors_written": rating.sectors_written,
+        "passes": rating.passes, "bank_passes": rating.bank_passes,
+        "lines_read": rating.lines_read, "lines_written": rating.lines_written,
         "sectors_torn": rating.sectors_torn,
         "round_trips": rating.round_trips,
         "barriers": rating.barriers,
@@ -104,10 +105,11 @@ pub fn run(device: &Device, options: &Options) -> Result<Vec<Value>> {
     let workers = std::thread::available_parallelism()?.get();
     let mut results = Vec::new();
     for batch in all.chunks(32) {
-        let prepared = in_parallel(batch, workers, |row| prepare(device, row))?;
+        // One wrong schedule should not cost the measurements of all the others.
+        let prepared = in_parallel(batch, workers, |row| Ok(prepare(device, row)))?;
         for (row, prepared) in batch.iter().zip(prepared) {
-            // One wrong schedule should not cost the measurements of all the others.
-            results.push(measure(row, prepared).unwrap_or_else(|error| {
+            let measured = prepared.and_then(|prepared| measure(row, prepared));
+            results.push(measured.unwrap_or_else(|error| {
                 println!("FAILED {error}");
                 json!({"failed": error.to_string()})
             }));

@@ -142,6 +142,11 @@ pub fn flattened(statements: &[Statement]) -> Vec<&Statement> {
     all
 }
 
+/// How far the compiler is to unroll a loop. A short body gains, because its reads then overlap.
+pub fn steps_at_once(body: &[Statement]) -> i64 {
+    if flattened(body).len() <= 24 { 4 } else { 1 }
+}
+
 impl Kernel {
     pub fn blocks(&self) -> i64 {
         self.graph.extent(self.block)

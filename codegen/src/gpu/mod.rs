@@ -11,6 +11,7 @@ mod explain;
 mod fuse;
 mod group;
 mod interpret;
+mod joins;
 mod kernel;
 mod lower;
 mod memory;
@@ -33,13 +34,15 @@ use fuse::Work;
 use memory::Memory;
 use special::Specials;
 
+/// A piece of work, with its kernel if it is a group.
+type Step = (Work, Option<Choice>);
+
 /// A program with every decision made but the text of its kernels.
 struct Scheduled {
     program: Program,
     memory: Memory,
     specials: Specials,
-    /// Each piece of work, with its kernel if it is a group.
-    steps: Vec<(Work, Option<Choice>)>,
+    steps: Vec<Step>,
 }
 
 fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
@@ -67,6 +70,7 @@ fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
         };
         steps.push((work, choice));
     }
+    joins::join_where_faster(&mut program.graph, &memory, request, &mut steps);
     Ok(Scheduled {
         program,
         memory,

@@ -7,7 +7,7 @@ use crate::DType;
 use crate::ir::{Graph, Id, Node, Program, RealOp, TensorId, Type, Unary};
 
 /// The operands of a node for which a last-place error in them could become a whole step.
-fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
+pub fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
     use Unary::{Ceil, Floor, Round, RoundTiesEven};
     match graph.node(id) {
         node @ (Node::ToInt(_) | Node::Compare(..)) => node.operands(),

@@ -1,10 +1,13 @@
-//! The cost model: counts what a lowered kernel asks of each part of the GPU, and predicts a time.
+//! Counting what a lowered kernel asks of each part of the GPU.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::sample::{LANES, Sample};
+use super::model;
+use super::sample::{LANES, PAIR, Sample};
 use crate::gpu::Target;
-use crate::gpu::kernel::{Kernel, Place, Space, Statement, WARP, ceil_div, flattened};
+use crate::gpu::kernel::{
+    Kernel, Place, Space, Statement, WARP, ceil_div, flattened, steps_at_once,
+};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary};
 
 const SECTOR_BYTES: i64 = 32;
@@ -18,16 +21,16 @@ const READS_IN_FLIGHT: f64 = 48.0;
 pub struct Rating {
     pub warps: f64,
     pub instructions: f64,
-    /// Instructions that access memory, global or shared.
-    pub requests: f64,
     /// Cache lines touched by each global access, summed.
     pub lines: f64,
+    /// Passes that the data of global accesses make through the L1 cache.
+    pub passes: f64,
     /// Passes through the banks of shared memory.
     pub bank_passes: f64,
-    /// Distinct sectors that are read.
-    pub sectors_read: f64,
-    pub sectors_written: f64,
-    /// Those of the written sectors that one access fills only in part.
+    /// Distinct cache lines that are read.
+    pub lines_read: f64,
+    pub lines_written: f64,
+    /// Written sectors that one access fills only in part.
     pub sectors_torn: f64,
     /// Trips to memory that must follow one another.
     pub round_trips: f64,
@@ -39,6 +42,8 @@ pub struct Rating {
     pub bytes: f64,
     /// The predicted time.
     pub cycles: f64,
+    /// The time of a copy of as many bytes, as a share of that.
+    pub efficiency: f64,
     /// Whether issuing the instructions takes longer than moving the bytes.
     pub arithmetic_bound: bool,
 }
@@ -55,7 +60,7 @@ impl Rating {
             arrivals: FxHashMap::default(),
         };
         counter.rating.warps = kernel.blocks() as f64 * warps_per_block as f64;
-        counter.count(&kernel.body, 1.0);
+        counter.count(&kernel.body, 1.0, 1.0);
         let mut rating = counter.rating;
         let registers = most_live(kernel) + 12;
         let blocks = [
@@ -72,25 +77,8 @@ impl Rating {
         rating.registers = registers as f64;
         rating.resident_warps = (blocks * warps_per_block) as f64;
         rating.bytes = bytes as f64;
-        rating.predict(target.multiprocessors.into());
+        model::predict(&mut rating, target.multiprocessors.into());
         rating
-    }
-
-    /// The constants were fitted to the schedule sweep in `benches/`.
-    fn predict(&mut self, multiprocessors: f64) {
-        let warps = self.warps / multiprocessors;
-        let lifetime =
-            300.0 + 700.0 * self.round_trips + 2.0 * self.instructions + 50.0 * self.barriers;
-        let limits = [
-            self.bytes / multiprocessors / 13.0,
-            warps * self.instructions * 0.3,
-            warps * (self.lines + self.bank_passes + self.requests * 0.5),
-            warps * (self.sectors_read + self.sectors_written + 1.5 * self.sectors_torn) * 1.1,
-            warps / self.resident_warps * lifetime,
-        ];
-        // The parts overlap, but not perfectly: the slowest counts most.
-        self.cycles = limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + 0.5 * lifetime;
-        self.arithmetic_bound = limits[1] > limits[0];
     }
 }
 
@@ -106,10 +94,10 @@ struct Counter<'a> {
 }
 
 impl Counter<'_> {
-    /// Counts statements that the average warp runs `times` times.
-    fn count(&mut self, statements: &[Statement], times: f64) {
+    /// Counts statements that the average warp runs `times` times, `overlap` of them at once.
+    fn count(&mut self, statements: &[Statement], times: f64, overlap: f64) {
         let graph = &self.kernel.graph;
-        let mut sectors = Vec::new();
+        let mut lines = Vec::new();
         let (mut trips, mut registers_read) = (0, 0.0);
         for statement in statements {
             let uses = statement.uses(graph);
@@ -135,7 +123,7 @@ impl Counter<'_> {
                     }
                     let guarded = graph.as_bool(place.guard).is_none();
                     let zeroing = if guarded { (words / 2.0).ceil() } else { 0.0 };
-                    zeroing + self.access(place, elements.len(), times, Some(&mut sectors))
+                    zeroing + self.access(place, elements.len(), times, Some(&mut lines))
                 }
                 Statement::Write(place, values) => {
                     let narrow = self.kernel.dtype(place.space).size() < 4;
@@ -162,13 +150,15 @@ impl Counter<'_> {
                     } else {
                         counts.max().unwrap_or(0)
                     };
-                    self.count(body, times * steps.max(0) as f64);
-                    3.0 * steps.max(1) as f64
+                    let overlap = steps.clamp(1, steps_at_once(body)) as f64;
+                    self.count(body, times * steps.max(0) as f64, overlap);
+                    3.0 * steps.max(1) as f64 / overlap
                 }
                 Statement::Region { var, body, .. } => {
                     self.count(
                         body,
                         ceil_div(graph.extent(*var), WARP) as f64 / self.rating.warps,
+                        1.0,
                     );
                     2.0
                 }
@@ -180,28 +170,29 @@ impl Counter<'_> {
                     .extend(statement.defines().into_iter().map(|id| (id, arrival)));
             }
         }
-        sectors.sort_unstable();
-        sectors.dedup();
-        self.rating.sectors_read += times * sectors.len() as f64 / SAMPLED_WARPS;
+        lines.sort_unstable();
+        lines.dedup();
+        self.rating.lines_read += times * lines.len() as f64 / SAMPLED_WARPS;
         if registers_read > 0.0 {
             self.rating.round_trips +=
-                times * f64::from(trips).max(registers_read / READS_IN_FLIGHT);
+                times * (f64::from(trips) / overlap).max(registers_read / READS_IN_FLIGHT);
         }
     }
 
-    /// Counts one access, and returns its instructions. A read lists the sectors that it touches.
+    /// Counts one access, and returns its instructions. A read lists the lines that it touches.
     fn access(
         &mut self,
         place: &Place,
         elements: usize,
         times: f64,
-        mut read: Option<&mut Vec<(Space, i64)>>,
+        mut read: Option<&mut Vec<(usize, Space, i64)>>,
     ) -> f64 {
         let size = self.kernel.dtype(place.space).size() as i64;
         let bytes = size * elements as i64;
         let per_warp = times / SAMPLED_WARPS;
-        self.rating.requests += times;
-        for warp in self.sample.addresses(place, size).chunks(WARP as usize) {
+
+        let addresses = self.sample.addresses(place, size);
+        for (number, warp) in addresses.chunks(WARP as usize).enumerate() {
             if let Space::Shared(_) = place.space {
                 self.rating.bank_passes += per_warp * bank_passes(warp, bytes) as f64;
                 continue;
@@ -213,15 +204,19 @@ impl Counter<'_> {
             let runs = |unit: i64| {
                 addresses.chunk_by(move |a, b| a.div_euclid(unit) == b.div_euclid(unit))
             };
-            self.rating.lines += per_warp * passes.max(runs(LINE_BYTES).count() as i64) as f64;
-            for sector in runs(SECTOR_BYTES) {
-                if let Some(sectors) = &mut read {
-                    sectors.push((place.space, sector[0].div_euclid(SECTOR_BYTES)));
-                } else {
-                    let torn = sector.len() as i64 * bytes < SECTOR_BYTES;
-                    self.rating.sectors_written += per_warp;
-                    self.rating.sectors_torn += if torn { per_warp } else { 0.0 };
-                }
+            self.rating.passes += per_warp * passes as f64;
+            let lines = per_warp * runs(LINE_BYTES).count() as f64;
+            self.rating.lines += lines;
+
+            if let Some(listed) = &mut read {
+                let pair = number * WARP as usize / PAIR;
+                listed.extend(
+                    runs(LINE_BYTES).map(|run| (pair, place.space, run[0].div_euclid(LINE_BYTES))),
+                );
+            } else {
+                let torn = runs(SECTOR_BYTES).filter(|run| run.len() as i64 * bytes < SECTOR_BYTES);
+                self.rating.sectors_torn += per_warp * torn.count() as f64;
+                self.rating.lines_written += lines;
             }
         }
         1.0 + f64::from(u8::from(self.bases.insert((place.space, place.base))))
@@ -253,7 +248,7 @@ fn is_wide(graph: &Graph, id: Id) -> bool {
     }
 }
 
-fn instructions(graph: &Graph, id: Id) -> f64 {
+pub fn instructions(graph: &Graph, id: Id) -> f64 {
     let count = match *graph.node(id) {
         Node::Linear(ref sum) => (sum.terms.len() as f64 - 1.0).max(1.0),
         Node::IntOp(op @ (IntOp::Div | IntOp::Mod), _, divisor) => match graph.as_int(divisor) {

@@ -150,14 +150,17 @@ fn register_tiles(pattern: &Pattern) -> Vec<Candidate> {
     let mut family = 0;
     for windows in pattern.window_choices() {
         let by_output = Nest::new(pattern, &pattern.output_order(), &windows);
+        let by_input = Nest::new(pattern, &pattern.input_order(), &windows);
+        let crossing = crossing_run(pattern, &by_output);
+        let differs = by_input.runs != by_output.runs;
         add_family(pattern, &by_output, family, &mut all);
-        family += 1;
-        if let Some(crossing) = crossing_run(pattern, &by_output) {
-            let by_input = Nest::new(pattern, &pattern.input_order(), &windows);
-            add_family(pattern, &by_input, family, &mut all);
-            add_transposes(pattern, &by_output, crossing, family + 1, &mut all);
-            family += 2;
+        if crossing.is_some() || (differs && pattern.stores_little()) {
+            add_family(pattern, &by_input, family + 1, &mut all);
         }
+        if let Some(crossing) = crossing {
+            add_transposes(pattern, &by_output, crossing, family + 2, &mut all);
+        }
+        family += 3;
     }
     all
 }
@@ -191,10 +194,11 @@ fn add_family(pattern: &Pattern, nest: &Nest, family: usize, all: &mut Vec<Candi
                 .collect(),
             None => vec![None],
         };
-        // An axis that shares no reads still shares index math, and puts more reads in flight.
+        // An axis that shares no reads still shares arithmetic, and puts more reads in flight.
         let spare = (nest.windows.len()..axes.len() - 1)
             .rev()
-            .find(|at| !reusing.contains(at));
+            .filter(|at| !reusing.contains(at));
+        let spare = spare.min_by_key(|&at| pattern.costly_steps(&axes[at].vars));
         let spares = [1, 2, 4, 8].map(|tile| spare.map(|at| (at, tile)));
         for (first, height) in options(0).into_iter().enumerate() {
             for (second, depth) in options(1).into_iter().enumerate() {

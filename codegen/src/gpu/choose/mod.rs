@@ -3,12 +3,12 @@
 
 mod cost;
 mod maps;
+mod model;
 mod pattern;
 mod sample;
+mod search;
 mod staged;
 mod teams;
-
-use rustc_hash::FxHashMap;
 
 pub use cost::Rating;
 
@@ -20,11 +20,14 @@ use super::memory::Memory;
 use super::schedule::{Form, Schedule};
 use crate::ir::Graph;
 use pattern::Pattern;
+use search::descend;
 
 /// With fewer reads and writes than this, a kernel's time is that of its launch.
 const SMALL_WORK: i64 = 1 << 19;
 /// The shared memory that a block can have without opting in.
 const SHARED_BYTES: i64 = 48 << 10;
+
+const SHORT_UNROLL: i64 = 4;
 
 struct Candidate {
     /// The family, and then the setting of each of its knobs.
@@ -39,6 +42,10 @@ pub struct Choice {
     pub candidates: usize,
 }
 
+pub fn is_small(graph: &Graph, memory: &Memory, group: &Group) -> bool {
+    Pattern::new(graph, memory, group).work < SMALL_WORK
+}
+
 pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) -> Option<Choice> {
     let pattern = Pattern::new(graph, memory, group);
     let small = pattern.work < SMALL_WORK && request.choice.is_none();
@@ -51,7 +58,9 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
     };
     // Loops give one text for many sizes, and take terms in the same order.
     if small && request.generic {
-        candidates.iter_mut().for_each(|c| roll_up(&mut c.schedule));
+        candidates
+            .iter_mut()
+            .for_each(|c| roll_up(&mut c.schedule, 1));
     }
     let count = candidates.len();
     let attempt = |schedule: &Schedule| {
@@ -67,7 +76,13 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
         Some(rank) => candidates
             .get(rank % count.max(1))
             .and_then(|c| attempt(&c.schedule)),
-        None => descend(&candidates, attempt),
+        None => descend(&candidates, attempt).or_else(|| {
+            // The group is too large to unroll in full, but its tiles and vectors still pay.
+            candidates
+                .iter_mut()
+                .for_each(|c| roll_up(&mut c.schedule, SHORT_UNROLL));
+            descend(&candidates, attempt)
+        }),
     };
     best.or_else(|| {
         let plain = match group.by_teams {
@@ -75,57 +90,14 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
             false => maps::plain(&pattern, true),
         };
         let mut schedule = plain.into_iter().next()?.schedule;
-        roll_up(&mut schedule);
+        roll_up(&mut schedule, 1);
         attempt(&schedule)
     })
 }
 
-fn roll_up(schedule: &mut Schedule) {
-    schedule.unroll = 1;
+fn roll_up(schedule: &mut Schedule, unroll: i64) {
+    schedule.unroll = schedule.unroll.min(unroll);
     if let Form::Teams(teams) = &mut schedule.form {
         teams.unrolled_steps = 1;
     }
-}
-
-/// The best candidate that turning one knob at a time finds, starting from each family's first.
-fn descend(
-    candidates: &[Candidate],
-    attempt: impl Fn(&Schedule) -> Option<Choice>,
-) -> Option<Choice> {
-    let mut best: Option<Choice> = None;
-    let mut rated: FxHashMap<&Schedule, f64> = FxHashMap::default();
-    for family in candidates.chunk_by(|a, b| a.knobs[0] == b.knobs[0]) {
-        let mut current = family[0].knobs;
-        for knob in 1..current.len() {
-            // For each setting of this knob, the candidate that is otherwise nearest.
-            let distance = |c: &&Candidate| {
-                (c.knobs.iter().zip(current))
-                    .filter(|(a, b)| *a != b)
-                    .count()
-            };
-            let last = family.iter().map(|c| c.knobs[knob]).max().unwrap_or(0);
-            let nearest = |setting| {
-                family
-                    .iter()
-                    .filter(|c| c.knobs[knob] == setting)
-                    .min_by_key(distance)
-            };
-            let mut leader = (f64::INFINITY, current);
-            for candidate in (0..=last).filter_map(nearest) {
-                let cycles = *rated.entry(&candidate.schedule).or_insert_with(|| {
-                    let choice = attempt(&candidate.schedule);
-                    let cycles = choice.as_ref().map_or(f64::INFINITY, |c| c.rating.cycles);
-                    if cycles < best.as_ref().map_or(f64::INFINITY, |c| c.rating.cycles) {
-                        best = choice;
-                    }
-                    cycles
-                });
-                if cycles < leader.0 {
-                    leader = (cycles, candidate.knobs);
-                }
-            }
-            current = leader.1;
-        }
-    }
-    best
 }

@@ -1,11 +1,12 @@
 //! The facts about a group from which its candidate schedules are made.
 
+use super::cost::instructions;
 use crate::gpu::access::{Access, period};
 use crate::gpu::fuse::is_tap;
 use crate::gpu::group::{Group, Sink};
 use crate::gpu::kernel::VECTOR_BYTES;
 use crate::gpu::memory::Memory;
-use crate::ir::{Graph, Id, Node, TensorId, Var};
+use crate::ir::{Graph, Id, Node, TensorId, Type, Var};
 
 /// A loop longer than this is not unrolled whole.
 pub const UNROLL: i64 = 128;
@@ -122,6 +123,17 @@ impl<'a> Pattern<'a> {
         period(self.graph, &self.nodes, var)
     }
 
+    /// How many divisions, roots and the like must be redone at each step along `vars`.
+    pub fn costly_steps(&self, vars: &[Var]) -> usize {
+        let graph = self.graph;
+        let redone = |&&id: &&Id| {
+            graph.ty(id) == Type::Real
+                && instructions(graph, id) > 4.0
+                && vars.iter().any(|&var| graph.mentions(id, var))
+        };
+        self.nodes.iter().filter(redone).count()
+    }
+
     pub fn is_tap(&self, var: Var) -> bool {
         is_tap(self.graph, &self.heavy, var)
     }
@@ -147,9 +159,15 @@ impl<'a> Pattern<'a> {
         let follows = |access: &Access| {
             access.stride(graph, outer) == access.stride(graph, inner) * graph.extent(inner) as f64
         };
-        !self.reuses(outer)
-            && !self.reuses(inner)
-            && self.heavy.iter().chain(&self.store).all(follows)
+        let store = self.store.as_ref().filter(|_| !self.stores_little());
+        !self.reuses(outer) && !self.reuses(inner) && self.heavy.iter().chain(store).all(follows)
+    }
+
+    /// Whether the results are so few, beside what is read, that their order hardly matters.
+    pub fn stores_little(&self) -> bool {
+        self.store
+            .as_ref()
+            .is_none_or(|store| store.bytes < self.bytes / 16)
     }
 
     /// `order`, cut into runs of variables that every heavy access walks as one.

@@ -1,11 +1,14 @@
-//! Evaluating a kernel's addresses for two neighbouring warps from the middle of its grid.
+//! Evaluating a kernel's addresses for a few pairs of neighbouring warps, spread over its grid.
 
 use rustc_hash::FxHashMap;
 
 use crate::gpu::kernel::{Kernel, Place, Statement, flattened};
 use crate::ir::{Id, Node, Type, Value, Var};
 
-pub const LANES: usize = 64;
+/// Where the pairs are, as fractions of the grid: far from those at which round sizes have borders.
+const PLACES: [f64; 3] = [0.1459, 0.5345, 0.8197];
+pub const PAIR: usize = 64;
+pub const LANES: usize = PLACES.len() * PAIR;
 
 pub struct Sample {
     slots: FxHashMap<Id, usize>,
@@ -42,15 +45,12 @@ impl Sample {
         for id in graph.reachable(&roots) {
             let leaf = |lane: usize| match *graph.node(id) {
                 Node::Var(var) => {
-                    let (extent, lanes) = (graph.extent(var), LANES as i64);
-                    // Just past the middle, where sizes that are round numbers have no border.
-                    let middle = extent / 2 + extent / 29;
+                    let (extent, pair) = (graph.extent(var), PAIR as i64);
+                    let place = (PLACES[lane / PAIR] * extent as f64) as i64;
+                    let in_pair = place / pair * pair + lane as i64 % pair;
                     Value::Int(match var {
-                        _ if var == kernel.block => middle,
-                        _ if var == kernel.thread => lane as i64 % extent,
-                        _ if parallel.contains(&var) => {
-                            (middle / lanes * lanes + lane as i64) % extent
-                        }
+                        _ if var == kernel.block => place,
+                        _ if var == kernel.thread || parallel.contains(&var) => in_pair % extent,
                         _ => 0,
                     })
                 }

@@ -123,7 +123,7 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
         let count = graph.points(&rows.others);
         let vector = gcd(count, pattern.width);
         let tiles = if sliding {
-            vec![[1, 1], [2, 4]]
+            vec![[1, 1], [2, 4], [2, 2], [4, 1], [4, 4]]
         } else {
             vec![[1, 1]]
         };
@@ -167,6 +167,9 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
             [2, 8],
             [4, 8],
             [8, 4],
+            [4, 2],
+            [8, 2],
+            [8, 1],
         ]);
     }
     for (first, tile) in distinct(tiles).into_iter().enumerate() {

@@ -2,11 +2,8 @@
 
 use super::Printer;
 use crate::gpu::Argument;
-use crate::gpu::kernel::{Accumulator, Statement, flattened};
+use crate::gpu::kernel::{Accumulator, Statement, steps_at_once};
 use crate::ir::{Id, Node, Var};
-
-/// A loop with at most this many statements is worth unrolling, so that its reads overlap.
-const SHORT_BODY: usize = 24;
 
 impl Printer<'_> {
     pub(super) fn statements(&mut self, statements: &[Statement]) {
@@ -91,8 +88,8 @@ impl Printer<'_> {
             self.texts.insert(sum.result, name.clone());
             self.texts.insert(sum.current, name);
         }
-        let (count, short) = (self.text(count), flattened(body).len() <= SHORT_BODY);
-        self.line(format!("#pragma unroll {}", if short { 4 } else { 1 }));
+        let count = self.text(count);
+        self.line(format!("#pragma unroll {}", steps_at_once(body)));
         let (name, ty) = (self.new_name("step"), self.var_type(var));
         self.line(format!(
             "for ({ty} {name} = 0; {name} < {count}; ++{name}) {{"

@@ -56,11 +56,15 @@ impl Fuser<'_> {
         let steps = steps.clamp(STEPS.0, STEPS.1);
 
         let graph = &mut self.program.graph;
-        let stepping = Stepping {
-            team: graph.new_var(ceil_div(rows, steps)),
-            step: graph.new_var(steps),
-            rows,
-        };
+        // Sums that step with the same variables become one loop when their kernels are merged.
+        let stepping = *self
+            .steppings
+            .entry((rows, steps))
+            .or_insert_with(|| Stepping {
+                team: graph.new_var(ceil_div(rows, steps)),
+                step: graph.new_var(steps),
+                rows,
+            });
         let reduced = reduced_vars(&longest.reduce);
         let mut terms = Stage {
             tensor: stage.tensor,

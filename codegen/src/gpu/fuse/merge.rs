@@ -9,6 +9,9 @@ use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var};
 /// Kernels are merged only while they stay under this many nodes.
 const LARGEST_MERGED: usize = 600;
 
+/// A kernel that moves no more than this takes about as long as its launch.
+const BRIEF_BYTES: i64 = 16 << 20;
+
 struct Entry {
     work: Work,
     stepping: Option<Stepping>,
@@ -80,7 +83,13 @@ fn place(graph: &mut Graph, entries: &mut Vec<Entry>, entry: Entry) {
     entries.push(entry);
 }
 
-/// `guest` run on the rows of `host`, if they match and share a read that is worth saving.
+/// Whether one schedule is likely to suit the readers of both lists.
+fn same_shapes(graph: &Graph, reads: &[TensorId], other_reads: &[TensorId]) -> bool {
+    let shape = |&tensor: &TensorId| &graph.tensor(tensor).shape;
+    reads.iter().map(shape).eq(other_reads.iter().map(shape))
+}
+
+/// `guest` run on the rows of `host`, if they match and that saves a large read or a launch.
 fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
     let (Work::Group(first), Work::Group(second)) = (&host.work, &guest.work) else {
         return None;
@@ -88,7 +97,15 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
     let (reads, other_reads) = (first.reads(graph), second.reads(graph));
     let bytes = |&tensor: &TensorId| graph.tensor(tensor).bytes();
     let shared = reads.iter().filter(|tensor| other_reads.contains(tensor));
-    let worthwhile = shared.map(bytes).max()? >= other_reads.iter().map(bytes).max()? / 4;
+    let largest = other_reads.iter().map(bytes).max().unwrap_or(0);
+    let brief = |reads: &[TensorId], group: &Group| {
+        let tensors = [reads, &group.writes()].concat();
+        tensors.iter().map(bytes).fold(0, i64::saturating_add) <= BRIEF_BYTES
+    };
+    let worthwhile = shared.map(bytes).any(|shared| shared >= largest / 4)
+        || (brief(&reads, first)
+            && brief(&other_reads, second)
+            && same_shapes(graph, &reads, &other_reads));
     let size = graph.reachable(&[first.values(), second.values()].concat());
     if first.by_teams != second.by_teams || !worthwhile || size.len() > LARGEST_MERGED {
         return None;

@@ -5,10 +5,13 @@ mod merge;
 mod on_chip;
 mod shape;
 mod split;
+mod tables;
+mod walk;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use shape::is_tap;
+pub use walk::along_walk;
 
 use super::group::Group;
 use super::memory::Memory;
@@ -56,6 +59,8 @@ struct Fuser<'a> {
     target: Target,
     special: &'a FxHashSet<TensorId>,
     decisions: FxHashMap<TensorId, Decision>,
+    /// By rows and steps.
+    steppings: FxHashMap<(i64, i64), Stepping>,
 }
 
 /// A map's definition.
@@ -80,8 +85,10 @@ pub fn fuse(
         target,
         special,
         decisions: FxHashMap::default(),
+        steppings: FxHashMap::default(),
     };
     fuser.for_each_stage(Fuser::split_equal_pieces);
+    fuser.for_each_stage(Fuser::tabulate_costly_constants);
     fuser.for_each_stage(Fuser::expose_reductions);
     fuser.for_each_stage(Fuser::follow_input_layout);
     fuser.for_each_stage(Fuser::keep_producers_on_chip);

@@ -95,8 +95,7 @@ impl Fuser<'_> {
         } else {
             (512 * multiprocessors, 512)
         };
-        let starved = outputs < teams_wanted / 2 && terms >= 8 * shortest_part
-            || outputs < teams_wanted / 16 && terms >= 4 * shortest_part;
+        let starved = outputs < teams_wanted / 2 && terms >= 8 * shortest_part;
         let for_speed = ceil_div(teams_wanted, outputs).min(terms / shortest_part);
         // A lane adds its terms one by one, which must not go on for long.
         let for_accuracy = ceil_div(terms, 256 * shortest_part);

@@ -1,0 +1,56 @@
+//! From a kernel's counts to its time, in cycles of one multiprocessor.
+//!
+//! `benches/fit.py` has the same formula, and fits the constants to a sweep of schedules.
+
+use super::Rating;
+
+/// An H100 copies 13 bytes a cycle for each multiprocessor, and an H200 18. One figure for both
+/// lets a cache that was warmed with no GPU serve either.
+const BYTES_PER_CYCLE: f64 = 15.0;
+
+const INSTRUCTION: f64 = 0.292;
+const LINE: f64 = 0.323;
+const PASS: f64 = 0.401;
+const BANK_PASS: f64 = 0.793;
+const LINE_READ: f64 = 1.35;
+const LINE_WRITTEN: f64 = 3.24;
+const SECTOR_TORN: f64 = 0.62;
+const START: f64 = 758.0;
+const ROUND_TRIP: f64 = 544.0;
+const INSTRUCTION_LATENCY: f64 = 0.996;
+const BARRIER: f64 = 47.9;
+const RAMP: f64 = 0.87;
+const RAMP_WAVES: f64 = 0.741;
+const SHARPNESS: f64 = 3.19;
+const LAUNCH: f64 = 239.0;
+
+pub fn predict(rating: &mut Rating, multiprocessors: f64) {
+    let warps = rating.warps / multiprocessors;
+    let waves = (warps / rating.resident_warps).max(1.0);
+    let copying = rating.bytes / multiprocessors / BYTES_PER_CYCLE;
+    let issuing = warps * INSTRUCTION * rating.instructions;
+    let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
+    let second_level = LINE_READ * rating.lines_read
+        + LINE_WRITTEN * rating.lines_written
+        + SECTOR_TORN * rating.sectors_torn;
+    let lifetime = START
+        + ROUND_TRIP * rating.round_trips
+        + INSTRUCTION_LATENCY * rating.instructions
+        + BARRIER * rating.barriers;
+    let limits = [
+        copying,
+        issuing,
+        warps * first_level,
+        warps * second_level,
+        waves * lifetime,
+    ];
+    // The parts overlap, but not perfectly: the slowest counts most.
+    let busy = limits
+        .map(|limit| libm::pow(limit, SHARPNESS))
+        .into_iter()
+        .sum();
+    // The device is only partly used while the first wave starts and the last one ends.
+    rating.cycles = LAUNCH + libm::pow(busy, 1.0 / SHARPNESS) * (1.0 + RAMP / (waves + RAMP_WAVES));
+    rating.efficiency = copying / rating.cycles;
+    rating.arithmetic_bound = issuing > copying;
+}
