@@ -2,7 +2,7 @@
 //!
 //! | Suite | What it times |
 //! |---|---|
-//! | `memory`, `awkward`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
+//! | `memory`, `awkward`, `hard`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
 //! | `scaling` | The `memory` rows with ten times the batch |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |

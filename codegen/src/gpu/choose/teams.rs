@@ -8,8 +8,8 @@ use crate::gpu::kernel::{WARP, ceil_div};
 use crate::gpu::schedule::{Axis, Form, Schedule, Teams};
 use crate::ir::{Node, Var, gcd};
 
-/// The most elements of a row that one lane keeps in registers.
-const HELD_ELEMENTS: i64 = 32;
+/// How many elements of a row one lane keeps in registers: as a rule, and at most.
+const HELD_ELEMENTS: [i64; 2] = [32, 96];
 
 /// A group's rows, and the longest walk that their teams share out.
 struct Rows {
@@ -64,7 +64,7 @@ impl Rows {
         let axes: Vec<Axis> = taps.chain([Axis::new(&self.others, row_tile)]).collect();
         let per_step =
             axes.iter().map(|axis| axis.tile).product::<i64>() * teams.tile[0] * teams.tile[1];
-        teams.unrolled_steps = (HELD_ELEMENTS / per_step).max(1);
+        teams.unrolled_steps = teams.unrolled_steps.max(HELD_ELEMENTS[0] / per_step);
         if teams.lanes * teams.abreast >= 1024 || teams.abreast > 1 {
             teams.unrolled_steps = teams.unrolled_steps.max(8);
         }
@@ -184,6 +184,18 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
             .chain(for_long_rows);
         for (second, lanes) in distinct(lanes).into_iter().enumerate() {
             add([second, first, 0], 1, teams(lanes, 1, tile));
+            let unrolled_steps = ceil_div(positions, lanes);
+            let held = unrolled_steps * tile[0] * tile[1];
+            if !sliding && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
+                add(
+                    [second, first, 1],
+                    1,
+                    Teams {
+                        unrolled_steps,
+                        ..teams(lanes, 1, tile)
+                    },
+                );
+            }
         }
     }
     all

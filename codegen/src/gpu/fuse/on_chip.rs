@@ -12,6 +12,9 @@ const MOST_WINDOW_READS: i64 = 80;
 /// The most times over that a small window may be recomputed, before a thread's tile shares it.
 const MOST_REPEATS: i64 = 20;
 
+/// With one row this long on each multiprocessor, the L2 cache still serves a second pass.
+const LONGEST_CACHED_ROW: i64 = 1 << 17;
+
 /// The index of each load from `tensor` under `value`.
 fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
     let index = |id: Id| match graph.node(id) {
@@ -81,7 +84,11 @@ impl Fuser<'_> {
             let reads = graph.tensors_read(&[longest.id]).into_iter();
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max()?;
             let disjoint = graph.points(&stage.vars).saturating_mul(longest.terms) / 2 < elements;
-            let fits = longest.parts == 1 && longest.terms >= SHORTEST_SHARED;
+            // Cutting a row would fill the device better, but cost a trip to memory for each pass.
+            let stays_cached = longest.along_memory
+                && longest.terms <= LONGEST_CACHED_ROW
+                && graph.points(&stage.vars) >= self.target.multiprocessors.into();
+            let fits = (longest.parts == 1 || stays_cached) && longest.terms >= SHORTEST_SHARED;
             (fits && (disjoint || longest.by_teams)).then(|| stage.vars.clone())
         })
     }

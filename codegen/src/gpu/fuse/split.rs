@@ -31,6 +31,7 @@ impl Fuser<'_> {
     pub(super) fn expose_reductions(&mut self, mut stage: Stage) {
         let value = self.program.graph.rewrite(&[stage.value], join_nested)[0];
         self.redefine(&mut stage, value);
+        self.pad_ragged_rows(&mut stage);
         self.store_inner_reductions(&mut stage);
         if let Some(longest) = self.longest(&stage)
             && longest.by_teams
@@ -40,6 +41,47 @@ impl Fuser<'_> {
             let exact = with_first_zero(graph, longest.id, &longest.reduce);
             let value = replace(graph, stage.value, longest.id, exact);
             self.redefine(&mut stage, value);
+        }
+    }
+
+    /// Runs a reduction over part of a row, as under a causal mask, over the whole row with a guard.
+    fn pad_ragged_rows(&mut self, stage: &mut Stage) {
+        for id in self
+            .program
+            .graph
+            .reachable(&[stage.value])
+            .into_iter()
+            .rev()
+        {
+            let graph = &mut self.program.graph;
+            let Node::Reduce(ragged) = graph.node(id).clone() else {
+                continue;
+            };
+            let (free, vars) = (graph.free_vars(id).to_vec(), reduced_vars(&ragged));
+            let reads = graph.tensors_read(&[ragged.body]).into_iter();
+            let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
+            let terms = graph.points(&vars);
+            // Padded, it must still amount to about one pass over its input.
+            if fixed_terms(graph, &ragged).is_some()
+                || !free.iter().all(|var| stage.vars.contains(var))
+                || graph.points(&free).saturating_mul(terms) / 2 >= elements.unwrap_or(0)
+            {
+                continue;
+            }
+            let mut body = ragged.body;
+            let identity = graph.constant(graph.identity(ragged.op, body));
+            for &(var, count) in &ragged.over {
+                let at = graph.var(var);
+                let exists = graph.compare(Comparison::Less, at, count);
+                body = graph.select(exists, body, identity);
+            }
+            let padded = graph.reduce_all(ragged.op, &vars, body);
+            if let Node::Reduce(reduce) = graph.node(padded).clone()
+                && self.assess(&free, padded, reduce, terms).by_teams
+            {
+                let value = replace(&mut self.program.graph, stage.value, id, padded);
+                self.redefine(stage, value);
+            }
         }
     }
 
