@@ -83,7 +83,9 @@ fn run() -> Result<()> {
     let name = timing::stream(&device)?.context().name()?;
     println!("{name}: a copy moves {:.0} GB/s", copy_speed / 1e3);
     let rows = match suite.as_str() {
-        "memory" | "awkward" | "lookup" => suite::checked(&device, &suite, copy_speed, &options)?,
+        "memory" | "awkward" | "hard" | "lookup" => {
+            suite::checked(&device, &suite, copy_speed, &options)?
+        }
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
         "conv-sweep" => conv::sweep(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,

@@ -99,7 +99,8 @@ fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Value> {
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<Vec<Value>> {
-    let mut all = [rows("memory", options)?, rows("awkward", options)?].concat();
+    let suites = ["memory", "awkward", "hard"].map(|suite| rows(suite, options));
+    let mut all = suites.into_iter().collect::<Result<Vec<_>>>()?.concat();
     // Every third variant: the rows come in fours, so each dtype and pass gets its turn.
     all.extend(all.clone().iter().flat_map(variants).step_by(3));
     let workers = std::thread::available_parallelism()?.get();

@@ -6,3 +6,6 @@ mod manual;
 mod random;
 mod runtime;
 mod scatter;
+mod schedules;
+mod snapshots;
+mod subject;

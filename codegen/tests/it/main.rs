@@ -2,6 +2,4 @@
 
 mod front;
 mod passes;
-mod schedules;
 mod simplifier;
-mod subject;

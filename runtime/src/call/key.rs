@@ -57,6 +57,7 @@ pub fn for_plan(call: &RawCall, device: &Device, outputs: &[Placement], accumula
         options.generic.map_or(2, usize::from),
         options.choice.map_or(0, |choice| choice.saturating_add(1)),
         options.older_arch.unwrap_or(0) as usize,
+        options.multiprocessors.unwrap_or(0) as usize,
         outputs.len(),
     ]);
     for input in call.inputs() {

@@ -58,7 +58,7 @@ impl RawCall<'_> {
 /// `alignments` has those of the inputs, then those of the outputs unless they are to be allocated.
 pub fn request(
     call: &RawCall,
-    target: Target,
+    mut target: Target,
     outputs: &[&Layout],
     alignments: &[usize],
     accumulate: bool,
@@ -68,6 +68,7 @@ pub fn request(
         strides: layout.strides().iter().map(|&step| step as i64).collect(),
         alignment: alignments.next().unwrap_or(16),
     };
+    target.multiprocessors = (call.options.multiprocessors).unwrap_or(target.multiprocessors);
     let older = call.options.older_arch.filter(|&arch| arch < target.arch);
     Ok(Request {
         target: older.map_or(target, |arch| Target {

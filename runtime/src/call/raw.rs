@@ -38,6 +38,8 @@ pub struct Options {
     pub generic: Option<bool>,
     /// For tests: runs the kernels that a GPU of this older architecture would.
     pub older_arch: Option<u32>,
+    /// For tests: plans for so few multiprocessors that small inputs take the schedules of large ones.
+    pub multiprocessors: Option<u32>,
 }
 
 /// An op, its arguments, and what is wanted of it.

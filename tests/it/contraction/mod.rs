@@ -2,4 +2,5 @@
 
 mod planning;
 mod results;
-mod subject;
+
+use crate::subject;

@@ -13,6 +13,7 @@ fn setting(turn: usize, tf32: bool) -> Setting {
             choice: (turn % 2 == 1).then_some(turn * 7 % 23),
             generic: Some(turn % 11 == 3),
             older_arch: [None, None, Some(80), None, None, Some(75), None][turn % 7],
+            multiprocessors: None,
         },
         lying: [Lying::Dense, Lying::ChannelsLast, Lying::Padded][turn % 4 % 3],
         accumulate: turn % 5 == 4,

@@ -160,9 +160,12 @@ impl<'a> Pattern<'a> {
             access.stride(graph, outer) == access.stride(graph, inner) * graph.extent(inner) as f64
         };
         let store = self.store.as_ref().filter(|_| !self.stores_little());
-        !self.reuses(outer) && !self.reuses(inner)
-// A tile along `outer` alone would share the arithmetic that only `inner` changes.
-&& self.costly_steps(&[outer]) >= self.costly_steps(&[inner]) && self.heavy.iter().chain(store).all(follows)
+        // A tile along `outer` alone would share the arithmetic that only `inner` changes.
+        let shares_steps = self.costly_steps(&[outer]) < self.costly_steps(&[inner]);
+        !self.reuses(outer)
+            && !self.reuses(inner)
+            && !shares_steps
+            && self.heavy.iter().chain(store).all(follows)
     }
 
     /// Whether the results are so few, beside what is read, that their order hardly matters.

@@ -1,17 +1,23 @@
-//! A call of one of the ops in `ops.txt`, from a line such as `matmul x=64,32 w=32,48`.
+//! A call of one of the ops in an `ops.txt`, from a line such as `matmul x=64,32 w=32,48`.
 
 use std::sync::Arc;
 
 use opforge::__private::runtime::call::{Options, RawCall};
-use opforge::__private::runtime::raw::RawView;
+use opforge::__private::runtime::raw::{RawTensor, RawView};
 use opforge::__private::{dtype_of, untyped};
 use opforge::text::Op;
 use opforge::{Device, Float, Result, Tensor, bf16, f16};
 use opforge_codegen::DType;
 use opforge_codegen::bind::bind;
-use opforge_codegen::decl::ParamKind;
+use opforge_codegen::decl::{Elem, ParamKind};
+use opforge_codegen::gpu::Layout;
 use opforge_codegen::ir::{Program, Value};
 use opforge_codegen::oracle::{self, Arguments};
+
+const OPS: [&str; 2] = [
+    include_str!("contraction/ops.txt"),
+    include_str!("../../benches/ops.txt"),
+];
 
 pub trait Real: Float + Into<f64> {
     fn of(value: f64) -> Self;
@@ -29,7 +35,7 @@ macro_rules! reals {
 
 reals!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |value| value as f32, f64: f64::from);
 
-/// How every tensor of a call lies in memory.
+/// How every float tensor of a call lies in memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Lying {
     #[default]
@@ -56,6 +62,15 @@ impl Lying {
         (strides, gap, gap + span)
     }
 
+    pub fn layout(self, dtype: DType, shape: &[usize]) -> Layout {
+        let lying = if dtype.is_float() { self } else { Lying::Dense };
+        let (strides, offset, _) = lying.place(shape);
+        Layout {
+            strides: strides.into_iter().map(|stride| stride as i64).collect(),
+            alignment: if offset == 0 { 16 } else { dtype.size() },
+        }
+    }
+
     /// Memory that holds `values`, and NaN in its gaps.
     fn store<T: Real>(self, device: &Device, shape: &[usize], values: &[f64]) -> Result<Tensor<T>> {
         let (strides, offset, capacity) = self.place(shape);
@@ -72,7 +87,7 @@ impl Lying {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Setting {
     pub options: Options,
     pub lying: Lying,
@@ -90,10 +105,11 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// The forward pass, and the gradients of all of its tensors.
+    /// The forward pass, and the gradients of all of its float tensors.
     pub fn passes(line: &'static str) -> Result<[Subject; 2]> {
         let name = line.split(' ').next().unwrap();
-        let op = Arc::new(Op::parse(include_str!("ops.txt"), name)?);
+        let source = OPS.iter().find(|ops| ops.contains(&format!("fn {name}<")));
+        let op = Arc::new(Op::parse(source.unwrap(), name)?);
         let mut tensors = Vec::new();
         for (name, text) in settings(line) {
             let param = op.decl().params().iter().find(|param| param.name == name);
@@ -113,13 +129,32 @@ impl Subject {
             state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
             ((state >> 33) % 7) as f64 - 3.0
         };
-        let fill =
-            |(_, shape): &(_, Vec<usize>)| (0..shape.iter().product()).map(&mut next).collect();
+        let fill = |(name, shape): &(&str, Vec<usize>)| {
+            // Integers serve as ids and as bounds.
+            let shift = if integer_type(&op, name).is_some() {
+                3.0
+            } else {
+                0.0
+            };
+            let values = (0..shape.iter().product()).map(&mut next);
+            values.map(|value| value + shift).collect()
+        };
         Subject {
             values: tensors.iter().map(fill).collect(),
             op,
             line,
             tensors,
+        }
+    }
+
+    /// Parts the ties among the floats. They stay exact in every dtype, though their sums do not.
+    pub fn add_fractions(&mut self) {
+        for ((name, _), values) in self.tensors.iter().zip(&mut self.values) {
+            if integer_type(&self.op, name).is_none() {
+                for (at, value) in values.iter_mut().enumerate() {
+                    *value = *value / 2.0 + (at * 19 % 31) as f64 / 64.0;
+                }
+            }
         }
     }
 
@@ -135,6 +170,7 @@ impl Subject {
                 _ => arguments.raw_tensor(name, view),
             };
         }
+        names.retain(|name| integer_type(&self.op, name).is_none());
         match names.pop_if(|name| name.is_empty()) {
             Some(_) => arguments.raw_gradients(&names),
             None => arguments.raw_call(),
@@ -143,7 +179,9 @@ impl Subject {
 
     /// The call on dense tensors that have no elements, to plan with.
     pub fn planned(&self, dtype: DType) -> Result<RawCall<'_>> {
-        let views = (self.tensors.iter()).map(|(_, shape)| RawView::placeholder(dtype, shape));
+        let views = self.tensors.iter().map(|(name, shape)| {
+            RawView::placeholder(integer_type(&self.op, name).unwrap_or(dtype), shape)
+        });
         self.call(views.collect::<Result<_>>()?)
     }
 
@@ -151,9 +189,15 @@ impl Subject {
     pub fn program(&self, dtype: DType) -> Result<(Program, Arguments)> {
         let call = self.planned(dtype)?;
         let binding = call.binding();
-        let reals = |values: &Vec<f64>| values.iter().copied().map(Value::Real).collect();
+        let typed = |(input, values): (&RawView, &Vec<f64>)| {
+            let value = |&value: &f64| match input.dtype().is_float() {
+                true => Value::Real(value),
+                false => Value::Int(value as i64),
+            };
+            values.iter().map(value).collect()
+        };
         let arguments = Arguments {
-            tensors: self.values.iter().map(reals).collect(),
+            tensors: call.inputs().zip(&self.values).map(typed).collect(),
             ints: Vec::new(),
             reals: binding.reals().collect(),
         };
@@ -168,16 +212,27 @@ impl Subject {
 
     pub fn run<T: Real>(&self, device: &Device, setting: Setting) -> Result<Vec<Vec<f64>>> {
         let lying = setting.lying;
-        let stored = self.tensors.iter().zip(&self.values);
-        let stored = stored.map(|((_, shape), values)| lying.store::<T>(device, shape, values));
-        let stored = stored.collect::<Result<Vec<_>>>()?;
-        let views = stored
-            .iter()
-            .zip(&self.tensors)
-            .map(|(memory, (_, shape))| {
-                let (strides, offset, _) = lying.place(shape);
-                Ok(untyped(memory.view().as_strided(shape, &strides, offset)?))
-            });
+        let (mut floats, mut integers) = (Vec::new(), Vec::new());
+        for ((name, shape), values) in self.tensors.iter().zip(&self.values) {
+            let Some(dtype) = integer_type(&self.op, name) else {
+                floats.push(lying.store::<T>(device, shape, values)?);
+                continue;
+            };
+            let mut bytes = Vec::new();
+            for &value in values {
+                Value::Int(value as i64).encode(dtype, &mut bytes);
+            }
+            integers.push(RawTensor::from_bytes(device, dtype, shape, &bytes)?);
+        }
+        let (mut floats, mut integers) = (floats.iter(), integers.iter());
+        let views = self.tensors.iter().map(|(name, shape)| {
+            if integer_type(&self.op, name).is_some() {
+                return Ok(integers.next().unwrap().view());
+            }
+            let (strides, offset, _) = lying.place(shape);
+            let memory = floats.next().unwrap().view();
+            Ok(untyped(memory.as_strided(shape, &strides, offset)?))
+        });
         let mut call = self.call(views.collect::<Result<_>>()?)?;
         call.options = setting.options;
 
@@ -234,6 +289,17 @@ impl Subject {
             let tensors = self.tensors.len();
             format!("{} ({tensors} tensors) in {dtype}, {lying:?}, adding: {accumulate}, {options:?}: {difference}", self.line)
         }))
+    }
+}
+
+fn integer_type(op: &Op, name: &str) -> Option<DType> {
+    let param = op.decl().params().iter().find(|param| param.name == name)?;
+    match &param.kind {
+        ParamKind::Tensor(tensor) => match tensor.elem {
+            Elem::Fixed(dtype) if !dtype.is_float() => Some(dtype),
+            _ => None,
+        },
+        _ => None,
     }
 }
 

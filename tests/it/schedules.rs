@@ -1,0 +1,170 @@
+//! Candidate schedules against the oracle, in the kernel interpreter and on the GPU.
+
+use opforge::__private::runtime::call::Options;
+use opforge::{Device, Result, f16};
+use opforge_codegen::gpu::{self, Request, Target};
+use opforge_codegen::{DType, passes};
+
+use crate::subject::{Lying, Setting, Subject, reals};
+
+/// A small device makes small inputs take the schedules of large ones.
+const MULTIPROCESSORS: u32 = 2;
+
+const VARIANTS: [(DType, Lying, bool); 4] = [
+    (DType::F32, Lying::Dense, false),
+    (DType::F16, Lying::Dense, true),
+    (DType::F16, Lying::ChannelsLast, false),
+    (DType::F32, Lying::Padded, true),
+];
+
+/// Candidates spread over all there are, and the chosen one. `OPFORGE_TEST_SCHEDULES=1000` tries all.
+fn sampled(choices: usize, turn: usize) -> impl Iterator<Item = Options> {
+    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |count| count.parse().unwrap());
+    let taken = choices.min(wanted);
+    let ranks = (0..taken).map(move |step| Some((step * choices / taken + turn) % choices));
+    ranks.chain([None]).map(move |choice| Options {
+        choice,
+        generic: Some(choice.is_none() && turn % 2 == 1),
+        multiprocessors: Some(MULTIPROCESSORS),
+        ..Options::default()
+    })
+}
+
+fn request(subject: &Subject, dtype: DType, setting: Setting) -> Result<Request> {
+    let (call, lying) = (subject.planned(dtype)?, setting.lying);
+    let inputs = call.inputs().map(|x| lying.layout(x.dtype(), x.shape()));
+    let outputs = call.output_types()?.into_iter();
+    Ok(Request {
+        target: Target {
+            multiprocessors: MULTIPROCESSORS,
+            ..Target::typical(90)
+        },
+        inputs: inputs.collect(),
+        outputs: outputs.map(|y| lying.layout(y.dtype, &y.shape)).collect(),
+        accumulate: setting.accumulate,
+        generic: setting.options.generic == Some(true),
+        tf32: false,
+        choice: setting.options.choice,
+    })
+}
+
+fn assert_close(got: &[f64], expected: &[f64], added: f64, tolerance: f64, context: &str) {
+    assert_eq!(got.len(), expected.len(), "{context}");
+    let typical = expected.iter().map(|value| value.abs()).sum::<f64>() / got.len() as f64;
+    for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
+        let expected = expected + added;
+        let close = (got - expected).abs() <= tolerance * (expected.abs() + typical + added);
+        assert!(close, "{context}: element {at} is {got}, not {expected}");
+    }
+}
+
+/// Runs on `gpu`, or else in the interpreter. Returns the explanations of the plans.
+fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
+    let mut explanations = String::new();
+    for mut subject in Subject::passes(line)? {
+        subject.add_fractions();
+        let expected = subject.expected()?;
+        for (turn, (dtype, lying, accumulate)) in VARIANTS.into_iter().enumerate() {
+            let (program, arguments) = subject.program(dtype)?;
+            let program = passes::prepare(program).unwrap();
+            let with = |options| Setting {
+                options,
+                lying,
+                accumulate,
+            };
+            let mut first = request(&subject, dtype, with(Options::default()))?;
+            first.choice = Some(0);
+            let choices = gpu::plan(&program, &first).unwrap().choices;
+            for setting in sampled(choices, turn).map(with) {
+                let request = request(&subject, dtype, setting)?;
+                let explanation = gpu::plan(&program, &request).unwrap().explanation;
+                let context = format!("{line}, {setting:?}\n{explanation}");
+                let results = match (gpu, dtype) {
+                    (Some(gpu), DType::F16) => subject.run::<f16>(gpu, setting)?,
+                    (Some(gpu), _) => subject.run::<f32>(gpu, setting)?,
+                    (None, _) => {
+                        let outcome = gpu::interpret(&program, &request, &arguments);
+                        let outcome = outcome.unwrap_or_else(|error| panic!("{context}{error}"));
+                        assert_eq!(outcome.faults, [""; 0], "{context}");
+                        reals(&outcome.outputs)
+                    }
+                };
+                let tolerance = if dtype == DType::F16 { 2e-3 } else { 3e-5 };
+                let added = u8::from(accumulate).into();
+                assert_eq!(results.len(), expected.len(), "{context}");
+                for (got, expected) in results.iter().zip(&expected) {
+                    assert_close(got, expected, added, tolerance, &context);
+                }
+                explanations += &explanation;
+            }
+        }
+    }
+    Ok(explanations)
+}
+
+/// Each case names a schedule that its candidates must include.
+macro_rules! cases {
+    ($($name:ident: $line:literal => $seen:literal,)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn interpreted() -> Result<()> {
+                assert!(check($line, None)?.contains($seen), "no plan mentions {:?}", $seen);
+                Ok(())
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu() -> Result<()> {
+                check($line, Some(&Device::cuda(0)?)).map(drop)
+            }
+        }
+    )*};
+}
+
+cases! {
+    window_in_a_thread: "im2col x=1,2,6,16 kernel=3 stride=1 pad=1 dilation=1" => "tile of 3×3",
+    odd_rows: "im2col x=1,2,7,9 kernel=3 stride=1 pad=2 dilation=2" => "stored aligned",
+    stride_phases: "im2col x=1,2,9,16 kernel=3 stride=2 pad=1 dilation=1" => "tile of",
+    repeated_pixels: "upsample_nearest x=2,3,5,5 factor=3" => "stored aligned",
+    flat_tail: "leaky_relu x=1,3,7,13 slope=0.1" => "by 16",
+    bounds_from_data: "scale_sub_region x=2,4,6,12 bounds=2,6 value=2.5" => "by 16",
+    transposed: "nchw_to_nhwc x=1,24,4,8" => "in registers",
+    transposed_odd: "transpose x=37,67" => "through shared memory",
+    short_rows: "softmax x=5,40" => "on chip",
+    long_odd_rows: "log_softmax x=2,1031" => "Teams of",
+    strided_rows: "channel_softmax x=1,9,4,10" => "abreast",
+    column_sums: "layer_norm x=515,32 gain=32 bias=32" => "column sums",
+    summed_batch: "sum_transposed_filters x=64,2,4,3,3" => "Teams of",
+    winners_on_chip: "max_pool2d x=1,2,9,16 kernel=3 stride=2 pad=1" => "on chip",
+    halos: "depthwise_conv2d x=2,2,7,16 filters=2,3,3 stride=1 pad=1" => "in shared memory",
+    map_along_a_walk: "scale_channels x=3,4,9,12 gain=4 bias=4" => "and `grad_x`",
+    map_along_a_split_walk: "causal_conv1d x=1,2,32771 filters=2,3" => "and `grad_x`",
+    tabulated_powers: "rope x=16,32,8" => "`table`",
+    ragged_rows: "causal_softmax x=2,48,48" => "on chip",
+    resampled: "upsample_bilinear x=1,2,5,8 factor=2" => "tile of",
+    reflected: "pad_reflect x=1,3,6,8 pad=3" => "tile of",
+    split_sum: "mean_squared_error x=16411 target=16411" => "parts of",
+    lookups: "embedding x=8,12 ids=70" => "checks on the data",
+}
+
+#[test]
+fn generic_kernels_give_the_same_bits() -> Result<()> {
+    for line in [
+        "layer_norm x=40,72 gain=72 bias=72",
+        "causal_conv1d x=2,3,50 filters=3,4",
+    ] {
+        let [_, mut subject] = Subject::passes(line)?;
+        subject.add_fractions();
+        let (program, arguments) = subject.program(DType::F32)?;
+        let program = passes::prepare(program).unwrap();
+        let mut request = request(&subject, DType::F32, Setting::default())?;
+        let [baked, generic] = [false, true].map(|generic| {
+            request.generic = generic;
+            gpu::interpret(&program, &request, &arguments).unwrap()
+        });
+        assert_eq!(baked.outputs, generic.outputs, "{line}");
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! The CUDA C of the standard gather ops, by dtype and kernel size.
+//!
+//! After a deliberate change, run `INSTA_UPDATE=always cargo test snapshots` and read the diff.
+
+use opforge::__private::Tune;
+use opforge::__private::runtime::call::listing;
+use opforge::__private::runtime::cuda::Nvrtc;
+use opforge::ops::{self, Window};
+use opforge::{Call, Device, Element, Float, Result, Tensor, bf16, f16};
+use opforge_codegen::gpu::{Plan, Target};
+
+const BATCH: usize = 32;
+
+fn zeros<T: Element>(shape: &[usize]) -> Result<Tensor<T>> {
+    Tensor::zeros(&Device::cpu(), shape)
+}
+
+/// Named plans for one architecture.
+struct Plans {
+    arch: u32,
+    all: Vec<(String, Plan)>,
+}
+
+impl Plans {
+    fn new(arch: u32) -> Result<Plans> {
+        let mut plans = Plans {
+            arch,
+            all: Vec::new(),
+        };
+        plans.windows::<f32>(3, 1)?;
+        plans.windows::<f16>(3, 1)?;
+        plans.windows::<f32>(2, 2)?;
+        plans.windows::<bf16>(5, 2)?;
+        plans.maps::<f32>()?;
+        plans.maps::<f16>()?;
+        plans.maps::<bf16>()?;
+        plans.maps::<f64>()?;
+        plans.filters::<f32>(3)?;
+        plans.filters::<f16>(1)?;
+        plans.filters::<i8>(3)?;
+        plans.filters::<i64>(1)?;
+        Ok(plans)
+    }
+
+    fn add<T: Element>(&mut self, name: &str, call: Call<Tensor<T>>) -> Result<()> {
+        let dtype = opforge::__private::dtype_of::<T>();
+        let plan = (call.generic(Some(false))).plan(Some(Target::typical(self.arch)))?;
+        self.all.push((format!("{name}_{dtype}"), plan));
+        Ok(())
+    }
+
+    fn windows<T: Float>(&mut self, k: usize, stride: usize) -> Result<()> {
+        let window = Window::new([k, k])
+            .stride([stride; 2])
+            .pad([(k - 1) / 2; 2]);
+        let img = zeros::<T>(&[BATCH, 16, 32, 32])?;
+        let forward = ops::im2col::call(&img, window);
+        let columns = zeros::<T>(&forward.shape()?)?;
+        self.add(&format!("im2col_{k}x{k}"), forward)?;
+        let backward = ops::im2col::vjp(&img, window, &columns).img;
+        self.add(&format!("im2col_gradient_{k}x{k}"), backward)?;
+        let output = zeros::<T>(&[BATCH, 16, 32 / stride, 32 / stride])?;
+        let unfold = ops::unfold_output::call(&output, [32, 32], window);
+        self.add(&format!("unfold_output_{k}x{k}"), unfold)
+    }
+
+    fn maps<T: Float>(&mut self) -> Result<()> {
+        let (img, bounds) = (
+            zeros::<T>(&[BATCH, 16, 32, 32])?,
+            zeros::<i32>(&[BATCH, 6])?,
+        );
+        self.add(
+            "upsample_nearest",
+            ops::upsample_nearest::call(&img, 2, 1.0),
+        )?;
+        self.add("leaky_relu", ops::leaky_relu::call(&img, 0.1))?;
+        let scale = ops::scale_sub_region::call(&img, &bounds, 2.0);
+        self.add("scale_sub_region", scale)
+    }
+
+    fn filters<T: Element>(&mut self, k: usize) -> Result<()> {
+        let filters = zeros::<T>(&[256, 256, k, k])?;
+        let call = ops::transpose_filters::call(&filters);
+        self.add(&format!("transpose_filters_{k}x{k}"), call)
+    }
+}
+
+#[test]
+fn the_source_is_as_reviewed() -> Result<()> {
+    for (name, plan) in Plans::new(90)?.all {
+        insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+            insta::assert_snapshot!(name, listing(&plan));
+        });
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_snapshot_and_its_oldest_and_newest_kin() -> Result<()> {
+    for arch in [75, 90, 120] {
+        for (name, plan) in Plans::new(arch)?.all {
+            assert!(!plan.launches.is_empty(), "{name}");
+            for launch in &plan.launches {
+                let image = Nvrtc::get()?.image(launch, arch);
+                assert!(image.is_ok(), "{name} for sm_{arch}: {image:?}");
+            }
+        }
+    }
+    Ok(())
+}
