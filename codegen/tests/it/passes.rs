@@ -233,6 +233,24 @@ fn the_gradient_of_reflection_is_three_shifted_reads() {
 }
 
 #[test]
+fn the_gradient_of_a_stencil_walks_no_further_than_its_taps() {
+    let borders = [
+        "at.clamp(0, 199)",
+        "199 - (199 - at.abs()).abs()",
+        "at % 200",
+    ];
+    for (border, reduction) in borders.iter().flat_map(|&at| [(at, "sum"), (at, "max")]) {
+        let body = format!(
+            "let inside = |at| {border};
+            |y, x| {reduction}(0..5, 0..5, |i, j| img[[inside(y + i - 2), inside(x + j - 2)]])"
+        );
+        let program = prepared(&[("img", F32, &[200, 200])], &[200, 200], &body, 1);
+        assert!(terms(&program).iter().all(|&n| n <= 25), "{program}");
+        assert_eq!(sorted_counts(&program), []);
+    }
+}
+
+#[test]
 fn a_lookup_sorts_only_its_ids_and_walks_no_long_run() {
     let params = [
         ("table", F32, &[50_000, 768][..]),

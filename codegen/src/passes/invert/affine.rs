@@ -235,6 +235,40 @@ pub(super) fn name_division(graph: &mut Graph, problem: &mut Problem, x: Id, div
     problem.divisions += 1;
 }
 
+/// Solves an equation `(±y + rest) % m == t` for a `y` of at most `m` values, where `rest` varies:
+/// `y = ±(t - rest) % m`. A sum over the quotient would read a circular stencil's taps three times
+/// on each axis. False if there is no such equation.
+pub(super) fn solve_wrap_around(graph: &mut Graph, problem: &mut Problem) -> bool {
+    let found = (0..problem.equations.len()).find_map(|at| {
+        let left = problem.equations[at].left;
+        graph.as_by_constant(IntOp::Mod, left)?;
+        let (x, modulus) = as_division(graph, left)?;
+        let form = as_affine(graph, x, &problem.over)?;
+        let varies = form.terms.len() > 1 || graph.as_int(form.offset).is_none();
+        let (var, sign) = (form.terms.into_iter()).max_by_key(|&(var, _)| graph.extent(var))?;
+        let fits = sign.abs() == 1 && graph.extent(var) <= modulus;
+        // Each target tests one value of `y`, which is a waste unless most have a source.
+        (varies && fits && 2 * graph.extent(var) > modulus).then_some((at, x, modulus, var, sign))
+    });
+    let Some((at, x, modulus, var, sign)) = found else {
+        return false;
+    };
+    let target = problem.equations.remove(at).right;
+    let zero = graph.int(0);
+    let rest = graph.substitute(x, &[(var, zero)]);
+    let unwrapped = graph.linear(&[(target, sign), (rest, -sign)], 0);
+    let value = graph.mod_by(unwrapped, modulus);
+    problem.replace_unknown(var, &[]);
+    problem.substitute(graph, &[(var, value)]);
+    let exists = [
+        graph.below(target, modulus),
+        graph.below(value, graph.extent(var)),
+    ];
+    let exists = graph.all(exists);
+    problem.require(graph, exists);
+    true
+}
+
 /// The dividend and the divisor of a condition `x % divisor == k` with `x` linear in the unknowns.
 pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i64)> {
     if problem.divisions >= MOST_DIVISIONS {

@@ -128,6 +128,7 @@ fn solve(graph: &mut Graph, mut problem: Problem) -> Solution {
         }
         if affine::step_by_quotient(graph, &mut problem)
             || affine::solve_equations(graph, &mut problem)
+            || affine::solve_wrap_around(graph, &mut problem)
         {
             continue;
         }

@@ -132,22 +132,47 @@ impl Problem {
 
     /// Replaces an unknown that the guard confines to part of its extent by one over that part.
     fn narrow_an_unknown(&mut self, graph: &mut Graph) -> bool {
-        let confined = graph.conjuncts(self.guard).into_iter().find_map(|id| {
-            let (x, allowed) = graph.as_bound(id)?;
-            match *graph.node(x) {
-                Node::Var(var) if self.over.contains(&var) => Some((var, allowed)),
-                _ => None,
-            }
-        });
-        let Some((var, Interval { low, high })) = confined else {
+        let mut conditions = graph.conjuncts(self.guard).into_iter();
+        let Some((var, Interval { low, high })) =
+            conditions.find_map(|id| self.confined(graph, id))
+        else {
             return false;
         };
-        let (low, high) = (low.max(0), high.min(graph.extent(var) - 1));
+        if low > high {
+            self.guard = graph.bool(false);
+            return false;
+        }
         let part = graph.new_var(high - low + 1);
         let at = graph.var(part);
         let shifted = graph.offset(at, low);
         self.replace_unknown(var, &[part]);
         self.substitute(graph, &[(var, shifted)]);
         true
+    }
+
+    /// An unknown and the values that a bound on a sum leaves it, whatever the other terms are:
+    /// `y + i < 2` leaves two rows of an image. Beside other terms the bound stays in the guard, so
+    /// it counts only if it rules out half of the values.
+    fn confined(&self, graph: &Graph, condition: Id) -> Option<(Var, Interval)> {
+        let (x, allowed) = graph.as_bound(condition)?;
+        let (terms, whole) = (graph.as_linear(x).terms, graph.range(x));
+        let gap = |from: i64, to: i64| i128::from(to) - i128::from(from);
+        let room_above_least = gap(whole.low, allowed.high);
+        let room_below_most = gap(allowed.low, whole.high);
+        terms.iter().find_map(|&(term, coefficient)| {
+            let var = match *graph.node(term) {
+                Node::Var(var) if self.over.contains(&var) => var,
+                _ => return None,
+            };
+            let last = graph.extent(var) - 1;
+            let steps = |room: i128| (room / i128::from(coefficient).abs()).min(last.into()) as i64;
+            let (up, down) = (steps(room_above_least), steps(room_below_most));
+            let values = match coefficient > 0 {
+                true => Interval::new(last - down, up),
+                false => Interval::new(last - up, down),
+            };
+            let is_worthwhile = terms.len() == 1 || values.high - values.low < (last + 1) / 2;
+            is_worthwhile.then_some((var, values))
+        })
     }
 }
