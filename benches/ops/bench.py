@@ -89,6 +89,18 @@ def rows() -> dict[str, Args]:
     }
 
 
+def embedding_rows() -> dict[str, Args]:
+    """Ids that are all equally likely, and ids of which half are the same. These are outside the mean."""
+    torch.manual_seed(0)
+    uniform = torch.randint(50000, (65536,))
+    spreads = {"uniform": uniform, "half equal": uniform.masked_fill(torch.randperm(65536) % 2 == 0, 7)}
+    return {
+        f"embedding {name} {spread}": {"table": f32(50000, 768).to(driver.DTYPES[name]), "ids": ids,
+                                       "padding_idx": None}
+        for name in ("f32", "f16") for spread, ids in spreads.items()
+    }
+
+
 def on_gpu(arg: Any) -> Any:
     if not torch.is_tensor(arg):
         return arg
@@ -117,9 +129,11 @@ def eager_us(op: str, args: Args) -> list[float]:
         backwards.append(partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True))
     with torch.no_grad():
         forward = replay_us(forwards)
-    # PyTorch's gradients of lookups wait for the host, which a graph cannot hold.
-    timer = queued_us if op in ("embedding", "embedding_bag") else replay_us
-    return [forward, timer(backwards)]
+    try:
+        return [forward, replay_us(backwards)]
+    except RuntimeError as error:
+        print(f"{op}: timed without a graph, for {error}")
+        return [forward, queued_us(backwards)]
 
 
 def queued_us(calls: list[Callable[[], object]]) -> float:
@@ -135,27 +149,27 @@ def queued_us(calls: list[Callable[[], object]]) -> float:
     return round(float(statistics.median(times)), 1)
 
 
-def check(program: Path, calls: list[driver.Call]) -> int:
-    results = driver.run(program, "check", "cuda", calls)
-    for call, result in zip(calls, results, strict=True):
-        print(f"{call.op:22}", result.get("error") or f"agrees with the CPU; the same bits in {result['runs']} runs")
+def check(program: Path, calls: dict[str, driver.Call]) -> int:
+    results = driver.run(program, "check", "cuda", list(calls.values()))
+    for name, result in zip(calls, results, strict=True):
+        print(f"{name:26}", result.get("error") or f"agrees with the CPU; the same bits in {result['runs']} runs")
     return int(any("error" in result for result in results))
 
 
-def compare(program: Path, calls: list[driver.Call], out: Path) -> int:
-    results = driver.run(program, "time", "cuda", calls)
-    report = []
-    print(f"{'op':22}{'pass':10}{'opforge µs':>12}{'eager µs':>12}{'speed-up':>10}")
-    for call, result in zip(calls, results, strict=True):
+def compare(program: Path, calls: dict[str, driver.Call], out: Path) -> int:
+    results = driver.run(program, "time", "cuda", list(calls.values()))
+    report: list[dict[str, Any]] = []
+    print(f"{'row':26}{'pass':10}{'opforge µs':>12}{'eager µs':>12}{'speed-up':>10}")
+    for (name, call), result in zip(calls.items(), results, strict=True):
         if "error" in result:
-            print(f"{call.op:22}FAILED: {result['error']}")
+            print(f"{name:26}FAILED: {result['error']}")
             continue
         theirs = eager_us(call.op, call.args)
         for direction, ours, peer, plan in zip(("forward", "backward"), result["times"], theirs, result["plans"]):
-            report.append({"op": call.op, "pass": direction, "opforge": ours, "eager": peer, "plan": plan})
-            print(f"{call.op:22}{direction:10}{ours:12.1f}{peer:12.1f}{peer / ours:10.2f}")
+            report.append({"row": name, "pass": direction, "opforge": ours, "eager": peer, "plan": plan})
+            print(f"{name:26}{direction:10}{ours:12.1f}{peer:12.1f}{peer / ours:10.2f}", flush=True)
     out.write_text(json.dumps({"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": report}))
-    ratios = [row["eager"] / row["opforge"] for row in report]
+    ratios = [row["eager"] / row["opforge"] for row in report if row["row"] in REFERENCES]
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}, of {len(ratios)} rows")
     return int(len(report) < 2 * len(calls))
 
@@ -169,7 +183,8 @@ def main() -> int:
     parser.add_argument("--only", action="append", metavar="OP")
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    calls = [call_of(op, args) for op, args in rows().items() if op in (options.only or [op])]
+    named = {name: (name.split()[0], args) for name, args in (rows() | embedding_rows()).items()}
+    calls = {name: call_of(op, args) for name, (op, args) in named.items() if op in (options.only or [op])}
     return check(options.program, calls) if options.check else compare(options.program, calls, options.out)
 
 
