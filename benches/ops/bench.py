@@ -71,10 +71,6 @@ def rows() -> dict[str, Args]:
         "channel_shuffle": {"x": f32(128, 116, 28, 28), "groups": 2},
         "roll": {"x": bf16(64, 56, 56, 96), "shift": -3, "axis": 2},
         "flip": {"x": f32(128, 3, 224, 224), "axis": -1},
-        "embedding": {"table": bf16(50257, 768), "ids": torch.randint(50257, (32, 1024)), "padding_idx": None},
-        "embedding_bag": {"table": f32(200000, 128), "ids": torch.randint(200000, (4096 * 20,)),
-                          "offsets": torch.arange(4096) * 20, "weights": None, "mode": "Sum",
-                          "include_last_offset": False, "padding_idx": None},
         "gather": {"x": f32(4096, 4096), "indices": torch.randint(4096, (4096, 256)), "axis": 1},
         "index_select": {"x": f32(50000, 256), "indices": torch.randint(50000, (100000,)), "axis": 0},
         "index_add": {"base": f32(50000, 128), "indices": torch.randint(50000, (200000,)),
@@ -86,6 +82,10 @@ def rows() -> dict[str, Args]:
         "rope": {"x": bf16(4, 32, 2048, 128), "offset": 0, "theta": 1e4, "interleaved": False},
         "swiglu": {"x": bf16(2048, 2 * 11008)},
         "causal_conv1d": {"x": bf16(4, 2048, 2048), "filters": bf16(2048, 4), "bias": bf16(2048), "silu": True},
+        "embedding": {"table": bf16(50257, 768), "ids": torch.randint(50257, (32, 1024)), "padding_idx": None},
+        "embedding_bag": {"table": f32(200000, 128), "ids": torch.randint(200000, (4096 * 20,)),
+                          "offsets": torch.arange(4096) * 20, "weights": None, "mode": "Sum",
+                          "include_last_offset": False, "padding_idx": None},
     }
 
 
