@@ -19,7 +19,7 @@ const VARIANTS: [(DType, Lying, bool); 4] = [
 
 /// Candidates spread over all there are, and the chosen one. `OPFORGE_TEST_SCHEDULES=1000` tries all.
 fn sampled(choices: usize, turn: usize) -> impl Iterator<Item = Options> {
-    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |count| count.parse().unwrap());
+    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(4, |count| count.parse().unwrap());
     let taken = choices.min(wanted);
     let ranks = (0..taken).map(move |step| Some((step * choices / taken + turn) % choices));
     ranks.chain([None]).map(move |choice| Options {
@@ -141,11 +141,11 @@ cases! {
     halos: "depthwise_conv2d x=2,2,7,16 filters=2,3,3 stride=1 pad=1" => "in shared memory",
     map_along_a_walk: "scale_channels x=3,4,9,12 gain=4 bias=4" => "and `grad_x`",
     map_along_a_split_walk: "causal_conv1d x=1,2,32771 filters=2,3" => "and `grad_x`",
-    tabulated_powers: "rope x=16,32,8" => "`table`",
+    tabulated_powers: "rope x=64,32,8" => "`table`",
     ragged_rows: "causal_softmax x=2,48,48" => "on chip",
     resampled: "upsample_bilinear x=1,2,5,8 factor=2" => "tile of",
     reflected: "pad_reflect x=1,3,6,8 pad=3" => "tile of",
-    split_sum: "mean_squared_error x=16411 target=16411" => "parts of",
+    split_sum: "mean_squared_error x=65537 target=65537" => "parts of",
     lookups: "embedding x=8,12 ids=70" => "checks on the data",
 }
 
