@@ -140,7 +140,6 @@ fn race(row: &Row, (mut case, candidates): Candidates) -> Result<Value> {
         if let Err(error) = checked {
             let error = format!("{error}\n{}", plan.explanation);
             result["failed"] = failure(row, &error)["failed"].take();
-            continue;
         }
         times.push(case.time(tuning, 3)?);
         timed.push(

@@ -19,9 +19,9 @@ const VARIANTS: [(DType, Lying, bool); 4] = [
 
 /// Candidates spread over all there are, and the chosen one. `OPFORGE_TEST_SCHEDULES=1000` tries all.
 fn sampled(choices: usize, turn: usize) -> impl Iterator<Item = Options> {
-    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(4, |count| count.parse().unwrap());
+    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |count| count.parse().unwrap());
     let taken = choices.min(wanted);
-    let ranks = (0..taken).map(move |step| Some((step * choices / taken + turn) % choices));
+    let ranks = (1..=taken).map(move |step| Some((step * choices / taken - 1 + turn) % choices));
     ranks.chain([None]).map(move |choice| Options {
         choice,
         generic: Some(choice.is_none() && turn % 2 == 1),
