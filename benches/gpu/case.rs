@@ -126,6 +126,10 @@ impl<T: Float> Measurable for Case<T> {
         let mut outputs = self.poisoned_outputs(&self.device)?;
         self.subject.run(&self.inputs[0], &mut outputs, tuning)?;
         let compare = op("worst_error")?;
+        let least_normal = match self.subject.row.text("dtype") {
+            "f16" => f16::MIN_POSITIVE.to_f32(),
+            _ => f32::MIN_POSITIVE,
+        };
         for (position, output) in outputs.iter().enumerate() {
             let flat = [output.shape().iter().product()];
             let got = output.view().reshape(&flat)?;
@@ -133,7 +137,8 @@ impl<T: Float> Measurable for Case<T> {
             let arguments = compare
                 .arguments()
                 .tensor("got", &got)
-                .tensor("expected", &expected);
+                .tensor("expected", &expected)
+                .set("least_normal", least_normal);
             let error = arguments.call::<Tensor<f32>>()?.run()?.to_vec()?[0];
             if error.is_nan() || error > self.tolerance {
                 return Err(

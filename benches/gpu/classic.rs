@@ -66,6 +66,7 @@ fn agree<T: Multiplied>(got: View<T>, expected: View<T>) -> Result<()> {
     let arguments = compare.arguments().tensor("got", &got);
     let call = arguments
         .tensor("expected", &expected)
+        .set("least_normal", f32::MIN_POSITIVE)
         .call::<Tensor<f32>>()?;
     match call.run()?.to_vec()?[0] {
         ..1e-2 => Ok(()),

@@ -11,7 +11,7 @@ use crate::case::{Measurable, case};
 use crate::rows::{Row, sizes};
 use crate::subject::Tuning;
 use crate::timing::{REPLAYS, SETS, architecture};
-use crate::{Options, Result, classic, in_parallel};
+use crate::{Options, Result, classic, failure, in_parallel};
 
 /// Rows are checked this many at a time, since the CPU's part is the slow one.
 const CHECKS_AT_ONCE: usize = 6;
@@ -76,11 +76,6 @@ fn prepare(device: &Device, row: &Row) -> Result<Value> {
     }))
 }
 
-fn failure(row: &Row, error: &dyn std::fmt::Display) -> Value {
-    println!("FAILED {row}: {error}");
-    json!({"failed": format!("{row}: {error}")})
-}
-
 /// Times each row as NCHW, as channels-last, and through the classic pipeline.
 pub fn run(device: &Device, suite: &str, options: &Options) -> Result<Vec<Value>> {
     let rows = rows(suite, &[("forward", None), ("backward", None)], options)?;
@@ -88,6 +83,7 @@ pub fn run(device: &Device, suite: &str, options: &Options) -> Result<Vec<Value>
         let both = || Ok([prepare(device, row)?, prepare(device, &channels_last(row))?]);
         Ok(both())
     })?;
+    options.await_turn()?;
     let measure = |row: &Row, prepared: Result<[Value; 2]>| -> Result<Value> {
         let [plan, plan_nhwc] = prepared?;
         let time = |row: &Row| case(device, row, SETS)?.time(Tuning::default(), REPLAYS);

@@ -1,4 +1,4 @@
-//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--generic]`.
+//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--generic] [--pause]`.
 //!
 //! | Suite | What it times |
 //! |---|---|
@@ -8,7 +8,8 @@
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
 //! | `conv-sweep` | The best-rated schedules of both sets of convolutions |
 //!
-//! `--generic` passes every size at launch. `score.py` compares the output with that of `peers.py`.
+//! `--generic` passes every size at launch. `--pause` waits for a line of input before timing, so
+//! that suites can compile and check side by side. `score.py` compares the output with `peers.py`'s.
 
 mod case;
 mod classic;
@@ -27,15 +28,31 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opforge::Device;
 use opforge::cudarc::driver::sys::CUdevice_attribute;
-use serde_json::json;
+use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--generic]";
+const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--generic] [--pause]";
 
 struct Options {
     only: Vec<String>,
     generic: bool,
+    pause: bool,
+}
+
+impl Options {
+    fn await_turn(&self) -> Result<()> {
+        if self.pause {
+            println!("Ready to time. Press Enter when the GPU is idle.");
+            std::io::stdin().read_line(&mut String::new())?;
+        }
+        Ok(())
+    }
+}
+
+fn failure(row: &rows::Row, error: &dyn std::fmt::Display) -> Value {
+    println!("FAILED {row}: {error}");
+    json!({"failed": format!("{row}: {error}")})
 }
 
 /// The results of `work` on each item, in order, from up to `threads` threads.
@@ -70,22 +87,19 @@ fn run() -> Result<()> {
     let mut options = Options {
         only: Vec::new(),
         generic: false,
+        pause: false,
     };
     while let Some(flag) = words.next() {
         match flag.as_str() {
             "--only" => options.only.push(words.next().ok_or(USAGE)?),
             "--generic" => options.generic = true,
+            "--pause" => options.pause = true,
             _ => return Err(USAGE.into()),
         }
     }
     let device = Device::cuda(0)?;
-    let copy_speed = timing::copy_bytes_per_us(&device)?;
-    let name = timing::stream(&device)?.context().name()?;
-    println!("{name}: a copy moves {:.0} GB/s", copy_speed / 1e3);
     let rows = match suite.as_str() {
-        "memory" | "awkward" | "hard" | "lookup" => {
-            suite::checked(&device, &suite, copy_speed, &options)?
-        }
+        "memory" | "awkward" | "hard" | "lookup" => suite::checked(&device, &suite, &options)?,
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
         "conv-sweep" => conv::sweep(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
@@ -93,6 +107,8 @@ fn run() -> Result<()> {
         _ => return Err(USAGE.into()),
     };
     let context = timing::stream(&device)?.context();
+    let (name, copy_speed) = (context.name()?, timing::copy_bytes_per_us(&device)?);
+    println!("{name}: a copy moves {:.0} GB/s", copy_speed / 1e3);
     let multiprocessors =
         context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let report = json!({"device": name, "multiprocessors": multiprocessors, "copy_gb_per_s": (copy_speed / 1e3).round(), "rows": rows});

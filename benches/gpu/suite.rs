@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::case::case;
 use crate::rows::{Row, rows};
 use crate::subject::Tuning;
-use crate::timing::{REPLAYS, SETS, architecture};
-use crate::{Options, Result, in_parallel};
+use crate::timing::{REPLAYS, SETS, architecture, copy_bytes_per_us};
+use crate::{Options, Result, failure, in_parallel};
 
 /// Rows are checked this many at a time, since the CPU's part is the slow one.
 const CHECKS_AT_ONCE: usize = 6;
@@ -43,35 +43,33 @@ fn compile(device: &Device, row: &Row, tuning: Tuning) -> Result<Row> {
     Ok(row)
 }
 
-pub fn checked(
-    device: &Device,
-    suite: &str,
-    copy_speed: f64,
-    options: &Options,
-) -> Result<Vec<Value>> {
+pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Value>> {
     let tuning = tuning(options);
     let rows = rows(suite, options)?;
     // One at a time, since the compiles are timed.
     let rows = in_parallel(&rows, 1, |row| compile(device, row, tuning))?;
-    in_parallel(&rows, CHECKS_AT_ONCE, |row| {
+    let checks = in_parallel(&rows, CHECKS_AT_ONCE, |row| {
         let mut case = case(device, row, 1)?;
         case.expect_cpu()?;
-        case.check(tuning)
+        Ok(case.check(tuning))
     })?;
-    let (mut results, mut efficiency) = (Vec::new(), 1.0);
-    for mut row in rows.iter().cloned() {
+    options.await_turn()?;
+    let copy_speed = copy_bytes_per_us(device)?;
+    let (mut results, mut logs) = (Vec::new(), Vec::new());
+    for (mut row, check) in rows.into_iter().zip(checks) {
+        if let Err(error) = check {
+            results.push(failure(&row, &error));
+            continue;
+        }
         let time = case(device, &row, SETS)?.time(tuning, REPLAYS)?;
         let floor = row.0["floor_bytes"].as_f64().unwrap_or(0.0) / copy_speed;
         println!("{row:60} {time:8.1} µs {:4.0}%", 100.0 * floor / time);
-        efficiency *= (floor / time).powf(1.0 / rows.len() as f64);
+        logs.push((floor / time).ln());
         (row.0["opforge"], row.0["floor"]) = (json!(time), json!(floor));
         results.push(row.0);
     }
-    println!(
-        "{} rows: {:.1}% of the floor of bytes",
-        rows.len(),
-        100.0 * efficiency
-    );
+    let percent = 100.0 * (logs.iter().sum::<f64>() / logs.len() as f64).exp();
+    println!("{} rows: {percent:.1}% of the floor of bytes", logs.len());
     Ok(results)
 }
 
@@ -83,6 +81,7 @@ pub fn scaling(device: &Device, options: &Options) -> Result<Vec<Value>> {
     in_parallel(&rows, CHECKS_AT_ONCE, |row| {
         compile(device, &larger(row), tuning)
     })?;
+    options.await_turn()?;
     let mut results = Vec::new();
     for mut row in rows {
         let time = case(device, &row, SETS)?.time(tuning, 3)?;

@@ -89,8 +89,8 @@ def rows() -> dict[str, Args]:
     }
 
 
-def embedding_rows() -> dict[str, Args]:
-    """Ids that are all equally likely, and ids of which half are the same. These are outside the mean."""
+def extra_rows() -> dict[str, Args]:
+    """Rows outside the mean: ids that are spread evenly or half the same, and samples that follow a box's size."""
     torch.manual_seed(0)
     uniform = torch.randint(50000, (65536,))
     spreads = {"uniform": uniform, "half equal": uniform.masked_fill(torch.randperm(65536) % 2 == 0, 7)}
@@ -98,7 +98,7 @@ def embedding_rows() -> dict[str, Args]:
         f"embedding {name} {spread}": {"table": f32(50000, 768).to(driver.DTYPES[name]), "ids": ids,
                                        "padding_idx": None}
         for name in ("f32", "f16") for spread, ids in spreads.items()
-    }
+    } | {"roi_align adaptive": rows()["roi_align"] | {"sampling_ratio": None}}
 
 
 def on_gpu(arg: Any) -> Any:
@@ -119,6 +119,14 @@ def call_of(op: str, args: Args) -> driver.Call:
 
 def eager_us(op: str, args: Args) -> list[float]:
     """PyTorch's times, forward and backward."""
+    # torchvision launches these kernels on the default stream, where a graph would miss them.
+    if op == "deform_conv2d":
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return passes_us(op, args, queued_us)
+    return passes_us(op, args, replay_us)
+
+
+def passes_us(op: str, args: Args, timer: Callable[[list[Callable[[], object]]], float]) -> list[float]:
     forwards: list[Callable[[], object]] = []
     backwards: list[Callable[[], object]] = []
     for _ in range(SETS):
@@ -128,9 +136,9 @@ def eager_us(op: str, args: Args) -> list[float]:
         forwards.append(partial(REFERENCES[op], **given))
         backwards.append(partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True))
     with torch.no_grad():
-        forward = replay_us(forwards)
+        forward = timer(forwards)
     try:
-        return [forward, replay_us(backwards)]
+        return [forward, timer(backwards)]
     except RuntimeError as error:
         print(f"{op}: timed without a graph, for {error}")
         return [forward, queued_us(backwards)]
@@ -183,7 +191,7 @@ def main() -> int:
     parser.add_argument("--only", action="append", metavar="OP")
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    named = {name: (name.split()[0], args) for name, args in (rows() | embedding_rows()).items()}
+    named = {name: (name.split()[0], args) for name, args in (rows() | extra_rows()).items()}
     calls = {name: call_of(op, args) for name, (op, args) in named.items() if op in (options.only or [op])}
     return check(options.program, calls) if options.check else compare(options.program, calls, options.out)
 

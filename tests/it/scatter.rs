@@ -1,5 +1,9 @@
 //! Sums at places that the data chooses, at sizes that take each way of sorting and summing.
 
+use opforge::__private::codegen::DType;
+use opforge::__private::runtime::raw::RawView;
+use opforge::ops::{RoiAlign, roi_align};
+use opforge::text::Op;
 use opforge::{Device, Tensor, op};
 
 #[op]
@@ -61,4 +65,58 @@ fn the_cpu_sums_each_value_at_its_id() -> opforge::Result<()> {
 #[ignore = "needs a GPU"]
 fn the_gpu_sums_each_value_at_its_id() -> opforge::Result<()> {
     check_sums(&Device::cuda(0)?)
+}
+
+#[test]
+fn a_row_of_a_table_does_not_walk_through_every_bag() -> opforge::Result<()> {
+    let op = Op::parse(include_str!("../../src/ops/lookup.rs"), "embedding_bag")?;
+    let bags = 4096;
+    let plan = (op.arguments())
+        .raw_tensor("table", RawView::placeholder(DType::F32, &[200_000, 128])?)
+        .raw_tensor("ids", RawView::placeholder(DType::I64, &[20 * bags])?)
+        .raw_tensor("offsets", RawView::placeholder(DType::I64, &[bags])?)
+        .raw_cotangent(0, RawView::placeholder(DType::F32, &[bags, 128])?)
+        .raw_gradients(&["table"])?
+        .plan(None)?;
+    let gradient = plan.ratings.last().unwrap();
+    assert!(gradient.instructions < bags as f64, "{gradient:?}");
+    Ok(())
+}
+
+/// Ranges from data that are too many to sort are searched. The gradient is the op's adjoint.
+fn check_many_ranges(device: &Device) -> opforge::Result<()> {
+    let tensor = |shape: &[usize], value: &dyn Fn(usize) -> f64| {
+        let values: Vec<f64> = (0..shape.iter().product()).map(value).collect();
+        Tensor::from_slice(device, &values, shape)
+    };
+    let wave = |at: usize| (at as f64).sin();
+    let corner = |at: usize| match at % 5 {
+        0 => (at % 2) as f64,
+        1 | 2 => 10.0 + 14.0 * wave(at),
+        _ => 34.0 + 10.0 * wave(at),
+    };
+    let (img, boxes) = (tensor(&[2, 1, 40, 40], &wave)?, tensor(&[64, 5], &corner)?);
+    let (options, cotangent) = (RoiAlign::new([7, 7]), tensor(&[64, 1, 7, 7], &wave)?);
+    let dot = |a: &Tensor<f64>, b: &Tensor<f64>| -> opforge::Result<f64> {
+        Ok((a.to_vec()?.iter().zip(b.to_vec()?).map(|(a, b)| a * b)).sum())
+    };
+    let forward = dot(&roi_align(&img, &boxes, options)?, &cotangent)?;
+    let gradient = roi_align::vjp(&img, &boxes, options, &cotangent).img;
+    let backward = dot(&gradient.run()?, &img)?;
+    assert!(
+        forward != 0.0 && (forward - backward).abs() < 1e-9,
+        "{forward}, {backward}"
+    );
+    Ok(())
+}
+
+#[test]
+fn the_cpu_searches_many_ranges() -> opforge::Result<()> {
+    check_many_ranges(&Device::cpu())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_searches_many_ranges() -> opforge::Result<()> {
+    check_many_ranges(&Device::cuda(0)?)
 }

@@ -84,12 +84,12 @@ def difference(got: Tensor, wanted: Tensor, dtype: str) -> str | None:
 def judge(case: Case, call: driver.Call, wanted: list[Tensor] | str, result: dict[str, Any]) -> tuple[str, str]:
     if isinstance(wanted, str):
         return ("both refuse", "") if "error" in result else ("MISMATCH", f"only PyTorch refuses: {wanted[:150]}")
+    excused = documented_difference(case.op, case.args)
     if "error" in result:
-        return "MISMATCH", f"only opforge refuses: {result['error']}"
+        return ("documented", "") if excused == "refusal" else ("MISMATCH", f"only opforge refuses: {result['error']}")
     names = ["out"] * (len(wanted) - len(call.grads)) + [f"grad of {name}" for name in call.grads]
     for name, got, expected in zip(names, result["tensors"], wanted, strict=True):
         if wrong := difference(got, expected, case.dtype):
-            excused = documented_difference(case.op, case.args)
             return ("documented", "") if excused and name.startswith(excused) else ("MISMATCH", f"{name} {wrong}")
     return "agree", ""
 

@@ -167,7 +167,11 @@ for rank, name in INPUT_NAMES.items():
 
 
 def documented_difference(op: str, args: Args) -> str | None:
-    """Which result opforge's documentation says differs on these arguments: "out" or "grad"."""
+    """What opforge's documentation says differs on these arguments: "out", "grad" or "refusal"."""
+    if op == "deform_conv2d":
+        axes = zip(args["img"].shape[2:], args["filters"].shape[2:], args["pad"], args["dilation"], strict=True)
+        if any(dilation * (kernel - 1) >= size + 2 * pad for size, kernel, pad, dilation in axes):
+            return "refusal"
     if op == "resize_nearest":
         for before, after in zip(args["img"].shape[-2:], args["size"]):
             pixels = torch.arange(before, dtype=torch.float64).view(1, 1, -1, 1)

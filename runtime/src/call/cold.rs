@@ -115,6 +115,9 @@ pub fn ready(
         let executor = match entered {
             None => for_cpu(call, bound.program, &layouts, accumulate)?,
             Some(entered) => {
+                for (dtype, layout) in &outputs {
+                    entered.check_size(layout.len().saturating_mul(dtype.size()))?;
+                }
                 let target = entered.stream.context.target;
                 let request = request(call, target, &layouts, key.alignments(), accumulate)?;
                 let plan = runnable(call, &bound.program, &request)?;

@@ -18,16 +18,25 @@ pub struct Buffer {
 }
 
 impl Entered<'_> {
+    fn exhausted(self, bytes: usize) -> Error {
+        let device = self.stream.to_string();
+        Error::OutOfMemory { device, bytes }
+    }
+
+    /// Refuses more than the whole device holds.
+    pub fn check_size(self, bytes: usize) -> Result<()> {
+        match bytes > self.stream.context.memory_bytes {
+            true => Err(self.exhausted(bytes)),
+            false => Ok(()),
+        }
+    }
+
     /// Memory with arbitrary contents.
     pub fn allocate(self, bytes: usize) -> Result<Buffer> {
         let (context, cuda) = (self.stream.context, &self.stream.cuda);
-        let exhausted = || Error::OutOfMemory {
-            device: self.stream.to_string(),
-            bytes,
-        };
+        self.check_size(bytes)?;
         let address = match bytes {
             0 => 0,
-            _ if bytes > context.memory_bytes => return Err(exhausted()),
             // SAFETY: the pool and the stream are live, and of the current context.
             _ => match unsafe {
                 result::mem_pool::alloc_async(context.pool, bytes, cuda.cu_stream())
@@ -35,7 +44,7 @@ impl Entered<'_> {
                 Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                     // SAFETY: the pool is live; it gives up only what is not in use.
                     _ = unsafe { result::mem_pool::trim_to(context.pool, 0) };
-                    return Err(exhausted());
+                    return Err(self.exhausted(bytes));
                 }
                 address => address?,
             },

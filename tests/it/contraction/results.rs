@@ -87,37 +87,58 @@ fn gpu_runs_every_schedule() -> Result<()> {
         .planned(opforge_codegen::DType::F16)?
         .plan(None)?
         .choices;
-    for choice in 0..choices {
+    let run = |choice| {
         let mut setting = Setting::default();
         setting.options.choice = Some(choice);
-        assert_eq!(subject.mismatch::<f16>(&device, setting, &expected)?, None);
-    }
+        let mismatch = subject.mismatch::<f16>(&device, setting, &expected);
+        assert_eq!(mismatch.unwrap(), None);
+    };
+    // Each takes a compile, so threads share them out.
+    const THREADS: usize = 8;
+    std::thread::scope(|scope| {
+        for first in 0..THREADS {
+            scope.spawn(move || (first..choices).step_by(THREADS).for_each(run));
+        }
+    });
     Ok(())
 }
 
 /// Padding and the taps that a phase lacks are no terms at all, though a tile holds zeros for them.
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_infinities_spread_no_further_than_declared() -> Result<()> {
-    let device = Device::cuda(0)?;
+fn infinities_spread_no_further_than_declared(device: &Device) -> Result<()> {
     for line in [
         "conv x=2,16,12,12 w=32,16,3,3 stride=1,1 pad=1 dilation=1 groups=1",
         "conv x=2,8,21,21 w=32,8,3,3 stride=2,2 pad=1 dilation=1 groups=1",
         "conv x=3,32,16,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
         "causal x=100,100 w=100,72",
     ] {
-        for mut subject in Subject::passes(line)? {
-            for values in &mut subject.values {
-                let middle = values.len() / 2;
-                values[middle] = f64::INFINITY;
+        let [forward, backward] = Subject::passes(line)?;
+        // A convolution's gradient multiplies its filters by padding, as docs/gradients.md says.
+        let filters = line.starts_with("conv").then_some(1);
+        for (mut subject, finite) in [(forward, None), (backward, filters)] {
+            for (place, values) in subject.values.iter_mut().enumerate() {
+                if Some(place) != finite {
+                    let middle = values.len() / 2;
+                    values[middle] = f64::INFINITY;
+                }
             }
             let expected = subject.expected()?;
             let setting = Setting::default();
-            assert_eq!(subject.mismatch::<f16>(&device, setting, &expected)?, None);
-            assert_eq!(subject.mismatch::<f32>(&device, setting, &expected)?, None);
+            assert_eq!(subject.mismatch::<f16>(device, setting, &expected)?, None);
+            assert_eq!(subject.mismatch::<f32>(device, setting, &expected)?, None);
         }
     }
     Ok(())
+}
+
+#[test]
+fn infinities_on_the_cpu() -> Result<()> {
+    infinities_spread_no_further_than_declared(&Device::cpu())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_infinities() -> Result<()> {
+    infinities_spread_no_further_than_declared(&Device::cuda(0)?)
 }
 
 #[test]

@@ -114,5 +114,31 @@ pub fn kernel(schedule: &Schedule, product: &Product, target: &Target) -> f64 {
             LAUNCH + bytes / (MEMORY_RATE * processors as f64)
         }
     };
-    blocks as f64 * (steps * step + ends) + second_pass
+    blocks as f64 * (steps * step + ends) * handicap(schedule) + second_pass
+}
+
+/// What the counts above miss. The exponents are a regression on `conv-sweep`'s times on an H200.
+fn handicap(schedule: &Schedule) -> f64 {
+    let tile = &schedule.tile;
+    let [rows, columns] = tile.size;
+    // Beyond the registers that a thread can have, it spills or works out addresses again.
+    let crowding = |beside_sums: i64| (beside_sums - tile.spare_registers()).max(0) as f64 / 32.0;
+    let exponent = match tile.engine {
+        Engine::Scalar => {
+            let along = schedule.operands.iter().filter(|each| each.along_depth);
+            0.075 * crowding(4 * (tile.own[0] + tile.own[1]) + 32)
+                + 0.06 * along.count() as f64
+                + 0.05 * libm::log((tile.own[0] * tile.own[1]) as f64 / 64.0)
+        }
+        Engine::Mma => 0.0,
+        Engine::Wgmma => {
+            let from_registers = i64::from(schedule.left_in_registers());
+            let copies = (rows + columns) * 8 / tile.threads();
+            0.26 * crowding(48 + copies + from_registers * tile.own[0] / 4)
+                + if tile.stages == 2 { 0.13 } else { 0.0 }
+                + 0.14 * from_registers as f64
+                + 0.09 * libm::log((rows * columns) as f64 / (128.0 * 128.0))
+        }
+    };
+    libm::exp(exponent)
 }

@@ -139,7 +139,7 @@ impl Tile {
                 let threads = tile.threads() * resident;
                 if tile.stages >= 2
                     && tile.shared_bytes() <= room
-                    && threads * tile.registers() <= REGISTERS
+                    && tile.spare_registers() >= if engine == Engine::Wgmma { 40 } else { 64 }
                     && threads <= i64::from(target.threads_per_multiprocessor)
                 {
                     tiles.push(tile);
@@ -165,11 +165,11 @@ impl Tile {
         self.size[0] / self.own[0] * (self.size[1] / self.own[1]) * self.engine.team()
     }
 
-    /// About how many registers a thread needs.
-    fn registers(&self) -> i64 {
+    /// The registers that a thread has left beside its sums.
+    pub fn spare_registers(&self) -> i64 {
         let words = self.accumulator().size() as i64 / 4;
         let sums = self.own[0] * self.own[1] / self.engine.team() * words;
-        sums + if self.engine == Engine::Wgmma { 40 } else { 64 }
+        (REGISTERS / (self.threads() * self.resident) / 8 * 8).min(255) - sums
     }
 
     /// The bytes from one line to the next, and the multiple of a line's number by which its

@@ -61,8 +61,13 @@ impl Fuser<'_> {
             let reads = graph.tensors_read(&[ragged.body]).into_iter();
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
             let terms = graph.points(&vars);
+            let loops_per_term = graph.reachable(&[ragged.body]).into_iter().any(|inner| {
+                matches!(graph.node(inner), Node::Reduce(_))
+                    && vars.iter().any(|&var| graph.mentions(inner, var))
+            });
             // Padded, it must still amount to about one pass over its input.
             if fixed_terms(graph, &ragged).is_some()
+                || loops_per_term
                 || !free.iter().all(|var| stage.vars.contains(var))
                 || graph.points(&free).saturating_mul(terms) / 2 >= elements.unwrap_or(0)
             {

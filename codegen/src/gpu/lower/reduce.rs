@@ -3,12 +3,16 @@
 
 use super::{Definition, Lowering};
 use crate::gpu::group::reduced_vars;
-use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Type, Var};
+use crate::ir::{
+    Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Source, TensorId, Type, Var,
+};
 
 /// A loop of fixed length takes up to this many terms a step, which lets their reads overlap.
 const LONGEST_STEP: i64 = 8;
 /// A variable with more values than this is a loop.
 const LONGEST_UNROLLED: i64 = 16;
+/// A reduction whose terms come to this many nodes is worth a branch around it.
+const WORTH_SKIPPING: i64 = 400;
 
 pub fn combine(g: &mut Graph, op: ReduceOp, so_far: Id, next: Id) -> Id {
     match g.ty(so_far) {
@@ -31,19 +35,29 @@ pub fn combine(g: &mut Graph, op: ReduceOp, so_far: Id, next: Id) -> Id {
 impl Lowering<'_> {
     /// `condition ? reduction : otherwise`, where data decides and the reduction is worth skipping.
     pub(super) fn reduce_if(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
-        let Node::Select(condition, then, otherwise) = *g.node(id) else {
-            return None;
-        };
-        let Node::Reduce(reduce) = g.node(then).clone() else {
-            return None;
-        };
-        let long = g.points(&reduced_vars(&reduce)) > 2 * LONGEST_STEP;
-        if !long || !g.reads_data(condition) || self.group.shares(g, then, &reduce) {
-            return None;
-        }
+        let (condition, reduce, otherwise) = self.skippable(g, id)?;
         let (condition, otherwise) = (self.value(g, condition), self.value(g, otherwise));
         let total = self.reduce_serially(g, &reduce, Some(condition));
         Some(g.select(condition, total, otherwise))
+    }
+
+    fn skippable(&self, g: &Graph, id: Id) -> Option<(Id, Reduce, Id)> {
+        let Node::Select(condition, then, otherwise) = *g.node(id) else {
+            return None;
+        };
+        let Node::Reduce(reduce) = g.node(then) else {
+            return None;
+        };
+        if !g.reads_data(condition) || self.group.shares(g, then, reduce) {
+            return None;
+        }
+        let terms = g.points(&reduced_vars(reduce));
+        let is_table = |&tensor: &TensorId| matches!(g.tensor(tensor).source, Source::Table(_));
+        // A table rules out few of a short sum's uses, which gain more from being unrolled.
+        let is_costly = terms > 2 * LONGEST_STEP
+            || !g.tensors_read(&[condition]).iter().all(is_table)
+                && terms * g.reachable(&[reduce.body]).len() as i64 > WORTH_SKIPPING;
+        is_costly.then(|| (condition, reduce.clone(), otherwise))
     }
 
     pub(super) fn reduce(&mut self, g: &mut Graph, id: Id, reduce: &Reduce) -> Id {
@@ -124,7 +138,11 @@ impl Lowering<'_> {
             return run(self, g, first, terms, so_far);
         }
         let divides = |&step: &i64| step <= room && fixed.is_some_and(|terms| terms % step == 0);
-        let step = [LONGEST_STEP, 4, 2].into_iter().find(divides).unwrap_or(1);
+        let step = [LONGEST_STEP, 4, 2].into_iter().find(divides);
+        // Terms that branch do not overlap.
+        let step = step
+            .filter(|_| self.skippable(g, reduce.body).is_none())
+            .unwrap_or(1);
         let steps = g.div_by(count, step);
         let steps = needed.map_or(steps, |needed| g.guarded(needed, steps));
         let identity = g.constant(g.identity(reduce.op, reduce.body));
@@ -157,7 +175,10 @@ impl Lowering<'_> {
             return combine(g, op, so_far, term);
         }
         // Whether a product is fused follows from the source alone, not from what folds here.
-        let (guard, term) = g.as_guarded(body);
+        let (guard, term) = match self.skippable(g, body) {
+            Some(_) => (g.bool(true), body),
+            None => g.as_guarded(body),
+        };
         let guard = self.value(g, guard);
         let guard = g.and(guard, valid);
         if g.as_bool(guard) == Some(false) {

@@ -10,7 +10,7 @@ use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, Type, Var};
 use crate::passes::PrepareError;
 use crate::passes::build::{mentions_any, mentions_only, plus, stored_over, times, unflatten_vars};
 use crate::passes::product::{factors, multiply};
-use crate::passes::scope::ragged_count;
+use crate::passes::scope::as_count;
 
 /// Up to this many candidates for each target, testing them all is cheaper than sorting.
 const FEW_SOURCES: i64 = 16;
@@ -30,7 +30,11 @@ const FEW_FEATURES: i64 = 8;
 pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     let lefts = problem.lefts();
     let unknowns = problem.unknowns_in(graph, &lefts);
-    let is_ragged = |&var: &Var| ragged_count(graph, problem.guard, var).is_some();
+    let conditions = graph.conjuncts(problem.guard);
+    let is_ragged = |&var: &Var| {
+        (conditions.iter())
+            .any(|&id| as_count(graph, id, var).is_some_and(|count| graph.reads_data(count)))
+    };
     let is_ragged = unknowns.iter().any(is_ragged);
     let mut batch: Vec<Var> = (lefts.iter().flat_map(|&id| graph.free_vars(id)).copied()).collect();
     batch.retain(|var| !unknowns.contains(var));

@@ -55,6 +55,7 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
 /// The sum of any problem, found by testing its equations at every point of the unknowns. Each
 /// equation is tested in the outermost loop that can.
 pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
+    while solve_last_unknown(graph, &mut problem) {}
     let mut equations = std::mem::take(&mut problem.equations);
     equations.sort_by_key(|equation| problem.unknowns_in(graph, &[equation.left]).len());
     let mut order = Vec::new();
@@ -70,6 +71,27 @@ pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
     }
     let levels: Vec<Vec<Var>> = order.into_iter().map(|var| vec![var]).collect();
     nest(graph, problem, &levels)
+}
+
+/// `start + step == target` needs no search along `step`, whatever earlier unknowns `start` reads.
+fn solve_last_unknown(graph: &mut Graph, problem: &mut Problem) -> bool {
+    for (at, equation) in problem.equations.iter().enumerate() {
+        let Some(&step) = problem.unknowns_in(graph, &[equation.left]).last() else {
+            continue;
+        };
+        let term = graph.var(step);
+        let start = graph.sub(equation.left, term);
+        if !graph.mentions(start, step) {
+            let value = graph.sub(equation.right, start);
+            let exists = graph.in_range(value, graph.extent(step));
+            problem.equations.remove(at);
+            problem.replace_unknown(step, &[]);
+            problem.substitute(graph, &[(step, value)]);
+            problem.require(graph, exists);
+            return true;
+        }
+    }
+    false
 }
 
 /// Appends an unknown to `order`, after those that its count mentions.

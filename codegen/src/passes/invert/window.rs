@@ -48,7 +48,7 @@ pub(super) fn find(
 }
 
 fn enumerate(graph: &mut Graph, problem: &Problem, equation: usize) -> Option<Window> {
-    let Equation { left, size, .. } = problem.equations[equation];
+    let Equation { left, right, size } = problem.equations[equation];
     let unknowns = problem.unknowns_in(graph, &[left]);
     let mut others = problem.lefts();
     others.remove(equation);
@@ -74,7 +74,9 @@ fn enumerate(graph: &mut Graph, problem: &Problem, equation: usize) -> Option<Wi
         [] => problem.value,
         _ => multiply(graph, ty, &remote),
     };
-    let source_vars = mentioned(graph, &unknowns, &[rest.guard, value]);
+    let mut source_vars = mentioned(graph, &unknowns, &[rest.guard, value]);
+    let solved = Vec::from_iter(solve_tap(graph, &mut source_vars, left, right));
+    let [guard, value] = [rest.guard, value].map(|id| graph.substitute(id, &solved));
     let position = graph.flatten_vars(&source_vars);
 
     let [targets, positions, weights, passes] =
@@ -100,12 +102,23 @@ fn enumerate(graph: &mut Graph, problem: &Problem, equation: usize) -> Option<Wi
         equation,
         unknowns,
         source_vars,
-        guard: rest.guard,
+        guard,
         value,
         sources,
         width,
         start,
     })
+}
+
+/// In `start(sources) + tap == target` the other sources settle the tap, so it is taken from them.
+fn solve_tap(graph: &mut Graph, sources: &mut Vec<Var>, left: Id, target: Id) -> Option<(Var, Id)> {
+    let (at, start) = sources.iter().enumerate().find_map(|(at, &tap)| {
+        let term = graph.var(tap);
+        let start = graph.sub(left, term);
+        let is_settled = !graph.mentions(start, tap) && mentions_only(graph, start, sources);
+        (is_settled && sources.len() > 1).then_some((at, start))
+    })?;
+    Some((sources.remove(at), graph.sub(target, start)))
 }
 
 /// The narrowest window with an affine start that covers each target's sources, and that start.
@@ -211,7 +224,10 @@ impl Window {
         let weight = self.table(graph, "weights", dtype, slot, |tap, target| {
             Value::Real(self.weight_at(tap, target)).stored(dtype)
         });
-        let weighted = times(graph, weight, term);
+        let weighted = match weights.iter().all(|weight| [0.0, 1.0].contains(weight)) {
+            true => term,
+            false => times(graph, weight, term),
+        };
         if !weights.contains(&0.0) {
             return weighted;
         }
