@@ -59,17 +59,11 @@ fn padded_len(len: i64, pad: [i64; 2], mode: PadMode) -> i64 {
         }
         PadMode::Reflect => {
             assert!(widest < len, "the padding must be narrower than the image");
-            assert!(
-                len > 0 && padded > 0,
-                "the image and the result must not be empty"
-            );
+            assert!(len > 0, "the image must not be empty");
             padded
         }
         PadMode::Replicate => {
-            assert!(
-                len > 0 && padded > 0,
-                "the image and the result must not be empty"
-            );
+            assert!(len > 0, "the image must not be empty");
             padded
         }
         PadMode::Circular => {
@@ -121,6 +115,10 @@ pub fn pad2d<T: Float>(img: [T; [..B, H, W]], #[options] options: Pad2d) -> [T; 
         value,
     } = options;
     let (OH, OW) = (padded_len(H, rows, mode), padded_len(W, cols, mode));
+    assert!(
+        OH > 0 || OW > 0 || mode == PadMode::Constant || mode == PadMode::Circular,
+        "the cropping must leave some rows or some columns"
+    );
     |..b, y, x| {
         let (row, col) = (
             padded_source(y, H, rows, mode),
