@@ -172,6 +172,10 @@ def documented_difference(op: str, args: Args) -> str | None:
         axes = zip(args["img"].shape[2:], args["filters"].shape[2:], args["pad"], args["dilation"], strict=True)
         if any(dilation * (kernel - 1) >= size + 2 * pad for size, kernel, pad, dilation in axes):
             return "refusal"
+    if op == "pad2d" and args["mode"] == "Circular":
+        sides = zip(args["img"].shape[-2:], (args["rows"], args["cols"]), strict=True)
+        if any(min(pad) < 0 and max(pad) > size + min(pad) for size, pad in sides):
+            return "refusal"
     if op == "resize_nearest":
         for before, after in zip(args["img"].shape[-2:], args["size"]):
             pixels = torch.arange(before, dtype=torch.float64).view(1, 1, -1, 1)
