@@ -98,6 +98,8 @@ fn run() -> Result<()> {
         }
     }
     let device = Device::cuda(0)?;
+    // SAFETY: all work is on one stream. A capture cannot wait for events from outside it.
+    unsafe { timing::stream(&device)?.context().disable_event_tracking() };
     let rows = match suite.as_str() {
         "memory" | "awkward" | "hard" | "lookup" => suite::checked(&device, &suite, &options)?,
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,

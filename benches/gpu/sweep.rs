@@ -34,15 +34,18 @@ fn counts(rating: &Rating) -> Value {
     json!({
         "warps": rating.warps,
         "instructions": rating.instructions,
-
         "lines": rating.lines,
-        "passes": rating.passes, "bank_passes": rating.bank_passes,
-        "lines_read": rating.lines_read, "lines_written": rating.lines_written,
+        "passes": rating.passes,
+        "bank_passes": rating.bank_passes,
+        "lines_read": rating.lines_read,
+        "lines_written": rating.lines_written,
         "sectors_torn": rating.sectors_torn,
         "round_trips": rating.round_trips,
         "barriers": rating.barriers,
         "registers": rating.registers,
         "resident_warps": rating.resident_warps,
+        "resident_blocks": rating.resident_blocks,
+        "statements": rating.statements,
         "bytes": rating.bytes,
         "cycles": rating.cycles,
     })

@@ -260,13 +260,24 @@ pub fn roi_align<T: Float>(
             let ((start, step), len) = (extent(k, axis), lens[axis]);
             (neighbour(clip(start + edge as real * step, len), 0, len) + offset).clamp(0, len)
         };
+        let corners: [i64; [K, 2, 2]] = |k, axis, end| {
+            if axis == 0 {
+                pixel(k, 0, end * PH, 2 * end)
+            } else {
+                pixel(k, 1, end * PW, 2 * end)
+            }
+        };
         |k, c, y, x| {
             let (top, bottom) = (pixel(k, 0, y, 0), pixel(k, 0, y + 1, 2));
             let (left, right) = (pixel(k, 1, x, 0), pixel(k, 1, x + 1, 2));
+            // True of every bin's pixels. The gradient tests it once, and skips the bins of most boxes.
+            let in_box = |axis, at| corners[[k, axis, 0]] <= at && at < corners[[k, axis, 1]];
             sum(top..bottom, left..right, |row, col| {
-                let weight =
-                    down.get([k, y, row]).unwrap_or(0.0) * across.get([k, x, col]).unwrap_or(0.0);
-                weight * img.get([image(k), c, row, col]).unwrap_or(0.0)
+                if in_box(0, row) && in_box(1, col) {
+                    down[[k, y, row]] * across[[k, x, col]] * img[[image(k), c, row, col]]
+                } else {
+                    0.0
+                }
             })
         }
     }

@@ -38,6 +38,9 @@ pub struct Rating {
     pub registers: f64,
     /// The warps that one multiprocessor can hold.
     pub resident_warps: f64,
+    pub resident_blocks: f64,
+    /// The length of the kernel's text, which sets the time to compile it.
+    pub statements: f64,
     /// The least traffic of the whole kernel.
     pub bytes: f64,
     /// The predicted time.
@@ -76,6 +79,8 @@ impl Rating {
         rating.lines += 4.0 * spilled;
         rating.registers = registers as f64;
         rating.resident_warps = (blocks * warps_per_block) as f64;
+        rating.resident_blocks = blocks as f64;
+        rating.statements = flattened(&kernel.body).len() as f64;
         rating.bytes = bytes as f64;
         model::predict(&mut rating, target.multiprocessors.into());
         rating

@@ -133,7 +133,7 @@ pub fn steady(pattern: &Pattern) -> Vec<Candidate> {
         let whole =
             last.extent(graph) % last.tile == 0 || last.vars.len() == pattern.group.rows.len();
         let turns = matches!(schedule.form, Form::Threads { run: Some(_) });
-        whole && (Some(knobs[0]) == windows || turns)
+        whole && (Some(knobs[0]) == windows || turns || pattern.stores_little())
     });
     all
 }

@@ -50,7 +50,7 @@ impl Fuser<'_> {
         {
             return;
         }
-        let lanes = (length / 16).clamp(32, 1024);
+        let lanes = (length / 16).clamp(8, 1024);
         let teams = i64::from(self.target.multiprocessors) * 1024 / lanes;
         let steps = (ceil_div(rows, teams) as u64).next_power_of_two() as i64;
         let steps = steps.clamp(STEPS.0, STEPS.1);
