@@ -23,6 +23,7 @@ START = {
     "INSTRUCTION": 0.27, "LINE": 0.25, "PASS": 1.0, "BANK_PASS": 0.8, "LINE_READ": 1.5,
     "LINE_WRITTEN": 3.0, "SECTOR_TORN": 1.0, "START": 500.0, "ROUND_TRIP": 600.0,
     "INSTRUCTION_LATENCY": 2.0, "BARRIER": 50.0, "RAMP": 0.5, "RAMP_WAVES": 1.0, "SHARPNESS": 3.0, "LAUNCH": 2000.0,
+    "SPILL": 12.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25,
 }  # fmt: skip
 
 
@@ -59,13 +60,16 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     k, n = dict(zip(START, np.exp(logs))), sweep.counts
     lifetime = k["START"] + k["ROUND_TRIP"] * n["round_trips"] + k["BARRIER"] * n["barriers"]
     lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"]
+    waits = np.minimum(n["barriers"], n["round_trips"])
+    lifetime += k["STRAGGLER"] * waits * n["resident_warps"] / n["resident_blocks"]
     first_level = k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
     second_level = k["LINE_READ"] * n["lines_read"] + k["LINE_WRITTEN"] * n["lines_written"]
-    second_level += k["SECTOR_TORN"] * n["sectors_torn"]
+    second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"]
     waves = np.maximum(n["warps"] / n["resident_warps"], 1)
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     limits = np.array([n["copy"], waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
     busy = (limits ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"])
+    busy += (n["barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
     cycles = k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"]))
     return np.bincount(sweep.candidate, cycles).astype(np.float64)
 

@@ -10,7 +10,10 @@ use pipeline::{Buffer, Multiplied, Pipeline};
 use crate::Result;
 use crate::data::{op, random};
 use crate::rows::{Row, sizes};
-use crate::timing::{REPLAYS, SETS, replay_us};
+use crate::timing::{SETS, replay_us};
+
+/// Few, since one call can take tens of milliseconds.
+const REPLAYS: usize = 1;
 
 /// Microseconds for each call, once the results are seen to be those of `conv2d`.
 pub fn time(device: &Device, row: &Row) -> Result<f64> {
@@ -33,7 +36,8 @@ fn time_as<T: Multiplied>(device: &Device, row: &Row) -> Result<f64> {
     let shapes = [&row.0["x"], &row.0["tensors"]["w"]].map(sizes);
     let img: Tensor<T> = random(device, &shapes[0], 0)?;
     let filters: Tensor<T> = random(device, &shapes[1], 1)?;
-    let out = conv2d(&img, &filters, None, options)?;
+    let shape = conv2d::call(&img, &filters, None, options).shape()?;
+    let out: Tensor<T> = random(device, &shape, 2)?;
     let copied = |_| {
         let [img, filters, out] = [&img, &filters, &out].map(Buffer::copy_of);
         Ok((img?, filters?, out?))

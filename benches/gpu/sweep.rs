@@ -17,7 +17,8 @@ const MOST_CANDIDATES: usize = 32;
 /// Other shapes of an op whose only input is `x`: a row a little longer, and short rows in a long batch.
 fn variants(row: &Row) -> Vec<Row> {
     let x = sizes(&row.0["x"]);
-    if x.len() < 3 || row.inputs().len() > 1 || row.0["patch"].is_number() {
+    let is_tied = row.0["patch"].is_number() || row.text("op") == "causal_softmax";
+    if x.len() < 3 || row.inputs().len() > 1 || is_tied {
         return Vec::new();
     }
     let last = x.len() - 1;
@@ -45,7 +46,7 @@ fn counts(rating: &Rating) -> Value {
         "registers": rating.registers,
         "resident_warps": rating.resident_warps,
         "resident_blocks": rating.resident_blocks,
-        "statements": rating.statements,
+        "spilled": rating.spilled,
         "bytes": rating.bytes,
         "cycles": rating.cycles,
     })

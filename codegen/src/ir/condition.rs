@@ -1,6 +1,6 @@
 //! Comparisons, logic and choice. Conditions that the ranges decide become constants.
 
-use super::{Comparison, Graph, Id, IntOp, Interval, Node, Type, floor_div, gcd};
+use super::{Comparison, Graph, Id, IntOp, Interval, Node, Source, TensorId, Type, floor_div, gcd};
 
 /// `x = factor × core + constant`, where `core` is in the form that [`Node::AtLeast`] asks for.
 struct Factored {
@@ -280,6 +280,55 @@ impl Graph {
         match *self.node(id) {
             Node::Select(condition, value, zero) if self.is_zero(zero) => (condition, value),
             _ => (self.bool(true), id),
+        }
+    }
+
+    /// The parts of `condition ? reduction : otherwise`, if data decides and the reduction costs
+    /// enough to be worth a branch.
+    pub fn as_skippable(&self, id: Id) -> Option<[Id; 3]> {
+        const MANY_TERMS: i64 = 16;
+        const MANY_NODES: i64 = 400;
+        let Node::Select(condition, then, otherwise) = *self.node(id) else {
+            return None;
+        };
+        let Node::Reduce(reduce) = self.node(then) else {
+            return None;
+        };
+        let extents = reduce.over.iter().map(|&(var, _)| self.extent(var));
+        let terms = extents.fold(1, i64::saturating_mul);
+        let is_table = |&tensor: &TensorId| matches!(self.tensor(tensor).source, Source::Table(_));
+        // A table rules out few of a short sum's uses, which gain more from being unrolled.
+        let is_costly = || {
+            terms > MANY_TERMS
+                || !self.tensors_read(&[condition]).iter().all(is_table)
+                    && terms * self.reachable(&[reduce.body]).len() as i64 > MANY_NODES
+        };
+        (self.reads_data(condition) && is_costly()).then_some([condition, then, otherwise])
+    }
+
+    /// `x >= bound`, with one term from data clamped to 30 bits if the rest is too small to tell.
+    /// A bound from data is then compared in 32 bits.
+    pub fn narrowed_at_least(&mut self, x: Id, bound: i64) -> Id {
+        const FAR: i64 = 1 << 30;
+        let mut sum = self.as_linear(x);
+        let is_far = |&(term, _): &(Id, i64)| !self.range(term).within(Interval::new(-FAR, FAR));
+        let far: Vec<_> = sum.terms.extract_if(.., |term| is_far(term)).collect();
+        let rest = self.linear(&sum.terms, sum.constant);
+        let near = Interval::new(-FAR / 4, FAR / 4);
+        match far[..] {
+            [(term, sign @ (1 | -1))]
+                if !sum.terms.is_empty()
+                    && self.reads_data(term)
+                    && self
+                        .range(rest)
+                        .union(Interval::new(bound, bound))
+                        .within(near) =>
+            {
+                let term = self.clamp(term, -FAR, FAR);
+                let x = self.linear(&[(rest, 1), (term, sign)], 0);
+                self.at_least(x, bound)
+            }
+            _ => self.at_least(x, bound),
         }
     }
 }

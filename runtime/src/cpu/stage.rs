@@ -93,6 +93,7 @@ impl Stage {
         sink: Sink,
         exact: bool,
     ) -> Stage {
+        let value = graph.rewrite(&[value], empty_where_unused)[0];
         let (value, read) = flatten::flatten_loads(graph, strides, value);
         let value = flatten::merge_reduced_axes(graph, value);
         let position = match sink {
@@ -298,5 +299,21 @@ pub fn even_part(len: usize, most: usize) -> usize {
         part.next_multiple_of(16).min(most).min(len)
     } else {
         part
+    }
+}
+
+/// Gives a reduction no terms where its result is not used, so that a tile can skip its loop.
+fn empty_where_unused(graph: &mut Graph, id: Id) -> Id {
+    let Some([condition, then, otherwise]) = graph.as_skippable(id) else {
+        return id;
+    };
+    let adds_no_variable = |&var: &Var| graph.mentions(then, var);
+    match graph.node(then).clone() {
+        Node::Reduce(mut reduce) if graph.free_vars(condition).iter().all(adds_no_variable) => {
+            reduce.over[0].1 = graph.guarded(condition, reduce.over[0].1);
+            let shortened = graph.reduce(reduce.op, &reduce.over, reduce.body);
+            graph.select(condition, shortened, otherwise)
+        }
+        _ => id,
     }
 }

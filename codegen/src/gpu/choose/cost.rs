@@ -15,6 +15,8 @@ const LINE_BYTES: i64 = 128;
 const SAMPLED_WARPS: f64 = (LANES as i64 / WARP) as f64;
 /// Registers whose reads the hardware can have in flight together, in one thread.
 const READS_IN_FLIGHT: f64 = 48.0;
+/// NVRTC takes most of a second for this many statements. A longer kernel must be that much faster.
+const LONG_TEXT: f64 = 1900.0;
 
 /// What a kernel does. Counts are for one warp, averaged over the warps.
 #[derive(Clone, Debug, Default)]
@@ -36,14 +38,14 @@ pub struct Rating {
     pub round_trips: f64,
     pub barriers: f64,
     pub registers: f64,
+    /// The registers that do not fit.
+    pub spilled: f64,
     /// The warps that one multiprocessor can hold.
     pub resident_warps: f64,
     pub resident_blocks: f64,
-    /// The length of the kernel's text, which sets the time to compile it.
-    pub statements: f64,
     /// The least traffic of the whole kernel.
     pub bytes: f64,
-    /// The predicted time.
+    /// The predicted time, with a charge for being slow to compile.
     pub cycles: f64,
     /// The time of a copy of as many bytes, as a share of that.
     pub efficiency: f64,
@@ -78,11 +80,13 @@ impl Rating {
         rating.instructions += 4.0 * spilled;
         rating.lines += 4.0 * spilled;
         rating.registers = registers as f64;
+        rating.spilled = spilled;
         rating.resident_warps = (blocks * warps_per_block) as f64;
         rating.resident_blocks = blocks as f64;
-        rating.statements = flattened(&kernel.body).len() as f64;
         rating.bytes = bytes as f64;
         model::predict(&mut rating, target.multiprocessors.into());
+        let length = flattened(&kernel.body).len() as f64;
+        rating.cycles *= (length / LONG_TEXT).max(1.0);
         rating
     }
 }

@@ -23,6 +23,9 @@ const RAMP: f64 = 0.87;
 const RAMP_WAVES: f64 = 0.741;
 const SHARPNESS: f64 = 3.19;
 const LAUNCH: f64 = 239.0;
+const SPILL: f64 = 12.0;
+const STRAGGLER: f64 = 25.0;
+const LOCKSTEP: f64 = 0.25;
 
 pub fn predict(rating: &mut Rating, multiprocessors: f64) {
     let warps = rating.warps / multiprocessors;
@@ -32,11 +35,15 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
     let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
     let second_level = LINE_READ * rating.lines_read
         + LINE_WRITTEN * rating.lines_written
-        + SECTOR_TORN * rating.sectors_torn;
+        + SECTOR_TORN * rating.sectors_torn
+        + SPILL * rating.spilled;
+    // At a barrier, a block waits for the slowest read of any of its warps.
+    let waits = rating.barriers.min(rating.round_trips);
     let lifetime = START
         + ROUND_TRIP * rating.round_trips
         + INSTRUCTION_LATENCY * rating.instructions
-        + BARRIER * rating.barriers;
+        + BARRIER * rating.barriers
+        + STRAGGLER * waits * rating.resident_warps / rating.resident_blocks;
     let limits = [
         copying,
         issuing,
@@ -45,12 +52,14 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
         waves * lifetime,
     ];
     // The parts overlap, but not perfectly: the slowest counts most.
-    let busy = limits
-        .map(|limit| libm::pow(limit, SHARPNESS))
-        .into_iter()
-        .sum();
+    let powers = limits.map(|limit| libm::pow(limit, SHARPNESS));
+    let mut busy = libm::pow(powers.into_iter().sum(), 1.0 / SHARPNESS);
+    // Barriers keep a block's warps in one phase, so only other blocks can fill its gaps.
+    if rating.barriers > 0.0 {
+        busy += LOCKSTEP * waves * lifetime / libm::pow(rating.resident_blocks, 3.0);
+    }
     // The device is only partly used while the first wave starts and the last one ends.
-    rating.cycles = LAUNCH + libm::pow(busy, 1.0 / SHARPNESS) * (1.0 + RAMP / (waves + RAMP_WAVES));
+    rating.cycles = LAUNCH + busy * (1.0 + RAMP / (waves + RAMP_WAVES));
     rating.efficiency = copying / rating.cycles;
     rating.arithmetic_bound = issuing > copying;
 }

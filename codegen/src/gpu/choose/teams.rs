@@ -186,7 +186,9 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
             add([second, first, 0], 1, teams(lanes, 1, tile));
             let unrolled_steps = ceil_div(positions, lanes);
             let held = unrolled_steps * tile[0] * tile[1];
-            if !sliding && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
+            // A narrower team does better to take more lanes than to hold more.
+            let is_wide = lanes >= 4 * WARP;
+            if !sliding && is_wide && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
                 add(
                     [second, first, 1],
                     1,

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 pub use fragment::{Fragment, Stores};
 
 use super::group::{Destination, Group, Sink};
-use super::kernel::{Kernel, Place, SharedArray, Space, Statement};
+use super::kernel::{Kernel, Place, SharedArray, Space, Statement, flattened};
 use super::memory::Memory;
 use super::schedule::{Form, Schedule};
 use crate::DType;
@@ -99,12 +99,21 @@ pub fn lower(graph: &Graph, memory: &Memory, group: &Group, schedule: &Schedule)
         Form::Teams(teams) => lowering.by_teams(g, schedule, *teams, thread),
         Form::Blocks(blocks) => lowering.by_blocks(g, schedule, blocks, thread),
     }?;
-    (graph.extent(block) <= MOST_BLOCKS).then_some(Kernel {
+    (graph.extent(block) <= MOST_BLOCKS && !diverges(&graph, thread, &body)).then_some(Kernel {
         graph,
         block,
         thread,
         shared: lowering.shared,
         body,
+    })
+}
+
+/// Whether some threads could miss a barrier or a shuffle, by leaving a loop early.
+fn diverges(graph: &Graph, thread: Var, body: &[Statement]) -> bool {
+    let meets = |each: &&Statement| matches!(each, Statement::Barrier | Statement::Shuffle { .. });
+    flattened(body).into_iter().any(|statement| {
+        matches!(statement, Statement::Loop { count, .. } if graph.mentions(*count, thread))
+            && flattened(statement.body()).iter().any(meets)
     })
 }
 
@@ -179,6 +188,10 @@ impl<'a> Lowering<'a> {
                 self.load(g, tensor, &index)
             }
             Node::Reduce(reduce) => self.reduce(g, id, &reduce),
+            Node::AtLeast(x, bound) if g.reads_data(x) => {
+                let x = self.value(g, x);
+                g.narrowed_at_least(x, bound)
+            }
             _ => match self.reduce_if(g, id) {
                 Some(result) => result,
                 None => g.rebuild(id, |g, operand| self.value(g, operand)),

@@ -2,17 +2,12 @@
 //! choice of a tile cannot change the bits.
 
 use super::{Definition, Lowering};
-use crate::gpu::group::reduced_vars;
-use crate::ir::{
-    Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Source, TensorId, Type, Var,
-};
+use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Type, Var};
 
 /// A loop of fixed length takes up to this many terms a step, which lets their reads overlap.
 const LONGEST_STEP: i64 = 8;
 /// A variable with more values than this is a loop.
 const LONGEST_UNROLLED: i64 = 16;
-/// A reduction whose terms come to this many nodes is worth a branch around it.
-const WORTH_SKIPPING: i64 = 400;
 
 pub fn combine(g: &mut Graph, op: ReduceOp, so_far: Id, next: Id) -> Id {
     match g.ty(so_far) {
@@ -42,22 +37,13 @@ impl Lowering<'_> {
     }
 
     fn skippable(&self, g: &Graph, id: Id) -> Option<(Id, Reduce, Id)> {
-        let Node::Select(condition, then, otherwise) = *g.node(id) else {
-            return None;
-        };
-        let Node::Reduce(reduce) = g.node(then) else {
-            return None;
-        };
-        if !g.reads_data(condition) || self.group.shares(g, then, reduce) {
-            return None;
+        let [condition, then, otherwise] = g.as_skippable(id)?;
+        match g.node(then) {
+            Node::Reduce(reduce) if !self.group.shares(g, then, reduce) => {
+                Some((condition, reduce.clone(), otherwise))
+            }
+            _ => None,
         }
-        let terms = g.points(&reduced_vars(reduce));
-        let is_table = |&tensor: &TensorId| matches!(g.tensor(tensor).source, Source::Table(_));
-        // A table rules out few of a short sum's uses, which gain more from being unrolled.
-        let is_costly = terms > 2 * LONGEST_STEP
-            || !g.tensors_read(&[condition]).iter().all(is_table)
-                && terms * g.reachable(&[reduce.body]).len() as i64 > WORTH_SKIPPING;
-        is_costly.then(|| (condition, reduce.clone(), otherwise))
     }
 
     pub(super) fn reduce(&mut self, g: &mut Graph, id: Id, reduce: &Reduce) -> Id {

@@ -92,11 +92,17 @@ impl Lanes {
     fn unrolled(self, g: &mut Graph, tiling: &Tiling) -> Option<Vec<Point>> {
         let steps = ceil_div(tiling.tiles(), self.count);
         let points = |step: i64| {
-            let position = g.offset(self.lane, step * self.count);
-            let valid = g.below(position, tiling.tiles());
-            Self::points_within(g, tiling, position, valid)
+            let step = g.int(step);
+            self.points_if_any(g, tiling, step)
         };
         (steps <= self.unrolled_steps.max(1)).then(|| (0..steps).flat_map(points).collect())
+    }
+
+    /// The points of a step that every lane takes, though the last may have none for some.
+    fn points_if_any(self, g: &mut Graph, tiling: &Tiling, step: Id) -> Vec<Point> {
+        let position = g.linear(&[(self.lane, 1), (step, self.count)], 0);
+        let valid = g.below(position, tiling.tiles());
+        Self::points_within(g, tiling, position, valid)
     }
 
     /// The position is clamped, which tells the simplifier that the tile is inside the box.
@@ -133,9 +139,17 @@ impl Lowering<'_> {
         if let Some(points) = lanes.unrolled(g, tiling) {
             return visit_all(self, g, points);
         }
-        let steps = lanes.steps(g, tiling);
+        // Stepping through rows, a point takes part in each row's reductions, so no lane may leave.
+        let together = self.group.serial.is_some();
+        let steps = match together {
+            true => g.int(ceil_div(tiling.tiles(), lanes.count)),
+            false => lanes.steps(g, tiling),
+        };
         vec![self.each(g, steps, |this, g, step| {
-            let points = lanes.points_of_step(g, tiling, step);
+            let points = match together {
+                true => lanes.points_if_any(g, tiling, step),
+                false => lanes.points_of_step(g, tiling, step),
+            };
             visit_all(this, g, points)
         })]
     }
