@@ -9,15 +9,17 @@ import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-Array = NDArray[np.float64]
-Indices = NDArray[np.int64]
+Array: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.int64]
 
 CYCLES_PER_US = 1755.0
+CALIBRATED_BYTES = 2.5e8
 # Where the search starts, and stays near if the sweep says little about a constant.
 START = {
     "INSTRUCTION": 0.27, "LINE": 0.25, "PASS": 1.0, "BANK_PASS": 0.8, "LINE_READ": 1.5,
@@ -60,7 +62,7 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     k, n = dict(zip(START, np.exp(logs))), sweep.counts
     lifetime = k["START"] + k["ROUND_TRIP"] * n["round_trips"] + k["BARRIER"] * n["barriers"]
     lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"]
-    waits = np.minimum(n["barriers"], n["round_trips"])
+    waits = np.minimum(n["team_barriers"], n["round_trips"])
     lifetime += k["STRAGGLER"] * waits * n["resident_warps"] / n["resident_blocks"]
     first_level = k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
     second_level = k["LINE_READ"] * n["lines_read"] + k["LINE_WRITTEN"] * n["lines_written"]
@@ -69,7 +71,8 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     limits = np.array([n["copy"], waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
     busy = (limits ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"])
-    busy += (n["barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
+    busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
+    waves = np.maximum(waves * np.minimum(CALIBRATED_BYTES / n["bytes"], 1), 1)
     cycles = k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"]))
     return np.bincount(sweep.candidate, cycles).astype(np.float64)
 

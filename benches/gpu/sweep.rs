@@ -43,6 +43,7 @@ fn counts(rating: &Rating) -> Value {
         "sectors_torn": rating.sectors_torn,
         "round_trips": rating.round_trips,
         "barriers": rating.barriers,
+        "team_barriers": rating.team_barriers,
         "registers": rating.registers,
         "resident_warps": rating.resident_warps,
         "resident_blocks": rating.resident_blocks,

@@ -21,9 +21,9 @@ from torch import Tensor
 HERE = Path(__file__).resolve().parent
 sys.path += [str(HERE.parent), str(HERE.parents[1] / "tests" / "pytorch")]
 
-import driver  # noqa: E402
-from peers import SETS, replay_us  # noqa: E402
-from references import REFERENCES, Args  # noqa: E402
+import driver
+from peers import SETS, replay_us
+from references import REFERENCES, Args
 
 
 def f32(*shape: int) -> Tensor:

@@ -60,7 +60,7 @@ fn nodes(program: &Program) -> Vec<&Node> {
 
 fn reductions(program: &Program) -> Vec<&Reduce> {
     let reduction = |node| match node {
-        &Node::Reduce(ref reduce) => Some(reduce),
+        Node::Reduce(reduce) => Some(reduce),
         _ => None,
     };
     nodes(program).into_iter().filter_map(reduction).collect()

@@ -37,6 +37,8 @@ pub struct Rating {
     /// Trips to memory that must follow one another.
     pub round_trips: f64,
     pub barriers: f64,
+    /// The barriers again, if they are where a team's warps combine their totals.
+    pub team_barriers: f64,
     pub registers: f64,
     /// The registers that do not fit.
     pub spilled: f64,
@@ -84,9 +86,12 @@ impl Rating {
         rating.resident_warps = (blocks * warps_per_block) as f64;
         rating.resident_blocks = blocks as f64;
         rating.bytes = bytes as f64;
+        let statements = flattened(&kernel.body);
+        if (statements.iter()).any(|each| matches!(each, Statement::Shuffle { .. })) {
+            rating.team_barriers = rating.barriers;
+        }
         model::predict(&mut rating, target.multiprocessors.into());
-        let length = flattened(&kernel.body).len() as f64;
-        rating.cycles *= (length / LONG_TEXT).max(1.0);
+        rating.cycles *= (statements.len() as f64 / LONG_TEXT).max(1.0);
         rating
     }
 }

@@ -8,6 +8,10 @@ use super::Rating;
 /// lets a cache that was warmed with no GPU serve either.
 const BYTES_PER_CYCLE: f64 = 15.0;
 
+/// The sweeps' rows are of about this size. The fitted ramp also stands for the cost of large tiles, so it
+/// is not let fade beyond them: a larger kernel gets the schedule of one that was measured.
+const CALIBRATED_BYTES: f64 = 2.5e8;
+
 const INSTRUCTION: f64 = 0.292;
 const LINE: f64 = 0.323;
 const PASS: f64 = 0.401;
@@ -38,7 +42,7 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
         + SECTOR_TORN * rating.sectors_torn
         + SPILL * rating.spilled;
     // At a barrier, a block waits for the slowest read of any of its warps.
-    let waits = rating.barriers.min(rating.round_trips);
+    let waits = rating.team_barriers.min(rating.round_trips);
     let lifetime = START
         + ROUND_TRIP * rating.round_trips
         + INSTRUCTION_LATENCY * rating.instructions
@@ -55,10 +59,11 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
     let powers = limits.map(|limit| libm::pow(limit, SHARPNESS));
     let mut busy = libm::pow(powers.into_iter().sum(), 1.0 / SHARPNESS);
     // Barriers keep a block's warps in one phase, so only other blocks can fill its gaps.
-    if rating.barriers > 0.0 {
+    if rating.team_barriers > 0.0 {
         busy += LOCKSTEP * waves * lifetime / libm::pow(rating.resident_blocks, 3.0);
     }
     // The device is only partly used while the first wave starts and the last one ends.
+    let waves = (waves * (CALIBRATED_BYTES / rating.bytes).min(1.0)).max(1.0);
     rating.cycles = LAUNCH + busy * (1.0 + RAMP / (waves + RAMP_WAVES));
     rating.efficiency = copying / rating.cycles;
     rating.arithmetic_bound = issuing > copying;

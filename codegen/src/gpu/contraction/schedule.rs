@@ -245,7 +245,7 @@ pub fn ranked(mut schedules: Vec<Schedule>) -> Vec<Schedule> {
         let ways = ways.map(|operand| (operand.route, operand.along_depth));
         let by_tile = tiles
             .insert((schedule.tile, schedule.sides))
-            .then(|| tiles.len());
+            .then_some(tiles.len());
         let by_routes = routes
             .insert((schedule.product, ways))
             .then(|| 2 * routes.len());
