@@ -59,11 +59,11 @@ fn nodes(program: &Program) -> Vec<&Node> {
 }
 
 fn reductions(program: &Program) -> Vec<&Reduce> {
-    let reduction = |node| match node {
+    let reductions = nodes(program).into_iter().filter_map(|node| match node {
         Node::Reduce(reduce) => Some(reduce),
         _ => None,
-    };
-    nodes(program).into_iter().filter_map(reduction).collect()
+    });
+    reductions.collect()
 }
 
 /// The most terms of each reduction.
