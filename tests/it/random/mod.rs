@@ -99,7 +99,7 @@ fn the_gpu_matches_the_oracle() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_random_kernels() {
-    for_each_seed(400..412, |seed| {
+    for_each_seed(76..88, |seed| {
         op_and_gradient(seed)
             .iter()
             .for_each(executors::check_compiles);

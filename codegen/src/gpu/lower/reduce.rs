@@ -62,7 +62,10 @@ impl Lowering<'_> {
             return result;
         }
         let result = self.reduce_serially(g, reduce, None);
-        self.done.insert(key, result);
+        // A variable that folded out of the key may be out of scope at the next use.
+        if (g.free_vars(result).iter()).all(|&var| g.mentions(key.0, var)) {
+            self.done.insert(key, result);
+        }
         result
     }
 
