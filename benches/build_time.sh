@@ -38,3 +38,7 @@ for digit in 1 2 3; do
     time cargo build --quiet
 done
 target/debug/twenty
+
+cargo clean --quiet -p opforge
+TIMEFORMAT='the opforge crate alone, with every standard op: %1R s (%1U s of CPU)'
+time cargo build --quiet -p opforge

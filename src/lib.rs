@@ -94,6 +94,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/gradients.md")]
     struct Gradients;
+    #[doc = include_str!("../docs/convolution.md")]
+    struct Convolution;
     #[doc = include_str!("../docs/integration.md")]
     struct Integration;
     #[doc = include_str!("../docs/runtime.md")]
