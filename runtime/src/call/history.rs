@@ -72,7 +72,7 @@ impl History {
             axes.map(move |(axis, &size)| (Slot::Size { input, axis }, size as i64))
         });
         let symbolic = self.symbolic.load(Relaxed);
-        let ints = (call.scalars().0.into_iter().enumerate())
+        let ints = (call.ints().enumerate())
             .filter(|&(place, _)| place >= 64 || symbolic >> place & 1 == 0)
             .map(|(place, int)| (Slot::Int(place), int));
         let mut seen = self.sizes.lock().unwrap_or_else(PoisonError::into_inner);

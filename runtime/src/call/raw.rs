@@ -5,6 +5,7 @@ use std::sync::Arc;
 use opforge_codegen::DType;
 use opforge_codegen::bind::TensorType;
 use opforge_codegen::decl::{Decl, Value};
+use smallvec::SmallVec;
 
 use super::cold::{self, Executor, Ready};
 use super::key::{self, Placement};
@@ -12,6 +13,9 @@ use crate::cpu::Failure;
 use crate::device::CPU;
 use crate::raw::{RawTensor, RawView, RawViewMut, Storage};
 use crate::{Device, Error, Result};
+
+/// Those of a call's tensors, which a warm call keeps on the stack.
+type Addresses = SmallVec<[u64; 12]>;
 
 /// What is given for one of `Decl::params`.
 #[derive(Clone)]
@@ -107,7 +111,7 @@ impl<'a> RawCall<'a> {
         };
         let entered = stream.enter()?;
         let mut guards = Vec::new();
-        let mut addresses = Vec::with_capacity(8);
+        let mut addresses = Addresses::new();
         addresses.extend(
             self.inputs()
                 .map(|input| input.address(&stream.cuda, &mut guards)),
@@ -126,15 +130,14 @@ impl<'a> RawCall<'a> {
                 storage: Storage::Pooled(buffer),
             });
         }
-        let (ints, reals) = self.scalars();
         // SAFETY: the plan's key holds this stream and the inputs' types, layouts and alignments;
         // the outputs are new, contiguous and aligned, as a plan for no given outputs expects.
         unsafe {
             ready.gpu().launch(
                 entered,
                 addresses.split_at(input_count).into(),
-                &ints,
-                &reals,
+                self.ints(),
+                self.reals(),
             )
         }?;
         Ok(results)
@@ -155,7 +158,7 @@ impl<'a> RawCall<'a> {
         };
         let entered = stream.enter()?;
         let mut guards = Vec::new();
-        let mut addresses = Vec::with_capacity(8);
+        let mut addresses = Addresses::new();
         addresses.extend(
             self.inputs()
                 .map(|input| input.address(&stream.cuda, &mut guards)),
@@ -178,15 +181,14 @@ impl<'a> RawCall<'a> {
         }
         key.align(&addresses);
         let ready = self.ready(key, device, &placements, accumulate)?;
-        let (ints, reals) = self.scalars();
         // SAFETY: the plan's key holds this stream and every tensor's type, layout and alignment.
         // The outputs are borrowed exclusively, and none overlaps itself.
         unsafe {
             ready.gpu().launch(
                 entered,
                 addresses.split_at(input_count).into(),
-                &ints,
-                &reals,
+                self.ints(),
+                self.reals(),
             )
         }
     }
@@ -212,7 +214,7 @@ impl<'a> RawCall<'a> {
             .map(RawView::host_bytes)
             .collect::<Result<Vec<_>>>()?;
         let mut outputs: Vec<_> = outputs.iter_mut().map(RawViewMut::host_bytes).collect();
-        let (ints, reals) = self.scalars();
+        let (ints, reals): (Vec<_>, Vec<_>) = (self.ints().collect(), self.reals().collect());
         (executable.run(&inputs, &mut outputs, &ints, &reals)).map_err(|failure| match failure {
             Failure::Fault(check) => Error::fault(self.decl.name(), &faults[check]),
             Failure::OutOfMemory(bytes) => Error::OutOfMemory {
@@ -247,22 +249,27 @@ impl<'a> RawCall<'a> {
         )
     }
 
-    /// The integer and the real arguments, numbered as `bind::Binding` numbers them.
-    pub(super) fn scalars(&self) -> (Vec<i64>, Vec<f64>) {
-        let (mut ints, mut reals) = (Vec::new(), Vec::new());
-        for arg in &self.args {
-            let Argument::Value(value) = arg else {
-                continue;
-            };
-            for scalar in value.scalars() {
-                match *scalar {
-                    Value::Int(int) => ints.push(int),
-                    Value::Real(real) => reals.push(real),
-                    _ => {}
-                }
-            }
-        }
-        (ints, reals)
+    fn scalars(&self) -> impl Iterator<Item = &Value> + Clone {
+        self.args.iter().flat_map(|arg| match arg {
+            Argument::Tensor(_) => &[],
+            Argument::Value(value) => value.scalars(),
+        })
+    }
+
+    /// The integer arguments, in the order that `bind::Binding` numbers them.
+    pub(super) fn ints(&self) -> impl Iterator<Item = i64> + Clone {
+        self.scalars().filter_map(|scalar| match *scalar {
+            Value::Int(int) => Some(int),
+            _ => None,
+        })
+    }
+
+    /// The real arguments, likewise.
+    fn reals(&self) -> impl Iterator<Item = f64> + Clone {
+        self.scalars().filter_map(|scalar| match *scalar {
+            Value::Real(real) => Some(real),
+            _ => None,
+        })
     }
 
     /// The one device of the inputs and of `outputs`; the CPU if there is nothing to go by.

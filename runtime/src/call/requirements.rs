@@ -29,7 +29,7 @@ impl Requirements {
         let Some(Conditions { graph, order, all }) = &self.0 else {
             return Ok(());
         };
-        let (ints, _) = call.scalars();
+        let ints: Vec<_> = call.ints().collect();
         let values = graph.evaluate(order, |id| match *graph.node(id) {
             Node::IntArg(place) => Value::Int(ints[place as usize]),
             _ => unreachable!("a requirement is on launch-time integers alone"),

@@ -6,11 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result;
 use opforge_codegen::gpu::{Argument, Buffer as Place, Launch, Runnable};
+use smallvec::SmallVec;
 
 use super::context::Kernel;
 use super::stream::Entered;
 use super::{Buffer, fault};
 use crate::{Result, threads};
+
+const IN_THE_KEY: &str = "a plan's key holds the kind of each argument";
 
 pub struct LoadedPlan {
     launches: Vec<(Arc<Kernel>, Launch)>,
@@ -54,8 +57,8 @@ impl LoadedPlan {
         self: &Arc<Self>,
         entered: Entered,
         [inputs, outputs]: [&[u64]; 2],
-        ints: &[i64],
-        reals: &[f64],
+        ints: impl Iterator<Item = i64> + Clone,
+        reals: impl Iterator<Item = f64> + Clone,
     ) -> Result<()> {
         // A graph refers to the kernels and tables, and nothing tells us when it is destroyed.
         if entered.capturing && !self.pinned.swap(true, Ordering::Relaxed) {
@@ -64,22 +67,26 @@ impl LoadedPlan {
         let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
         let scratch = scratch.transpose()?;
         let scratch_address = scratch.as_ref().map_or(0, Buffer::address);
+        // Most integers are baked into the kernels, so only those that are asked for are looked up.
+        let int = |at: u32| ints.clone().nth(at as usize).expect(IN_THE_KEY);
+        let real = |at: u32| reals.clone().nth(at as usize).expect(IN_THE_KEY);
         let value = |argument: &Argument| match *argument {
             Argument::Buffer(Place::Input(at)) => inputs[at],
             Argument::Buffer(Place::Output(at)) => outputs[at],
             Argument::Buffer(Place::Scratch(offset)) => scratch_address + offset as u64,
             Argument::Buffer(Place::Table(offset)) => self.tables.address() + offset as u64,
-            Argument::Int(at) => ints[at as usize] as u64,
-            Argument::Real32(at) => (reals[at as usize] as f32).to_bits().into(),
-            Argument::Real64(at) => reals[at as usize].to_bits(),
+            Argument::Int(at) => int(at) as u64,
+            Argument::Real32(at) => (real(at) as f32).to_bits().into(),
+            Argument::Real64(at) => real(at).to_bits(),
             Argument::Constant(value) => value as u64,
             Argument::FaultFlag => entered.stream.fault_address,
             Argument::FaultCode(check) => self.fault_codes[check].into(),
         };
         for (kernel, launch) in &self.launches {
-            let mut slots: Vec<u64> = launch.arguments.iter().map(value).collect();
-            let pointers = slots.iter_mut().map(|slot| std::ptr::from_mut(slot).cast());
-            let mut pointers: Vec<*mut c_void> = pointers.collect();
+            let mut slots = SmallVec::<[u64; 32]>::new();
+            slots.extend(launch.arguments.iter().map(value));
+            let mut pointers = SmallVec::<[*mut c_void; 32]>::new();
+            pointers.extend(slots.iter_mut().map(|slot| std::ptr::from_mut(slot).cast()));
             // SAFETY: the plan lists one argument for each parameter, and keeps its kernels within
             // the tensors that the caller vouches for. Scratch is freed after the last launch.
             unsafe {

@@ -88,13 +88,18 @@ impl Nvrtc {
         }
     }
 
-    fn options(&self, launch: &Launch, arch: u32) -> Result<[String; 3]> {
+    fn options(&self, launch: &Launch, arch: u32) -> Result<Vec<String>> {
         let target = self.target(arch, launch.arch_specific)?;
-        Ok([
+        let mut options = vec![
             format!("-arch={target}"),
             "--fmad=false".into(),
             "-std=c++17".into(),
-        ])
+        ];
+        // Skips the declarations of textures and the runtime API, a fifth of a small compile.
+        if self.version >= Version(12, 4) {
+            options.push("--minimal".into());
+        }
+        Ok(options)
     }
 
     /// Names the image of a kernel, by all that it depends on.
