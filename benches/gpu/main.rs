@@ -2,7 +2,7 @@
 //!
 //! | Suite | What it times |
 //! |---|---|
-//! | `memory`, `awkward`, `hard`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
+//! | `memory`, `awkward`, `hard`, `assorted`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
 //! | `scaling` | The `memory` rows with ten times the batch |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
@@ -101,7 +101,7 @@ fn run() -> Result<()> {
     // SAFETY: all work is on one stream. A capture cannot wait for events from outside it.
     unsafe { timing::stream(&device)?.context().disable_event_tracking() };
     let rows = match suite.as_str() {
-        "memory" | "awkward" | "hard" | "lookup" => suite::checked(&device, &suite, &options)?,
+        "memory" | "awkward" | "hard" | "assorted" | "lookup" => suite::checked(&device, &suite, &options)?,
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
         "conv-sweep" => conv::sweep(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
