@@ -25,7 +25,7 @@ START = {
     "INSTRUCTION": 0.27, "LINE": 0.25, "PASS": 1.0, "BANK_PASS": 0.8, "LINE_READ": 1.5,
     "LINE_WRITTEN": 3.0, "SECTOR_TORN": 1.0, "START": 500.0, "ROUND_TRIP": 600.0,
     "INSTRUCTION_LATENCY": 2.0, "BARRIER": 50.0, "RAMP": 0.5, "RAMP_WAVES": 1.0, "SHARPNESS": 3.0, "LAUNCH": 2000.0,
-    "SPILL": 12.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25,
+    "SPILL": 12.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25, "CLUSTER_BARRIER": 500.0, "CACHE_BYTES": 3e7,
 }  # fmt: skip
 
 
@@ -61,7 +61,7 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     """The formula of `model::predict`, summed over each candidate's kernels."""
     k, n = dict(zip(START, np.exp(logs))), sweep.counts
     lifetime = k["START"] + k["ROUND_TRIP"] * n["round_trips"] + k["BARRIER"] * n["barriers"]
-    lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"]
+    lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"] + k["CLUSTER_BARRIER"] * n["cluster_barriers"]
     waits = np.minimum(n["team_barriers"], n["round_trips"])
     lifetime += k["STRAGGLER"] * waits * n["resident_warps"] / n["resident_blocks"]
     first_level = k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
@@ -69,7 +69,9 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"]
     waves = np.maximum(n["warps"] / n["resident_warps"], 1)
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
-    limits = np.array([n["copy"], waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
+    crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
+    copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
+    limits = np.array([copy, waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
     busy = (limits ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
     waves = np.maximum(waves * np.minimum(CALIBRATED_BYTES / n["bytes"], 1), 1)

@@ -101,7 +101,9 @@ fn run() -> Result<()> {
     // SAFETY: all work is on one stream. A capture cannot wait for events from outside it.
     unsafe { timing::stream(&device)?.context().disable_event_tracking() };
     let rows = match suite.as_str() {
-        "memory" | "awkward" | "hard" | "assorted" | "lookup" => suite::checked(&device, &suite, &options)?,
+        "memory" | "awkward" | "hard" | "assorted" | "lookup" => {
+            suite::checked(&device, &suite, &options)?
+        }
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
         "conv-sweep" => conv::sweep(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,

@@ -44,11 +44,14 @@ fn counts(rating: &Rating) -> Value {
         "round_trips": rating.round_trips,
         "barriers": rating.barriers,
         "team_barriers": rating.team_barriers,
+        "cluster_barriers": rating.cluster_barriers,
         "registers": rating.registers,
         "resident_warps": rating.resident_warps,
         "resident_blocks": rating.resident_blocks,
         "spilled": rating.spilled,
         "bytes": rating.bytes,
+        "revisited_bytes": rating.revisited_bytes,
+        "reread_bytes": rating.reread_bytes,
         "cycles": rating.cycles,
     })
 }
@@ -104,7 +107,7 @@ fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Value> {
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<Vec<Value>> {
-    let suites = ["memory", "awkward", "hard"].map(|suite| rows(suite, options));
+    let suites = ["memory", "awkward", "hard", "assorted"].map(|suite| rows(suite, options));
     let mut all = suites.into_iter().collect::<Result<Vec<_>>>()?.concat();
     // Every third variant: the rows come in fours, so each dtype and pass gets its turn.
     all.extend(all.clone().iter().flat_map(variants).step_by(3));

@@ -71,7 +71,7 @@ pub fn group(graph: &Graph, memory: &Memory, group: &Group, choice: &Choice) -> 
         lines.push(format!("Keeps `{}` on chip.", on_chip.join("`, `")));
     }
     let Choice { kernel, rating, .. } = choice;
-    let (blocks, threads) = (kernel.blocks(), kernel.threads());
+    let (blocks, threads) = kernel.geometry();
     let work = schedule(graph, group, &choice.schedule);
     lines.push(format!("Launches {blocks} × {threads} threads. {work}"));
     let widths = widest_accesses(kernel);
@@ -107,10 +107,13 @@ fn schedule(graph: &Graph, group: &Group, schedule: &Schedule) -> String {
             let steps = group.serial.map_or(String::new(), |var| {
                 format!(", and keeps column sums over {} rows", graph.extent(var))
             });
+            let placing = match teams.cluster {
+                1 => format!("{} abreast", teams.abreast),
+                blocks => format!("clusters of {blocks} blocks"),
+            };
             format!(
-                "Teams of {} ({} abreast) each take a tile of {tile} rows, {} terms a step{steps}.",
+                "Teams of {} ({placing}) each take a tile of {tile} rows, {} terms a step{steps}.",
                 teams.lanes,
-                teams.abreast,
                 product(teams.tile.into_iter()),
             )
         }

@@ -270,7 +270,7 @@ impl Block<'_, '_> {
                     Some(Value::zero(Type::of(self.kernel.dtype(place.space))));
                     elements.len()
                 ];
-                let is_shared = matches!(place.space, Space::Shared(_));
+                let is_shared = place.is_shared();
                 for (cell, found) in self
                     .cells(place, elements.len(), thread)?
                     .iter_mut()
@@ -301,7 +301,7 @@ impl Block<'_, '_> {
                     .iter()
                     .map(|&id| self.get(id, thread).stored(dtype))
                     .collect();
-                let is_shared = matches!(place.space, Space::Shared(_));
+                let is_shared = place.is_shared();
                 for (cell, value) in self
                     .cells(place, values.len(), thread)?
                     .iter_mut()

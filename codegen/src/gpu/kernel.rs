@@ -15,6 +15,9 @@ pub struct Kernel {
     pub block: Var,
     /// Its extent is the size of a block.
     pub thread: Var,
+    /// How many of the device's blocks make up one of these. They run as a cluster, in which each
+    /// keeps a whole copy of the shared arrays.
+    pub cluster: i64,
     pub shared: Vec<SharedArray>,
     pub body: Vec<Statement>,
 }
@@ -46,6 +49,12 @@ pub struct Place {
     pub base: Id,
     pub offset: i64,
     pub guard: Id,
+}
+
+impl Place {
+    pub fn is_shared(&self) -> bool {
+        matches!(self.space, Space::Shared(_))
+    }
 }
 
 /// A value that a loop updates. `current` and `result` are externals.
@@ -154,6 +163,12 @@ impl Kernel {
 
     pub fn threads(&self) -> i64 {
         self.graph.extent(self.thread)
+    }
+
+    /// The blocks that are launched, and the threads of each.
+    pub fn geometry(&self) -> (i64, i64) {
+        let blocks = self.blocks().saturating_mul(self.cluster);
+        (blocks, self.threads() / self.cluster)
     }
 
     pub fn shared_bytes(&self) -> i64 {

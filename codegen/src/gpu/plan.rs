@@ -33,6 +33,11 @@ impl Target {
             shared_bytes: shared_kib * 1024,
         }
     }
+
+    /// The most blocks that can run as one cluster. Later, smaller chips do not promise eight.
+    pub(super) fn largest_cluster(self) -> i64 {
+        if (90..110).contains(&self.arch) { 8 } else { 1 }
+    }
 }
 
 /// How a caller's tensor lies in memory.

@@ -2,6 +2,9 @@
 
 use crate::ir::{Graph, TensorId, Var};
 
+/// A team walks a row of at least this many vectors as vectors, wherever it starts and ends.
+pub const SHORTEST_PEELED: i64 = 16;
+
 /// Some variables merged into one, the last fastest.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
@@ -47,6 +50,8 @@ pub enum Form {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Teams {
     pub lanes: i64,
+    /// Over how many blocks, and so multiprocessors, a team's lanes are spread.
+    pub cluster: i64,
     /// How many teams are interleaved, so that neighbouring threads work on neighbouring rows.
     pub abreast: i64,
     /// A lane's tile in the last two variables that it shares out.

@@ -1,5 +1,6 @@
 //! The passes between binding and execution, and their order.
 
+mod adjoints;
 mod build;
 mod checks;
 mod cost;
@@ -42,6 +43,7 @@ pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
+    run("storing adjoints", &total(adjoints::store_common_values))?;
     run("inverting", &invert::invert)?;
     run("tabulating", &total(tabulate::tabulate))?;
     run("separating", &total(separate::separate))?;

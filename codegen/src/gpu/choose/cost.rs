@@ -39,6 +39,8 @@ pub struct Rating {
     pub barriers: f64,
     /// The barriers again, if they are where a team's warps combine their totals.
     pub team_barriers: f64,
+    /// The barriers again, if they are between the blocks of a cluster.
+    pub cluster_barriers: f64,
     pub registers: f64,
     /// The registers that do not fit.
     pub spilled: f64,
@@ -47,6 +49,9 @@ pub struct Rating {
     pub resident_blocks: f64,
     /// The least traffic of the whole kernel.
     pub bytes: f64,
+    /// The bytes that several passes over a row read, and those that the later passes read again.
+    pub revisited_bytes: f64,
+    pub reread_bytes: f64,
     /// The predicted time, with a charge for being slow to compile.
     pub cycles: f64,
     /// The time of a copy of as many bytes, as a share of that.
@@ -57,7 +62,8 @@ pub struct Rating {
 
 impl Rating {
     pub fn of(kernel: &Kernel, bytes: i64, target: Target) -> Rating {
-        let warps_per_block = kernel.threads() / WARP;
+        let (launched, threads) = kernel.geometry();
+        let warps_per_block = threads / WARP;
         let mut counter = Counter {
             kernel,
             sample: Sample::of(kernel),
@@ -66,17 +72,17 @@ impl Rating {
             packed: FxHashSet::default(),
             arrivals: FxHashMap::default(),
         };
-        counter.rating.warps = kernel.blocks() as f64 * warps_per_block as f64;
+        counter.rating.warps = launched as f64 * warps_per_block as f64;
         counter.count(&kernel.body, 1.0, 1.0);
         let mut rating = counter.rating;
         let registers = most_live(kernel) + 12;
         let blocks = [
-            65536 / (ceil_div(registers.min(255), 8) * 8 * kernel.threads()),
-            i64::from(target.threads_per_multiprocessor) / kernel.threads(),
+            65536 / (ceil_div(registers.min(255), 8) * 8 * threads),
+            i64::from(target.threads_per_multiprocessor) / threads,
             i64::from(target.shared_bytes) / (kernel.shared_bytes() + 1024),
         ];
         let blocks = blocks.into_iter().fold(32, i64::min).max(1);
-        let available = (65536 / kernel.threads()).min(255);
+        let available = (65536 / threads).min(255);
         // Each value that does not fit is stored and fetched again.
         let spilled = (registers - available).max(0) as f64;
         rating.instructions += 4.0 * spilled;
@@ -89,6 +95,13 @@ impl Rating {
         let statements = flattened(&kernel.body);
         if (statements.iter()).any(|each| matches!(each, Statement::Shuffle { .. })) {
             rating.team_barriers = rating.barriers;
+            for (bytes, passes) in passes_over_tensors(kernel) {
+                rating.revisited_bytes += if passes > 1.0 { bytes } else { 0.0 };
+                rating.reread_bytes += (passes - 1.0) * bytes;
+            }
+        }
+        if kernel.cluster > 1 {
+            rating.cluster_barriers = rating.barriers;
         }
         model::predict(&mut rating, target.multiprocessors.into());
         rating.cycles *= (statements.len() as f64 / LONG_TEXT).max(1.0);
@@ -235,6 +248,31 @@ impl Counter<'_> {
         }
         1.0 + f64::from(u8::from(self.bases.insert((place.space, place.base))))
     }
+}
+
+/// The size of each tensor that a loop at the top level reads, and how many such loops do.
+fn passes_over_tensors(kernel: &Kernel) -> Vec<(f64, f64)> {
+    let mut reads = Vec::new();
+    for (pass, statement) in kernel.body.iter().enumerate() {
+        for inner in flattened(statement.body()) {
+            if let Statement::Read(place, _) = inner
+                && let Space::Global(tensor) = place.space
+            {
+                reads.push((tensor, pass));
+            }
+        }
+    }
+    reads.sort_unstable();
+    reads.dedup();
+    let tensors = reads.chunk_by(|a, b| a.0 == b.0);
+    tensors
+        .map(|run| {
+            (
+                kernel.graph.tensor(run[0].0).bytes() as f64,
+                run.len() as f64,
+            )
+        })
+        .collect()
 }
 
 /// The most distinct words that one bank must serve, for each part of the warp that goes at once.

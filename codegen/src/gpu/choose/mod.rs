@@ -51,7 +51,7 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
     let small = pattern.work < SMALL_WORK && request.choice.is_none();
     let mut candidates = match group.by_teams {
         true if small => teams::plain(&pattern),
-        true => teams::candidates(&pattern),
+        true => teams::candidates(&pattern, request.target.largest_cluster()),
         false if small => maps::plain(&pattern, request.generic),
         false if request.generic => maps::steady(&pattern),
         false => maps::candidates(&pattern),

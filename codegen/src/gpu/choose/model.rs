@@ -30,11 +30,16 @@ const LAUNCH: f64 = 239.0;
 const SPILL: f64 = 12.0;
 const STRAGGLER: f64 = 25.0;
 const LOCKSTEP: f64 = 0.25;
+const CLUSTER_BARRIER: f64 = 500.0;
+const CACHE_BYTES: f64 = 3e7;
 
 pub fn predict(rating: &mut Rating, multiprocessors: f64) {
     let warps = rating.warps / multiprocessors;
     let waves = (warps / rating.resident_warps).max(1.0);
     let copying = rating.bytes / multiprocessors / BYTES_PER_CYCLE;
+    // A later pass misses the L2 cache once the rows in flight outgrow it.
+    let crowding = libm::pow(rating.revisited_bytes / waves / CACHE_BYTES, 4.0);
+    let missed = rating.reread_bytes * crowding / (1.0 + crowding);
     let issuing = warps * INSTRUCTION * rating.instructions;
     let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
     let second_level = LINE_READ * rating.lines_read
@@ -47,9 +52,10 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
         + ROUND_TRIP * rating.round_trips
         + INSTRUCTION_LATENCY * rating.instructions
         + BARRIER * rating.barriers
+        + CLUSTER_BARRIER * rating.cluster_barriers
         + STRAGGLER * waits * rating.resident_warps / rating.resident_blocks;
     let limits = [
-        copying,
+        copying + missed / multiprocessors / BYTES_PER_CYCLE,
         issuing,
         warps * first_level,
         warps * second_level,

@@ -3,13 +3,25 @@
 use super::Candidate;
 use super::maps::distinct;
 use super::pattern::{Pattern, UNROLL};
+use crate::gpu::fuse::is_taken_whole;
 use crate::gpu::group::{fixed_terms, reduced_vars};
 use crate::gpu::kernel::{WARP, ceil_div};
-use crate::gpu::schedule::{Axis, Form, Schedule, Teams};
+use crate::gpu::schedule::{Axis, Form, SHORTEST_PEELED, Schedule, Teams};
 use crate::ir::{Node, Var, gcd};
 
 /// How many elements of a row one lane keeps in registers: as a rule, and at most.
 const HELD_ELEMENTS: [i64; 2] = [32, 96];
+/// Up to this length, two rows fit in the registers of one multiprocessor.
+const LONGEST_HELD_ROW: i64 = 16384;
+/// The lanes of a team that is spread over several blocks, and the number of those.
+const CLUSTERS: [(i64, i64); 6] = [
+    (1024, 4),
+    (2048, 4),
+    (2048, 8),
+    (4096, 4),
+    (4096, 8),
+    (8192, 8),
+];
 
 /// A group's rows, and the longest walk that their teams share out.
 struct Rows {
@@ -37,7 +49,7 @@ impl Rows {
         let walked = walked.cloned().unwrap_or_default();
         let order = pattern.input_order().into_iter();
         let (mut taps, mut others): (Vec<Var>, Vec<Var>) =
-            order.partition(|&var| pattern.is_tap(var));
+            order.partition(|&var| is_taken_whole(graph, &pattern.heavy, var));
         while graph.points(&taps) > 64 {
             others.push(taps.remove(0));
         }
@@ -80,6 +92,7 @@ impl Rows {
 fn teams(lanes: i64, abreast: i64, tile: [i64; 2]) -> Teams {
     Teams {
         lanes,
+        cluster: 1,
         abreast,
         tile,
         unrolled_steps: 1,
@@ -104,15 +117,16 @@ pub fn plain(pattern: &Pattern) -> Vec<Candidate> {
     vec![Candidate { knobs, schedule }]
 }
 
-pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
+pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let graph = pattern.graph;
     let rows = Rows::of(pattern);
     let terms = graph.points(&rows.walked);
     let sliding = rows.walked.len() > 1 && !rows.taps.is_empty();
+    let has_passes = !pattern.group.on_chip.is_empty() && pattern.group.serial.is_none();
     let mut all = Vec::new();
     let mut add = |knobs: [usize; 3], row_tile: i64, teams: Teams| {
         let points = graph.points(&rows.taps) * row_tile * teams.tile[0] * teams.tile[1];
-        if points <= 1600 && teams.lanes * teams.abreast <= 1024 {
+        if points <= 1600 && teams.lanes * teams.abreast <= 1024 * teams.cluster {
             all.push(Candidate {
                 knobs: [0, knobs[0], knobs[1], knobs[2], 0, 0],
                 schedule: rows.schedule(pattern, row_tile, teams),
@@ -158,6 +172,9 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
     }
     let vector = pattern.width;
     let mut tiles = vec![[1, gcd(terms, vector)]];
+    if terms >= SHORTEST_PEELED * vector {
+        tiles.insert(0, [1, vector]);
+    }
     if sliding {
         tiles.extend([
             [2, vector],
@@ -178,25 +195,30 @@ pub fn candidates(pattern: &Pattern) -> Vec<Candidate> {
         let for_long_rows = [WARP, 128, 256, 512]
             .into_iter()
             .filter(|&lanes| lanes * 16 < positions);
-        let lanes = per_lane
-            .map(|lanes| lanes.min(1024))
-            .into_iter()
-            .chain(for_long_rows);
-        for (second, lanes) in distinct(lanes).into_iter().enumerate() {
-            add([second, first, 0], 1, teams(lanes, 1, tile));
+        let in_a_block = per_lane.map(|lanes| lanes.min(1024)).into_iter();
+        let in_a_block = in_a_block.chain(for_long_rows).map(|lanes| (lanes, 1));
+        // Several multiprocessors have the registers for a row that is too long for one.
+        let is_long = !sliding && has_passes && terms > LONGEST_HELD_ROW;
+        let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
+            is_long && cluster <= largest_cluster && 2 * lanes <= positions
+        });
+        let shapes = distinct(in_a_block.chain(in_a_cluster));
+        for (second, (lanes, cluster)) in shapes.into_iter().enumerate() {
+            let shape = Teams {
+                cluster,
+                ..teams(lanes, 1, tile)
+            };
+            add([second, first, 0], 1, shape);
             let unrolled_steps = ceil_div(positions, lanes);
             let held = unrolled_steps * tile[0] * tile[1];
             // A narrower team does better to take more lanes than to hold more.
             let is_wide = lanes >= 4 * WARP;
             if !sliding && is_wide && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
-                add(
-                    [second, first, 1],
-                    1,
-                    Teams {
-                        unrolled_steps,
-                        ..teams(lanes, 1, tile)
-                    },
-                );
+                let holding = Teams {
+                    unrolled_steps,
+                    ..shape
+                };
+                add([second, first, 1], 1, holding);
             }
         }
     }

@@ -77,6 +77,7 @@ pub fn launch(
     let mut body: Vec<Statement> = fragments.flat_map(|each| each.body.clone()).collect();
     body.extend(reads.iter().filter_map(copy_as_statement));
     let whole = Kernel {
+        cluster: 1,
         block: block.number,
         thread: g.new_var(schedule.tile.threads()),
         graph,

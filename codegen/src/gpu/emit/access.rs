@@ -169,7 +169,11 @@ impl Printer<'_> {
             let unit = shared_unit(bytes);
             let test = guard.map_or(String::new(), |on| format!("if ({on}) "));
             let maker = if bytes > 4 { "make_" } else { "" };
-            format!("{test}*({unit}*)({pointer}) = {maker}{unit}({words})")
+            let value = format!("{maker}{unit}({words})");
+            match self.kernel.cluster {
+                1 => format!("{test}*({unit}*)({pointer}) = {value}"),
+                _ => format!("{test}broadcast(({unit}*)({pointer}), {value})"),
+            }
         };
         self.line(statement + ";");
     }

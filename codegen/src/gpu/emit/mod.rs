@@ -15,7 +15,7 @@ use tera::Context;
 pub use fragment::FragmentPrinter;
 pub use render::render;
 
-use super::kernel::Kernel;
+use super::kernel::{Kernel, Statement, flattened};
 use super::memory::Memory;
 use super::{Launch, Request};
 use crate::DType;
@@ -32,17 +32,18 @@ pub fn emit(
 ) -> Result<Launch, String> {
     let mut printer = Printer::new(kernel, memory, request, quick);
     printer.declare_ids();
-    printer.statements(&kernel.body);
+    printer.body();
 
     let shared = printer.shared_arrays();
     let mut context = printer.context(request);
     context.insert("shared", &shared);
     context.insert("body", &printer.lines);
+    let (blocks, threads) = kernel.geometry();
     Ok(Launch {
         source: render("kernel.cu", &context)?,
         arch_specific: false,
-        grid: [kernel.blocks() as u32, 1, 1],
-        block: kernel.threads() as u32,
+        grid: [blocks as u32, 1, 1],
+        block: threads as u32,
         shared_bytes: kernel.shared_bytes() as u32,
         arguments: printer.parameters.arguments,
     })
@@ -102,7 +103,8 @@ impl<'a> Printer<'a> {
     fn context(&self, request: &Request) -> Context {
         let mut context = Context::new();
         context.insert("entry", Launch::ENTRY);
-        context.insert("threads", &self.kernel.threads());
+        context.insert("threads", &self.kernel.geometry().1);
+        context.insert("cluster", &self.kernel.cluster);
         context.insert("real", self.kernel.graph.precision().name());
         context.insert("ampere", &(request.target.arch >= 80));
         context.insert("helpers", &self.helpers);
@@ -127,14 +129,35 @@ impl<'a> Printer<'a> {
     }
 
     fn declare_ids(&mut self) {
+        let (block, thread) = match self.kernel.cluster {
+            1 => ("blockIdx.x", "threadIdx.x"),
+            _ => ("cluster_number()", "thread_in_cluster()"),
+        };
         let ids = [
-            (self.kernel.block, "block", "blockIdx.x"),
-            (self.kernel.thread, "thread", "threadIdx.x"),
+            (self.kernel.block, "block", block),
+            (self.kernel.thread, "thread", thread),
         ];
         for (var, name, builtin) in ids {
             self.line(format!("const i32 {name} = {builtin};"));
             self.var_names.insert(var, name.into());
         }
+    }
+
+    fn body(&mut self) {
+        let body = &self.kernel.body;
+        if self.kernel.cluster == 1 {
+            return self.statements(body);
+        }
+        // A block must have started before another writes to its shared memory.
+        let writes_shared = |statement: &Statement| {
+            let mut all = flattened(std::slice::from_ref(statement)).into_iter();
+            all.any(|each| matches!(each, Statement::Write(place, _) if place.is_shared()))
+        };
+        let (alone, together) = body.split_at(body.iter().position(writes_shared).unwrap_or(0));
+        self.line("announce_start();".into());
+        self.statements(alone);
+        self.line("await_cluster();".into());
+        self.statements(together);
     }
 
     fn shared_arrays(&mut self) -> Vec<String> {

@@ -29,6 +29,7 @@ impl Printer<'_> {
                 let value = self.text(value);
                 self.constant(result, format!("__shfl_xor_sync(~0u, {value}, {distance})"));
             }
+            Statement::Barrier if self.kernel.cluster > 1 => self.line("sync_cluster();".into()),
             Statement::Barrier => self.line("__syncthreads();".into()),
             Statement::Fault { check, when } => {
                 let flag = self.parameters.at_launch(Argument::FaultFlag);

@@ -10,7 +10,7 @@ mod walk;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use shape::is_tap;
+pub use shape::{is_taken_whole, is_tap};
 pub use walk::along_walk;
 
 use super::group::Group;

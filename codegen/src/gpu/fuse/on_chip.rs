@@ -85,9 +85,11 @@ impl Fuser<'_> {
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max()?;
             let disjoint = graph.points(&stage.vars).saturating_mul(longest.terms) / 2 < elements;
             // Cutting a row would fill the device better, but cost a trip to memory for each pass.
+            let cluster = self.target.largest_cluster();
+            let blocks = graph.points(&stage.vars).saturating_mul(cluster);
             let stays_cached = longest.along_memory
-                && longest.terms <= LONGEST_CACHED_ROW
-                && graph.points(&stage.vars) >= self.target.multiprocessors.into();
+                && longest.terms <= LONGEST_CACHED_ROW * (cluster / 2).max(1)
+                && blocks >= self.target.multiprocessors.into();
             let fits = (longest.parts == 1 || stays_cached) && longest.terms >= SHORTEST_SHARED;
             (fits && (disjoint || longest.by_teams)).then(|| stage.vars.clone())
         })

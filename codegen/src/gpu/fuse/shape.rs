@@ -8,6 +8,7 @@ use crate::ir::{Graph, Id, Node, Reduce, Var};
 
 /// A window has at most this many taps along one axis, for one thread to take them all.
 const WIDEST_WINDOW: i64 = 16;
+const FEW_CHANNELS: i64 = 4;
 /// With this many outputs, one thread for each fills a GPU.
 const MANY_OUTPUTS: i64 = 1 << 14;
 
@@ -38,6 +39,13 @@ pub fn is_tap(graph: &Graph, loads: &[Access], var: Var) -> bool {
         })
 }
 
+/// Whether one team should compute the results for every value of `var`, since they read the same
+/// cache lines: the taps of a window, or a few interleaved channels.
+pub fn is_taken_whole(graph: &Graph, loads: &[Access], var: Var) -> bool {
+    let is_fastest = |load: &Access| load.stride(graph, var) == 1.0;
+    is_tap(graph, loads, var) || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
+}
+
 /// The reductions of fixed length under `value` that depend on `vars` alone, with their lengths.
 pub fn own_reductions(graph: &Graph, vars: &[Var], value: Id) -> Vec<(Id, Reduce, i64)> {
     let own = |id: Id| match graph.node(id) {
@@ -66,6 +74,9 @@ impl Fuser<'_> {
         let mut loads = Access::loads(graph, self.memory, &[reduce.body]);
         loads.retain(|load| reduced.iter().any(|&var| load.stride(graph, var) > 0.0));
         let mut kept = vars.to_vec();
+        if graph.points(vars) < MANY_OUTPUTS {
+            kept.retain(|&var| !is_taken_whole(graph, &loads, var));
+        }
         kept.retain(|&var| !is_tap(graph, &loads, var));
         let outputs = graph.points(&kept);
         let all = [&kept[..], &reduced[..]].concat();

@@ -123,18 +123,23 @@ impl Fuser<'_> {
         {
             return;
         }
-        loop {
-            let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
-            let mut assessed = (reductions.into_iter())
-                .map(|(id, reduce, terms)| self.assess(&stage.vars, id, reduce, terms));
-            let Some(longest) = assessed.find(|longest| longest.parts > 1) else {
-                break;
-            };
+        // A kernel that computes this stage on chip can store it too, with no pass of its own.
+        let is_on_chip =
+            (self.decisions.values()).any(|other| other.on_chip.contains(&stage.tensor));
+        let is_whole = is_on_chip && self.rows_of(&stage).is_some();
+        while !is_whole && let Some(longest) = self.next_to_split(&stage) {
             self.split(&mut stage, &longest);
         }
         if self.longest(&stage).is_some_and(|longest| longest.by_teams) {
             self.decisions.entry(stage.tensor).or_default().rows = Some(stage.vars);
         }
+    }
+
+    fn next_to_split(&self, stage: &Stage) -> Option<Longest> {
+        let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
+        let mut assessed = (reductions.into_iter())
+            .map(|(id, reduce, terms)| self.assess(&stage.vars, id, reduce, terms));
+        assessed.find(|longest| longest.parts > 1)
     }
 
     fn split(&mut self, stage: &mut Stage, longest: &Longest) {

@@ -12,6 +12,7 @@ mod teams;
 mod threads;
 mod tiles;
 mod vectors;
+mod walk;
 
 use rustc_hash::FxHashMap;
 
@@ -99,10 +100,16 @@ pub fn lower(graph: &Graph, memory: &Memory, group: &Group, schedule: &Schedule)
         Form::Teams(teams) => lowering.by_teams(g, schedule, *teams, thread),
         Form::Blocks(blocks) => lowering.by_blocks(g, schedule, blocks, thread),
     }?;
-    (graph.extent(block) <= MOST_BLOCKS && !diverges(&graph, thread, &body)).then_some(Kernel {
+    let cluster = match schedule.form {
+        Form::Teams(teams) => teams.cluster,
+        _ => 1,
+    };
+    let fits = graph.extent(block) <= MOST_BLOCKS / cluster;
+    (fits && !diverges(&graph, thread, &body)).then_some(Kernel {
         graph,
         block,
         thread,
+        cluster,
         shared: lowering.shared,
         body,
     })

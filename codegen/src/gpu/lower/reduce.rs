@@ -102,6 +102,9 @@ impl Lowering<'_> {
             .filter(|&&(outer, _)| g.mentions(reduce.body, outer));
         let room = enclosing.fold(self.unroll / inner_terms, |room, &(_, terms)| room / terms);
         let fixed = g.as_int(count).filter(|_| self.group.serial != Some(var));
+        let identity = g.constant(g.identity(reduce.op, reduce.body));
+        // max(a, b, c, d) = max(max(a, b), max(c, d)), so overlapping windows share their rows'.
+        let regroups = reduce.op != ReduceOp::Sum && g.ty(so_far) == Type::Real && inner_terms > 1;
         // Takes `terms` values of the variable, from `first` on.
         let run = |this: &mut Self, g: &mut Graph, first: Id, terms: i64, so_far: Id| {
             this.unrolling.push((var, terms.max(1)));
@@ -114,7 +117,11 @@ impl Lowering<'_> {
                 };
                 let point = [(var, g.offset(first, term))];
                 this.at(&point, |this| {
-                    this.reduce_over(g, reduce, inner, so_far, None)
+                    if !regroups {
+                        return this.reduce_over(g, reduce, inner, so_far, None);
+                    }
+                    let part = this.reduce_over(g, reduce, inner, identity, None);
+                    combine(g, reduce.op, so_far, part)
                 })
             });
             this.unrolling.pop();
@@ -134,7 +141,6 @@ impl Lowering<'_> {
             .unwrap_or(1);
         let steps = g.div_by(count, step);
         let steps = needed.map_or(steps, |needed| g.guarded(needed, steps));
-        let identity = g.constant(g.identity(reduce.op, reduce.body));
         self.fold(g, reduce.op, identity, steps, so_far, |this, g, at, sum| {
             let first = g.scale(at, step);
             run(this, g, first, step, sum)

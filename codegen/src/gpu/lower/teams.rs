@@ -4,11 +4,10 @@ use super::reduce::combine;
 use super::tiles::{Lanes, Tiling, bind};
 use super::{Definition, Lowering};
 use crate::DType;
-use crate::gpu::access::Access;
 use crate::gpu::group::{Sink, reduced_vars};
 use crate::gpu::kernel::{Statement, WARP, ceil_div};
-use crate::gpu::schedule::{Axis, Schedule, Teams};
-use crate::ir::{Graph, Id, IntOp, Interval, Reduce, ReduceOp, Type, Var, gcd};
+use crate::gpu::schedule::{Schedule, Teams};
+use crate::ir::{Graph, Id, IntOp, Interval, Reduce, ReduceOp, Type, Var};
 
 #[derive(Clone, Copy)]
 pub struct Team {
@@ -85,36 +84,28 @@ impl Lowering<'_> {
             let valid = g.and(valid, first_lane);
             return Vec::from_iter(self.sink(g, sink, valid));
         }
-        let axes = self.shared_axes(g, team.shape, &sink.within, sink.value);
-        let tiling = Tiling::of(g, &axes);
-        self.for_each_shared(g, team.lanes, &tiling, &mut |this, g, point| {
-            let bindings = bind(g, &axes, &point.coordinates);
-            let valid = g.and(valid, point.valid);
-            Vec::from_iter(this.at(&bindings, |this| this.sink(g, sink, valid)))
-        })
-    }
-
-    /// Orders and tiles the variables that a team shares out. Walks of one row get the same axes,
-    /// and so the same reads, which the row's passes then share.
-    fn shared_axes(&self, g: &Graph, shape: Teams, vars: &[Var], value: Id) -> Vec<Axis> {
-        let loads = Access::loads(g, self.memory, &[value]);
-        let moved = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) > 0.0);
-        let main = loads.iter().find(moved);
-        let vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));
-        match (&vars[..], shape.tile) {
-            ([rest @ .., y, x], [height @ (2..), width]) => vec![
-                Axis::new(rest, 1),
-                Axis::new(&[*y], height.min(g.extent(*y))),
-                Axis::new(&[*x], width.min(g.extent(*x))),
-            ],
-            (_, [_, width]) => vec![Axis::new(&vars, gcd(width, g.points(&vars)))],
+        let mut effects = Vec::new();
+        for leg in self.walk(g, team.shape, &sink.within, sink.value) {
+            effects.extend(self.for_each_shared(
+                g,
+                team.lanes,
+                &leg.tiling,
+                &mut |this, g, point| {
+                    let bindings = leg.bind(g, point);
+                    let valid = g.and(valid, point.valid);
+                    Vec::from_iter(this.at(&bindings, |this| this.sink(g, sink, valid)))
+                },
+            ));
         }
+        effects
     }
 
     pub(super) fn reduce_by_team(&mut self, g: &mut Graph, reduce: &Reduce) -> Id {
         let team = self.team.expect("a group by teams has a schedule of teams");
-        let axes = self.shared_axes(g, team.shape, &reduced_vars(reduce), reduce.body);
-        let own = self.reduce_share(g, team.lanes, &axes, reduce.op, reduce.body);
+        let mut own = g.constant(g.identity(reduce.op, reduce.body));
+        for leg in self.walk(g, team.shape, &reduced_vars(reduce), reduce.body) {
+            own = self.reduce_share(g, team.lanes, &leg, reduce, own);
+        }
         let Teams { lanes, abreast, .. } = team.shape;
         let in_warp = self.butterfly(g, reduce.op, own, abreast, (lanes * abreast).min(WARP));
         if lanes * abreast <= WARP || lanes == 1 {

@@ -1,9 +1,10 @@
 //! Walking a box of points in tiles, alone or shared out among lanes.
 
 use super::Lowering;
+use super::walk::Leg;
 use crate::gpu::kernel::ceil_div;
 use crate::gpu::schedule::Axis;
-use crate::ir::{Graph, Id, IntOp, ReduceOp, Var};
+use crate::ir::{Graph, Id, IntOp, Reduce, Var};
 
 /// One point of a tile.
 pub struct Point {
@@ -154,31 +155,31 @@ impl Lowering<'_> {
         })]
     }
 
-    /// One lane's part of a reduction of `body` over `axes`.
+    /// `so_far`, combined with one lane's terms on a leg of a reduction's walk.
     pub(super) fn reduce_share(
         &mut self,
         g: &mut Graph,
         lanes: Lanes,
-        axes: &[Axis],
-        op: ReduceOp,
-        body: Id,
+        leg: &Leg,
+        &Reduce { op, body, .. }: &Reduce,
+        so_far: Id,
     ) -> Id {
-        let tiling = Tiling::of(g, axes);
+        let tiling = &leg.tiling;
         let identity = g.constant(g.identity(op, body));
         let add_all = |this: &mut Self, g: &mut Graph, points: Vec<Point>, so_far: Id| {
             points.iter().fold(so_far, |so_far, point| {
-                let bindings = bind(g, axes, &point.coordinates);
+                let bindings = leg.bind(g, point);
                 this.at(&bindings, |this| {
                     this.step(g, op, body, so_far, point.valid)
                 })
             })
         };
-        if let Some(points) = lanes.unrolled(g, &tiling) {
-            return add_all(self, g, points, identity);
+        if let Some(points) = lanes.unrolled(g, tiling) {
+            return add_all(self, g, points, so_far);
         }
-        let steps = lanes.steps(g, &tiling);
-        self.fold(g, op, identity, steps, identity, |this, g, step, so_far| {
-            let points = lanes.points_of_step(g, &tiling, step);
+        let steps = lanes.steps(g, tiling);
+        self.fold(g, op, identity, steps, so_far, |this, g, step, so_far| {
+            let points = lanes.points_of_step(g, tiling, step);
             add_all(this, g, points, so_far)
         })
     }

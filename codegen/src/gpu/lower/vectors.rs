@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use crate::gpu::kernel::{Place, Space, VECTOR_BYTES};
-use crate::ir::{Graph, Id, gcd};
+use crate::ir::{Graph, Id, IntOp, gcd};
 
 /// One access. Only a read may have gaps.
 pub struct Vector {
@@ -25,11 +25,33 @@ pub fn join(lowering: &Lowering, g: &Graph, accesses: &[(Place, Id)], gaps: bool
         }
     };
     let widest = (alignment.min(VECTOR_BYTES) / size).max(1);
-    let terms = g.as_linear(first.base).terms;
-    let widest = terms.iter().fold(widest, |width, &(_, k)| gcd(width, k));
+    let widest = divisor_of(g, first.base, widest);
     let mut vectors = Vec::new();
     cover(accesses, widest, gaps.then_some(len), &mut vectors);
     vectors
+}
+
+/// The largest divisor of `width` that is known to divide `base`.
+fn divisor_of(g: &Graph, base: Id, width: i64) -> i64 {
+    let terms = g.as_linear(base).terms;
+    let plain = terms.iter().fold(width, |width, &(_, k)| gcd(width, k));
+    // k·(y mod c) ≡ k·y, modulo any divisor of k·c.
+    let mut residues: Vec<(Option<Id>, i64)> = Vec::new();
+    for &(term, k) in terms.iter() {
+        match g.as_by_constant(IntOp::Mod, term) {
+            Some((y, modulus)) if modulus % width * (k % width) % width == 0 => {
+                let y = g.as_linear(y);
+                let parts = y.terms.iter().map(|&(part, j)| (Some(part), j));
+                let parts = parts.chain([(None, y.constant)]);
+                residues.extend(parts.map(|(part, j)| (part, j % width * (k % width))));
+            }
+            _ => residues.push((Some(term), k % width)),
+        }
+    }
+    residues.sort_unstable();
+    let sums = residues.chunk_by(|a, b| a.0 == b.0);
+    let sums = sums.map(|like| like.iter().map(|&(_, k)| k).sum());
+    plain.max(sums.fold(width, gcd))
 }
 
 /// `readable` is the length of the memory, if a vector may include elements that nobody wants.
