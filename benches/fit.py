@@ -19,13 +19,14 @@ Array: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.int64]
 
 CYCLES_PER_US = 1755.0
-CALIBRATED_BYTES = 2.5e8
+CALIBRATED_ELEMENTS = 6.25e7
 # Where the search starts, and stays near if the sweep says little about a constant.
 START = {
     "INSTRUCTION": 0.27, "LINE": 0.25, "PASS": 1.0, "BANK_PASS": 0.8, "LINE_READ": 1.5,
     "LINE_WRITTEN": 3.0, "SECTOR_TORN": 1.0, "START": 500.0, "ROUND_TRIP": 600.0,
     "INSTRUCTION_LATENCY": 2.0, "BARRIER": 50.0, "RAMP": 0.5, "RAMP_WAVES": 1.0, "SHARPNESS": 3.0, "LAUNCH": 2000.0,
-    "SPILL": 12.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25, "CLUSTER_BARRIER": 500.0, "CACHE_BYTES": 3e7,
+    "SPILL": 12.0, "SPILL_ROOM": 1000.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25,
+    "CLUSTER_BARRIER": 800.0, "CACHE_BYTES": 3e7,
 }  # fmt: skip
 
 
@@ -66,7 +67,8 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     lifetime += k["STRAGGLER"] * waits * n["resident_warps"] / n["resident_blocks"]
     first_level = k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
     second_level = k["LINE_READ"] * n["lines_read"] + k["LINE_WRITTEN"] * n["lines_written"]
-    second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"]
+    overflow = 1 + n["spilled"] * n["resident_warps"] / k["SPILL_ROOM"]
+    second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"] * overflow
     waves = np.maximum(n["warps"] / n["resident_warps"], 1)
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
@@ -74,7 +76,7 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     limits = np.array([copy, waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
     busy = (limits ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
-    waves = np.maximum(waves * np.minimum(CALIBRATED_BYTES / n["bytes"], 1), 1)
+    waves = np.maximum(waves * np.minimum(CALIBRATED_ELEMENTS / n["elements"], 1), 1)
     cycles = k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"]))
     return np.bincount(sweep.candidate, cycles).astype(np.float64)
 

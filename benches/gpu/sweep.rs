@@ -50,6 +50,7 @@ fn counts(rating: &Rating) -> Value {
         "resident_blocks": rating.resident_blocks,
         "spilled": rating.spilled,
         "bytes": rating.bytes,
+        "elements": rating.elements,
         "revisited_bytes": rating.revisited_bytes,
         "reread_bytes": rating.reread_bytes,
         "cycles": rating.cycles,

@@ -134,6 +134,7 @@ cases! {
     transposed_odd: "transpose x=37,67" => "through shared memory",
     short_rows: "softmax x=5,40" => "on chip",
     long_odd_rows: "log_softmax x=3,1031" => "`x` by 16",
+    odd_planes: "instance_norm x=2,3,13,11" => "`x` by 16",
     rows_across_blocks: "softmax x=2,16390" => "clusters of",
     planes_across_blocks: "batch_norm x=2,2,96,96 gain=2 bias=2" => "clusters of",
     interleaved_channels: "mix_colours x=2000,3 matrix=3,3" => "tile of 3×3 rows",

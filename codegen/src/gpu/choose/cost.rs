@@ -3,10 +3,11 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::model;
+use super::pattern::Pattern;
 use super::sample::{LANES, PAIR, Sample};
 use crate::gpu::Target;
 use crate::gpu::kernel::{
-    Kernel, Place, Space, Statement, WARP, ceil_div, flattened, steps_at_once,
+    Kernel, Place, Space, Statement, VECTOR_BYTES, WARP, ceil_div, flattened, steps_at_once,
 };
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary};
 
@@ -49,6 +50,7 @@ pub struct Rating {
     pub resident_blocks: f64,
     /// The least traffic of the whole kernel.
     pub bytes: f64,
+    pub elements: f64,
     /// The bytes that several passes over a row read, and those that the later passes read again.
     pub revisited_bytes: f64,
     pub reread_bytes: f64,
@@ -61,7 +63,7 @@ pub struct Rating {
 }
 
 impl Rating {
-    pub fn of(kernel: &Kernel, bytes: i64, target: Target) -> Rating {
+    pub(super) fn of(kernel: &Kernel, pattern: &Pattern, target: Target) -> Rating {
         let (launched, threads) = kernel.geometry();
         let warps_per_block = threads / WARP;
         let mut counter = Counter {
@@ -91,7 +93,8 @@ impl Rating {
         rating.spilled = spilled;
         rating.resident_warps = (blocks * warps_per_block) as f64;
         rating.resident_blocks = blocks as f64;
-        rating.bytes = bytes as f64;
+        rating.bytes = pattern.bytes as f64;
+        rating.elements = rating.bytes * pattern.width as f64 / VECTOR_BYTES as f64;
         let statements = flattened(&kernel.body);
         if (statements.iter()).any(|each| matches!(each, Statement::Shuffle { .. })) {
             rating.team_barriers = rating.barriers;

@@ -67,7 +67,7 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
         let kernel = lower(graph, memory, group, schedule)?;
         (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
             schedule: schedule.clone(),
-            rating: Rating::of(&kernel, pattern.bytes, request.target),
+            rating: Rating::of(&kernel, &pattern, request.target),
             kernel,
             candidates: count,
         })

@@ -8,9 +8,9 @@ use super::Rating;
 /// lets a cache that was warmed with no GPU serve either.
 const BYTES_PER_CYCLE: f64 = 15.0;
 
-/// The sweeps' rows are of about this size. The fitted ramp also stands for the cost of large tiles, so it
-/// is not let fade beyond them: a larger kernel gets the schedule of one that was measured.
-const CALIBRATED_BYTES: f64 = 2.5e8;
+/// The sweeps' rows move about this many elements. The fitted ramp also stands for the cost of large
+/// tiles, so it is not let fade beyond them: a larger kernel gets the schedule of one that was measured.
+const CALIBRATED_ELEMENTS: f64 = 6.25e7;
 
 const INSTRUCTION: f64 = 0.292;
 const LINE: f64 = 0.323;
@@ -28,9 +28,10 @@ const RAMP_WAVES: f64 = 0.741;
 const SHARPNESS: f64 = 3.19;
 const LAUNCH: f64 = 239.0;
 const SPILL: f64 = 12.0;
+const SPILL_ROOM: f64 = 1000.0;
 const STRAGGLER: f64 = 25.0;
 const LOCKSTEP: f64 = 0.25;
-const CLUSTER_BARRIER: f64 = 500.0;
+const CLUSTER_BARRIER: f64 = 800.0;
 const CACHE_BYTES: f64 = 3e7;
 
 pub fn predict(rating: &mut Rating, multiprocessors: f64) {
@@ -42,10 +43,12 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
     let missed = rating.reread_bytes * crowding / (1.0 + crowding);
     let issuing = warps * INSTRUCTION * rating.instructions;
     let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
+    // Spills cost more as they outgrow the L1 cache.
+    let overflow = 1.0 + rating.spilled * rating.resident_warps / SPILL_ROOM;
     let second_level = LINE_READ * rating.lines_read
         + LINE_WRITTEN * rating.lines_written
         + SECTOR_TORN * rating.sectors_torn
-        + SPILL * rating.spilled;
+        + SPILL * rating.spilled * overflow;
     // At a barrier, a block waits for the slowest read of any of its warps.
     let waits = rating.team_barriers.min(rating.round_trips);
     let lifetime = START
@@ -69,7 +72,7 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
         busy += LOCKSTEP * waves * lifetime / libm::pow(rating.resident_blocks, 3.0);
     }
     // The device is only partly used while the first wave starts and the last one ends.
-    let waves = (waves * (CALIBRATED_BYTES / rating.bytes).min(1.0)).max(1.0);
+    let waves = (waves * (CALIBRATED_ELEMENTS / rating.elements).min(1.0)).max(1.0);
     rating.cycles = LAUNCH + busy * (1.0 + RAMP / (waves + RAMP_WAVES));
     rating.efficiency = copying / rating.cycles;
     rating.arithmetic_bound = issuing > copying;
