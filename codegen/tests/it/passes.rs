@@ -377,3 +377,24 @@ fn checks_that_no_data_decides_are_settled() {
             .contains("out of range 0..20")
     );
 }
+
+#[test]
+fn a_division_that_comes_back_when_solved_ends_in_a_gather() {
+    let params: [(&str, DType, &[usize]); 2] = [("x", F32, &[3, 37]), ("rows", F32, &[16])];
+    let body = "|i| x[[rows[[i]] as i64, ((4 * i + 5) % 37 - 2).clamp(0, 36)]]";
+    let gradient = bound(&params, &[16], body, 1);
+    let counting: Vec<f64> = (1..=16).map(f64::from).collect();
+    let rows: Vec<f64> = counting.iter().map(|n| n % 3.0).collect();
+    let inputs = [&[0.0; 3 * 37], &rows[..], &counting[..]];
+    let expected = run(&gradient, &inputs);
+    assert_eq!(run(&passes::prepare(gradient).unwrap(), &inputs), expected);
+}
+
+#[test]
+fn a_quotient_solved_by_a_later_equation_stays_in_range() {
+    let body = "scatter_sum(0..2, 0..5, |i, j| Some(([j % 2, (1 + 3 * i + 4 * j) / 4], x[[i]])))";
+    let scatter = bound(&[("x", F32, &[2])], &[6, 12], body, 0);
+    let inputs: [&[f64]; 1] = [&[1.0, 10.0]];
+    let expected = run(&scatter, &inputs);
+    assert_eq!(run(&passes::prepare(scatter).unwrap(), &inputs), expected);
+}

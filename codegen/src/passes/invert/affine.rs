@@ -182,10 +182,9 @@ impl Solver {
         value: Id,
         new_unknowns: &[Var],
     ) {
-        if !problem.quotients.contains(&var) {
-            self.conditions
-                .push(graph.in_range(value, graph.extent(var)));
-        }
+        // A quotient too: the conditions on its dividend may have been simplified by its range.
+        self.conditions
+            .push(graph.in_range(value, graph.extent(var)));
         self.solved.push((var, value));
         problem.replace_unknown(var, new_unknowns);
     }

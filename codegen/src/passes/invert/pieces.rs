@@ -9,6 +9,8 @@ use crate::passes::build::plus;
 /// Pieces multiply from axis to axis. Reflecting three axes takes up to nine splits in a row.
 const MOST_SPLITS: usize = 9;
 const MOST_BRANCHES_PER_INDEX: usize = 3;
+/// Solving for a quotient can bring the same division back, so there has to be an end.
+const MOST_DIVISIONS: usize = 16;
 
 pub(super) enum Step {
     Divide(Id, i64),
@@ -69,7 +71,7 @@ pub(super) fn next_step(graph: &mut Graph, problem: &Problem) -> Option<Step> {
         let node = *bends.first()?;
         if let Some((x, divisor)) = as_division(graph, node) {
             as_affine(graph, x, &problem.over)?;
-            return Some(Step::Divide(x, divisor));
+            return (problem.divisions < MOST_DIVISIONS).then_some(Step::Divide(x, divisor));
         }
         let (condition, then, otherwise) = match *graph.node(node) {
             Node::Select(condition, then, otherwise) => (condition, then, otherwise),

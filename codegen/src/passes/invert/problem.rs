@@ -21,7 +21,7 @@ pub(super) struct Problem {
     pub equations: Vec<Equation>,
     pub guard: Id,
     pub value: Id,
-    /// Unknowns that stand for a quotient of others, and so are in range whenever those are.
+    /// Unknowns that stand for a quotient of others.
     pub quotients: Vec<Var>,
     /// How many times the problem has been split into pieces on the way here.
     pub splits: usize,
