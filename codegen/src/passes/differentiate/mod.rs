@@ -5,6 +5,7 @@
 
 mod rules;
 mod shift;
+mod winner;
 
 use std::collections::BTreeMap;
 
@@ -12,12 +13,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
-    reduced_vars, renamed, stored_over,
+    reduced_vars, stored_over,
 };
 use super::product::factors;
 use super::scope::ragged_count;
-use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Graph, Id, Node, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
+use winner::winner;
 
 /// The gradient of each `wanted` tensor, given pairs of an output and its cotangent.
 ///
@@ -331,20 +333,6 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
         adjoint: Adjoint { when, value: total },
         may_be_silent: flows.iter().any(loses_conditions).then_some(total),
     }
-}
-
-/// The position of the first term that equals the extremum `id`, or of the first NaN.
-fn winner(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
-    let search = renamed(graph, reduce);
-    let vars = reduced_vars(&search);
-    let equal = graph.compare(Comparison::Equal, search.body, id);
-    let is_nan = graph.is_nan(search.body);
-    let wins = graph.or(equal, is_nan);
-    let position = graph.flatten_vars(&vars);
-    // Some term wins, so the last position can stand for every loser.
-    let last = graph.int(graph.points(&vars) - 1);
-    let candidate = graph.select(wins, position, last);
-    graph.reduce(ReduceOp::Min, &search.over, candidate)
 }
 
 fn gradient_name(graph: &Graph, tensor: TensorId) -> String {
