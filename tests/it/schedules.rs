@@ -175,46 +175,45 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
     Ok(())
 }
 
-/// The terms and their maximum come from different kernels, whose sums differ in the last bits.
-fn check_maxima_of_sums(gpu: Option<&Device>) -> Result<()> {
-    for line in [
+/// The terms and their extremum come from different kernels, whose sums differ in the last bits.
+fn check_extrema_of_sums(gpu: Option<&Device>) -> Result<()> {
+    let lines = [
         "best_match x=1,210 w=7,210",
         "best_match x=6,100 w=5,100",
         "best_match x=3,300 w=40,300",
         "best_match x=64,32 w=48,32",
-    ] {
-        let [_, mut subject] = Subject::passes(line)?;
-        for (at, value) in subject.values.iter_mut().flatten().enumerate() {
-            *value = ((at * at) as f32).sin().into();
-        }
-        let (program, arguments) = subject.program(DType::F32)?;
-        let program = passes::prepare(program).unwrap();
-        let setting = Setting::default();
-        let results = match gpu {
-            Some(gpu) => subject.run::<f32>(gpu, setting)?,
-            None => {
-                let request = request(&subject, DType::F32, setting)?;
-                reals(
+    ];
+    for line in lines {
+        for mut subject in Subject::passes(line)? {
+            for (at, value) in subject.values.iter_mut().flatten().enumerate() {
+                *value = ((at * at) as f32).sin().into();
+            }
+            let (program, arguments) = subject.program(DType::F32)?;
+            let program = passes::prepare(program).unwrap();
+            let request = request(&subject, DType::F32, Setting::default())?;
+            let results = match gpu {
+                Some(gpu) => subject.run::<f32>(gpu, Setting::default())?,
+                None => reals(
                     &gpu::interpret(&program, &request, &arguments)
                         .unwrap()
                         .outputs,
-                )
+                ),
+            };
+            for (got, expected) in results.iter().zip(subject.expected()?) {
+                assert_close(got, &expected, 0.0, 1e-5, line);
             }
-        };
-        for (got, expected) in results.iter().zip(subject.expected()?) {
-            assert_close(got, &expected, 0.0, 1e-5, line);
         }
     }
     Ok(())
 }
 
 #[test]
-fn a_maximum_of_sums_passes_its_gradient_to_the_winner() -> Result<()> {
-    check_maxima_of_sums(None)
+fn an_extremum_of_sums_finds_its_winner() -> Result<()> {
+    check_extrema_of_sums(None)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_maximum_of_sums_passes_its_gradient_to_the_winner_on_the_gpu() -> Result<()> {
-    check_maxima_of_sums(Some(&Device::cuda(0)?))
+fn an_extremum_of_sums_finds_its_winner_on_the_gpu() -> Result<()> {
+    check_extrema_of_sums(Some(&Device::cuda(0)?))
 }

@@ -231,14 +231,14 @@ impl Binder<'_> {
         self.guard_counts(&mut over, body);
         let result = self.graph.reduce(op, &over, body);
         Ok(if wants_place {
-            self.first_place_of(result, &over, body)
+            self.place_of(result, &over, body)
         } else {
             result
         })
     }
 
-    /// The first row-major position at which `body` is `winner`, or else NaN as `winner` then is.
-    fn first_place_of(&mut self, winner: Id, over: &[(Var, Id)], body: Id) -> Id {
+    /// The row-major position of the term that the extremum `winner` took.
+    fn place_of(&mut self, winner: Id, over: &[(Var, Id)], body: Id) -> Id {
         let graph = &mut self.graph;
         let (mut again, mut renaming, mut place) = (Vec::new(), Vec::new(), graph.int(0));
         for &(old, count) in over {
@@ -251,13 +251,6 @@ impl Binder<'_> {
             renaming.push((old, index));
         }
         let value = graph.substitute(body, &renaming);
-        let mut wins = graph.compare(Comparison::Equal, value, winner);
-        if graph.ty(value) == Type::Real {
-            let is_nan = graph.is_nan(value);
-            wins = graph.or(wins, is_nan);
-        }
-        let last = graph.int(graph.range(place).high);
-        let candidate = graph.select(wins, place, last);
-        graph.reduce(ReduceOp::Min, &again, candidate)
+        graph.first_place_of(winner, &again, value, place)
     }
 }

@@ -8,6 +8,7 @@
 mod condition;
 mod divide;
 mod eval;
+mod extremum;
 mod graph;
 mod integer;
 mod interval;

@@ -5,7 +5,6 @@
 
 mod rules;
 mod shift;
-mod winner;
 
 use std::collections::BTreeMap;
 
@@ -13,13 +12,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
-    reduced_vars, stored_over,
+    reduced_vars, renamed, stored_over,
 };
 use super::product::factors;
 use super::scope::ragged_count;
-use crate::ir::{Comparison, Graph, Id, Node, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
-use winner::winner;
 
 /// The gradient of each `wanted` tensor, given pairs of an output and its cotangent.
 ///
@@ -333,6 +331,13 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
         adjoint: Adjoint { when, value: total },
         may_be_silent: flows.iter().any(loses_conditions).then_some(total),
     }
+}
+
+/// The position of the term that the extremum `id` took.
+fn winner(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
+    let search = renamed(graph, reduce);
+    let position = graph.flatten_vars(&reduced_vars(&search));
+    graph.first_place_of(id, &search.over, search.body, position)
 }
 
 fn gradient_name(graph: &Graph, tensor: TensorId) -> String {
