@@ -172,7 +172,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     }
     let vector = pattern.width;
     let mut tiles = vec![[1, gcd(terms, vector)]];
-    if terms >= SHORTEST_PEELED * vector {
+    if terms >= SHORTEST_PEELED * vector && pattern.group.serial.is_none() {
         tiles.insert(0, [1, vector]);
     }
     if sliding {
