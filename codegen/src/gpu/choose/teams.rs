@@ -11,8 +11,8 @@ use crate::ir::{Node, Var, gcd};
 
 /// How many elements of a row one lane keeps in registers: as a rule, and at most.
 const HELD_ELEMENTS: [i64; 2] = [32, 96];
-/// Up to this length, two rows fit in the registers of one multiprocessor.
-const LONGEST_HELD_ROW: i64 = 16384;
+/// The registers of one multiprocessor hold this many elements, and it then beats a cluster.
+const HELD_BY_A_BLOCK: i64 = 40 << 10;
 /// The lanes of a team that is spread over several blocks, and the number of those.
 const CLUSTERS: [(i64, i64); 6] = [
     (1024, 4),
@@ -123,6 +123,8 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let terms = graph.points(&rows.walked);
     let sliding = rows.walked.len() > 1 && !rows.taps.is_empty();
     let has_passes = !pattern.group.on_chip.is_empty() && pattern.group.serial.is_none();
+    let tensors = distinct(pattern.heavy.iter().map(|load| load.tensor)).len() as i64;
+    let is_long = !sliding && has_passes && terms.saturating_mul(tensors) > HELD_BY_A_BLOCK;
     let mut all = Vec::new();
     let mut add = |knobs: [usize; 3], row_tile: i64, teams: Teams| {
         let points = graph.points(&rows.taps) * row_tile * teams.tile[0] * teams.tile[1];
@@ -197,8 +199,6 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             .filter(|&lanes| lanes * 16 < positions);
         let in_a_block = per_lane.map(|lanes| lanes.min(1024)).into_iter();
         let in_a_block = in_a_block.chain(for_long_rows).map(|lanes| (lanes, 1));
-        // Several multiprocessors have the registers for a row that is too long for one.
-        let is_long = !sliding && has_passes && terms > LONGEST_HELD_ROW;
         let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
             is_long && cluster <= largest_cluster && 2 * lanes <= positions
         });

@@ -107,7 +107,9 @@ impl Fuser<'_> {
             (512 * multiprocessors, 512)
         };
         let starved = outputs < teams_wanted / 2 && terms >= 8 * shortest_part;
-        let for_speed = ceil_div(teams_wanted, outputs).min(terms / shortest_part);
+        // Past some length a larger input gets more parts, not longer ones, and so the same kernel.
+        let for_speed = ceil_div(teams_wanted, outputs).max(terms / (4 * shortest_part));
+        let for_speed = for_speed.min(terms / shortest_part);
         // A lane adds its terms one by one, which must not go on for long.
         let for_accuracy = ceil_div(terms, 256 * shortest_part);
         let parts = if starved { for_speed } else { 1 }.max(for_accuracy);
