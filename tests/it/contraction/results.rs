@@ -94,10 +94,10 @@ fn gpu_runs_every_schedule() -> Result<()> {
         assert_eq!(mismatch.unwrap(), None);
     };
     // Each takes a compile, so threads share them out.
-    const THREADS: usize = 8;
+    let threads = std::thread::available_parallelism().unwrap().get();
     std::thread::scope(|scope| {
-        for first in 0..THREADS {
-            scope.spawn(move || (first..choices).step_by(THREADS).for_each(run));
+        for first in 0..threads {
+            scope.spawn(move || (first..choices).step_by(threads).for_each(run));
         }
     });
     Ok(())
