@@ -120,9 +120,5 @@ impl Group {
 pub fn fixed_terms(graph: &Graph, reduce: &Reduce) -> Option<i64> {
     let whole = |&(var, count): &(Var, Id)| graph.as_int(count) == Some(graph.extent(var));
     let fixed = reduce.over.iter().all(whole);
-    fixed.then(|| graph.points(&reduced_vars(reduce)))
-}
-
-pub fn reduced_vars(reduce: &Reduce) -> Vec<Var> {
-    reduce.over.iter().map(|&(var, _)| var).collect()
+    fixed.then(|| graph.points(&reduce.vars()))
 }

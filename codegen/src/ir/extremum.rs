@@ -41,8 +41,7 @@ impl Graph {
         let varies = |id: Id| match self.node(id) {
             _ if self.ty(id) != Type::Real => false,
             Node::Reduce(inner) => {
-                let vars: Vec<Var> = inner.over.iter().map(|&(var, _)| var).collect();
-                inner.op == ReduceOp::Sum && self.points(&vars) >= FEWEST_REORDERED
+                inner.op == ReduceOp::Sum && self.points(&inner.vars()) >= FEWEST_REORDERED
             }
             Node::Load(tensor, _) => {
                 let is_input = matches!(self.tensor(*tensor).source, Source::Input(_));

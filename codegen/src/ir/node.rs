@@ -192,6 +192,12 @@ pub struct Reduce {
     pub body: Id,
 }
 
+impl Reduce {
+    pub fn vars(&self) -> Vec<Var> {
+        self.over.iter().map(|&(var, _)| var).collect()
+    }
+}
+
 impl Node {
     /// Calls `visit` on each operand, in order.
     pub fn for_each_operand(&self, mut visit: impl FnMut(Id)) {

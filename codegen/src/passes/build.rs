@@ -106,10 +106,6 @@ pub(super) fn renamed(graph: &mut Graph, reduce: &Reduce) -> Reduce {
     copy
 }
 
-pub(super) fn reduced_vars(reduce: &Reduce) -> Vec<Var> {
-    reduce.over.iter().map(|&(var, _)| var).collect()
-}
-
 /// Whether the host computes the very bits that any device would, knowing only the variables.
 pub(super) fn is_known_exactly(graph: &Graph, id: Id) -> bool {
     use Unary::{Abs, Ceil, Floor, Neg, Round, RoundTiesEven, Sqrt};

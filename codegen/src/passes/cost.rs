@@ -1,6 +1,5 @@
 //! Rough measures of expressions, for deciding what to fuse.
 
-use super::build::reduced_vars;
 use super::product::factors;
 use crate::ir::{Graph, Id, IntOp, Node, RealOp, ReduceOp, Unary, Var};
 
@@ -28,7 +27,7 @@ pub(super) fn contraction_operands(graph: &mut Graph, id: Id, outer: &[Var]) -> 
     let Node::Reduce(reduce) = graph.node(id).clone() else {
         return None;
     };
-    if reduce.op != ReduceOp::Sum || graph.points(&reduced_vars(&reduce)) < CONTRACTION_SIZE {
+    if reduce.op != ReduceOp::Sum || graph.points(&reduce.vars()) < CONTRACTION_SIZE {
         return None;
     }
     let (_, term) = graph.as_guarded(reduce.body);

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::{mentioned, reduced_vars, renamed, set_roots, stored_over};
+use super::build::{mentioned, renamed, set_roots, stored_over};
 use super::scope::{Scope, is_ragged, ragged_count, scopes};
 use crate::ir::{Graph, Id, Node, Program, Reduce, Source, Var};
 
@@ -18,7 +18,7 @@ pub(super) fn hoist_repeated(program: &mut Program) {
         let loops: Vec<Var> = loops.filter(unmentioned).collect();
         // The maximum of a window stays inside the search for its place, which reads the same.
         let both_unrolled = graph.points(&loops) <= UNROLLED_TERMS
-            && graph.points(&reduced_vars(site.reduce)) <= UNROLLED_TERMS;
+            && graph.points(&site.reduce.vars()) <= UNROLLED_TERMS;
         graph.points(&outer) > 1 || (graph.points(&loops) > 1 && !both_unrolled)
     });
 }

@@ -3,7 +3,7 @@
 //! `Σi Σj wy(y, i) · wx(x, j) · v` becomes `Σi WY[i, y] · Σj WX[j, x] · v`. Neighbouring rows then
 //! share their inner sums, and no thread works out a weight.
 
-use super::build::{is_known_exactly, load_at, mentions_any, reduced_vars, rewrite_program, times};
+use super::build::{is_known_exactly, load_at, mentions_any, rewrite_program, times};
 use super::cost::instructions;
 use super::product::{Factor, factors, multiply};
 use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Type, Var};
@@ -24,7 +24,7 @@ fn separated(graph: &mut Graph, id: Id) -> Option<Id> {
     if reduce.op != ReduceOp::Sum || graph.ty(id) != Type::Real {
         return None;
     }
-    let taps = reduced_vars(&reduce);
+    let taps = reduce.vars();
     let mut rest = factors(graph, reduce.body);
     let mut weights = Vec::new();
     for &tap in &taps {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::{extents, reduced_vars};
+use super::build::extents;
 use crate::DType;
 use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Substitution, TensorId, Var};
 
@@ -79,7 +79,7 @@ fn standardize(
     let mut vars = axes.concat();
     let (reduction, parts) = match graph.node(value) {
         node @ Node::Reduce(reduce) => {
-            let reduced = reduced_vars(reduce);
+            let reduced = reduce.vars();
             vars.extend(&reduced);
             (Some((reduce.op, extents(graph, &reduced))), node.operands())
         }

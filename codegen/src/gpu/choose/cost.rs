@@ -223,7 +223,7 @@ impl Counter<'_> {
 
         let addresses = self.sample.addresses(place, size);
         for (number, warp) in addresses.chunks(WARP as usize).enumerate() {
-            if let Space::Shared(_) = place.space {
+            if place.is_shared() {
                 self.rating.bank_passes += per_warp * bank_passes(warp, bytes) as f64;
                 continue;
             }

@@ -4,7 +4,7 @@ use super::Candidate;
 use super::maps::distinct;
 use super::pattern::{Pattern, UNROLL};
 use crate::gpu::fuse::is_taken_whole;
-use crate::gpu::group::{fixed_terms, reduced_vars};
+use crate::gpu::group::fixed_terms;
 use crate::gpu::kernel::{WARP, ceil_div};
 use crate::gpu::schedule::{Axis, Form, SHORTEST_PEELED, Schedule, Teams};
 use crate::ir::{Node, Var, gcd};
@@ -42,7 +42,7 @@ impl Rows {
                 && fixed_terms(graph, reduce).is_some()
                 && group.shares(graph, id, reduce)
             {
-                walks.push(reduced_vars(reduce));
+                walks.push(reduce.vars());
             }
         }
         let walked = walks.iter().max_by_key(|vars| graph.points(vars));

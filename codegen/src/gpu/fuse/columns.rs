@@ -5,7 +5,6 @@
 
 use super::{Fuser, Stage};
 use crate::gpu::access::Access;
-use crate::gpu::group::reduced_vars;
 use crate::gpu::kernel::ceil_div;
 use crate::ir::{Graph, Id, IntOp, ReduceOp, Type, Var};
 
@@ -65,7 +64,7 @@ impl Fuser<'_> {
                 step: graph.new_var(steps),
                 rows,
             });
-        let reduced = reduced_vars(&longest.reduce);
+        let reduced = longest.reduce.vars();
         let mut terms = Stage {
             tensor: stage.tensor,
             axes: stage.axes.clone(),

@@ -2,7 +2,7 @@
 
 use super::{Fuser, Stage};
 use crate::gpu::access::Access;
-use crate::gpu::group::{fixed_terms, reduced_vars};
+use crate::gpu::group::fixed_terms;
 use crate::gpu::kernel::ceil_div;
 use crate::ir::{Graph, Id, Node, Reduce, Var};
 
@@ -70,14 +70,16 @@ impl Fuser<'_> {
 
     pub(super) fn assess(&self, vars: &[Var], id: Id, reduce: Reduce, terms: i64) -> Longest {
         let graph = &self.program.graph;
-        let reduced = reduced_vars(&reduce);
+        let reduced = reduce.vars();
         let mut loads = Access::loads(graph, self.memory, &[reduce.body]);
         loads.retain(|load| reduced.iter().any(|&var| load.stride(graph, var) > 0.0));
         let mut kept = vars.to_vec();
-        if graph.points(vars) < MANY_OUTPUTS {
-            kept.retain(|&var| !is_taken_whole(graph, &loads, var));
-        }
-        kept.retain(|&var| !is_tap(graph, &loads, var));
+        // With results to spare, channels are results of their own.
+        let is_unrolled = match graph.points(vars) {
+            ..MANY_OUTPUTS => is_taken_whole,
+            _ => is_tap,
+        };
+        kept.retain(|&var| !is_unrolled(graph, &loads, var));
         let outputs = graph.points(&kept);
         let all = [&kept[..], &reduced[..]].concat();
         let mut order = loads

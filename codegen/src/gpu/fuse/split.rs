@@ -4,7 +4,7 @@
 use super::shape::{Longest, own_reductions};
 use super::{Fuser, Stage};
 use crate::DType;
-use crate::gpu::group::{Group, fixed_terms, reduced_vars};
+use crate::gpu::group::{Group, fixed_terms};
 use crate::gpu::kernel::ceil_div;
 use crate::ir::{Comparison, Graph, Id, IntOp, Node, Reduce, ReduceOp, TensorId, Type, Var};
 
@@ -57,7 +57,7 @@ impl Fuser<'_> {
             let Node::Reduce(ragged) = graph.node(id).clone() else {
                 continue;
             };
-            let (free, vars) = (graph.free_vars(id).to_vec(), reduced_vars(&ragged));
+            let (free, vars) = (graph.free_vars(id).to_vec(), ragged.vars());
             let reads = graph.tensors_read(&[ragged.body]).into_iter();
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
             let terms = graph.points(&vars);
@@ -94,7 +94,7 @@ impl Fuser<'_> {
     fn store_inner_reductions(&mut self, stage: &mut Stage) {
         for (_, outer, _) in own_reductions(&self.program.graph, &stage.vars, stage.value) {
             let graph = &self.program.graph;
-            let vars = [stage.vars.clone(), reduced_vars(&outer)].concat();
+            let vars = [stage.vars.clone(), outer.vars()].concat();
             let mut inner = own_reductions(graph, &vars, outer.body).into_iter();
             let varies = |id: Id| outer.over.iter().any(|&(var, _)| graph.mentions(id, var));
             let Some((id, reduce, terms)) = inner.rfind(|found| varies(found.0)) else {
@@ -237,7 +237,7 @@ fn with_first_zero(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
     if reduce.op == ReduceOp::Sum || graph.ty(id) != Type::Real {
         return id;
     }
-    let vars = reduced_vars(reduce);
+    let vars = reduce.vars();
     let zero = graph.real(0.0);
     let is_zero = |graph: &mut Graph, x: Id| graph.compare(Comparison::Equal, x, zero);
     let (position, last) = (graph.flatten_vars(&vars), graph.points(&vars) - 1);

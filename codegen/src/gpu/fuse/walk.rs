@@ -3,7 +3,7 @@
 //! The gradient of a filter or a per-channel gain walks the whole cotangent, and the input's
 //! gradient reads it all again. The teams that do the walk can store that map as they go.
 
-use crate::gpu::group::{Destination, Group, fixed_terms, reduced_vars};
+use crate::gpu::group::{Destination, Group, fixed_terms};
 use crate::ir::{Graph, Id, Node, Substitution, Var};
 
 /// The most taps that the walk may have, and the most terms of a reduction in the map.
@@ -39,7 +39,7 @@ pub fn along_walk(graph: &mut Graph, host: &Group, guest: &Group) -> Option<Grou
                     && reads.contains(tensor)
                     && graph.tensor(*tensor).shape == *shape
                 {
-                    walks.push((reduced_vars(reduce), index.to_vec()));
+                    walks.push((reduce.vars(), index.to_vec()));
                 }
             }
         }

@@ -4,7 +4,7 @@ use super::reduce::combine;
 use super::tiles::{Lanes, Tiling, bind};
 use super::{Definition, Lowering};
 use crate::DType;
-use crate::gpu::group::{Sink, reduced_vars};
+use crate::gpu::group::Sink;
 use crate::gpu::kernel::{Statement, WARP, ceil_div};
 use crate::gpu::schedule::{Schedule, Teams};
 use crate::ir::{Graph, Id, IntOp, Interval, Reduce, ReduceOp, Type, Var};
@@ -103,7 +103,7 @@ impl Lowering<'_> {
     pub(super) fn reduce_by_team(&mut self, g: &mut Graph, reduce: &Reduce) -> Id {
         let team = self.team.expect("a group by teams has a schedule of teams");
         let mut own = g.constant(g.identity(reduce.op, reduce.body));
-        for leg in self.walk(g, team.shape, &reduced_vars(reduce), reduce.body) {
+        for leg in self.walk(g, team.shape, &reduce.vars(), reduce.body) {
             own = self.reduce_share(g, team.lanes, &leg, reduce, own);
         }
         let Teams { lanes, abreast, .. } = team.shape;

@@ -11,7 +11,7 @@ use crate::ir::{Comparison, Graph, Id, Var, gcd};
 pub struct Leg {
     pub tiling: Tiling,
     axes: Vec<Axis>,
-    /// The positions of the only axis from the first of these on lie further by the second.
+    /// The start and the length of a run of the only axis that this leg skips.
     gap: Option<(Id, Id)>,
 }
 
@@ -39,10 +39,8 @@ impl Leg {
             return bind(g, &self.axes, &point.coordinates);
         };
         let at = point.coordinates[0];
-        let (before, further) = (
-            g.compare(Comparison::Less, at, start),
-            g.linear(&[(at, 1), (length, 1)], 0),
-        );
+        let before = g.compare(Comparison::Less, at, start);
+        let further = g.add(at, length);
         let at = g.select(before, at, further);
         bind(g, &self.axes, &[at])
     }

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
-    reduced_vars, renamed, stored_over,
+    renamed, stored_over,
 };
 use super::product::factors;
 use super::scope::ragged_count;
@@ -268,10 +268,10 @@ impl<'a> Sweep<'a> {
                 let vars = mentioned(graph, &flow.over, &[id]);
                 winner = stored_over(graph, "winner", &vars, winner);
             }
-            let position = graph.flatten_vars(&reduced_vars(&reduce));
+            let position = graph.flatten_vars(&reduce.vars());
             conditions.push(graph.compare(Comparison::Equal, position, winner));
         }
-        flow.over.extend(reduced_vars(&reduce));
+        flow.over.extend(reduce.vars());
         flow.adjoint.when = graph.all(conditions);
         self.through_expression(reduce.body, flow);
     }
@@ -336,7 +336,7 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
 /// The position of the term that the extremum `id` took.
 fn winner(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
     let search = renamed(graph, reduce);
-    let position = graph.flatten_vars(&reduced_vars(&search));
+    let position = graph.flatten_vars(&search.vars());
     graph.first_place_of(id, &search.over, search.body, position)
 }
 

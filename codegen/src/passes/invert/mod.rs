@@ -14,7 +14,7 @@ mod sum;
 mod window;
 
 use super::PrepareError;
-use super::build::{as_index, new_vars, reduced_vars, rewrite_program};
+use super::build::{as_index, new_vars, rewrite_program};
 use crate::ir::{Graph, Id, IntOp, Node, Program, ReduceOp, Source, TensorId, Var};
 use problem::{Equation, Problem};
 
@@ -113,7 +113,7 @@ fn solve_strides(graph: &mut Graph, id: Id) -> Id {
         return id;
     }
     let (guard, term) = graph.as_guarded(reduce.body);
-    let problem = Problem::new(graph, reduced_vars(&reduce), guard, term);
+    let problem = Problem::new(graph, reduce.vars(), guard, term);
     match affine::stride_test(graph, &problem) {
         Some(_) => solve(graph, problem).unwrap_or(id),
         None => id,
