@@ -75,8 +75,8 @@ pub use opforge_runtime::{
 pub mod __private {
     pub use crate::op_glue::*;
     pub use opforge_codegen as codegen;
-    pub use opforge_codegen::decl::interface::offers;
-    pub use opforge_codegen::decl::{StaticDecl, Value};
+    pub use opforge_codegen::front::decl::interface::offers;
+    pub use opforge_codegen::front::decl::{StaticDecl, Value};
     pub use opforge_runtime as runtime;
     pub use opforge_runtime::call::glue::*;
     pub use opforge_runtime::call::{Argument, Tune};

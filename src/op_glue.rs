@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opforge_codegen::decl::{Decl, MAX_NESTING, Param, ParamKind, Value};
+use opforge_codegen::front::decl::{Decl, MAX_NESTING, Param, ParamKind, Value};
 use opforge_runtime::call::Argument;
 
 /// The names that a declaration may use without importing them.

@@ -2,16 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-pub mod bind;
 pub mod contraction;
-pub mod decl;
 mod dtype;
+pub mod front;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 pub mod ir;
-pub mod oracle;
-pub mod passes;
-#[cfg(feature = "syntax")]
-pub mod syntax;
+pub mod transform;
 
 pub use dtype::DType;

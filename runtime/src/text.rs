@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use opforge_codegen::decl::{Decl, Param, ParamKind, ScalarType, Value, Variant};
-use opforge_codegen::{DType, syntax};
+use opforge_codegen::DType;
+use opforge_codegen::front::decl::{Decl, Param, ParamKind, ScalarType, Value, Variant};
+use opforge_codegen::front::syntax;
 
 use crate::call::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::RawView;

@@ -1,7 +1,7 @@
 //! Derived gradients against finite differences.
 
 use opforge_codegen::DType;
-use opforge_codegen::decl::{Elem, ParamKind};
+use opforge_codegen::front::decl::{Elem, ParamKind};
 use opforge_codegen::ir::Value;
 use opforge_runtime::call::{Argument, RawCall};
 

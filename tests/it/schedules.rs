@@ -3,7 +3,7 @@
 use opforge::__private::runtime::call::Options;
 use opforge::{Device, Result, f16};
 use opforge_codegen::gpu::{self, Request, Target};
-use opforge_codegen::{DType, passes};
+use opforge_codegen::{DType, transform};
 
 use crate::subject::{Lying, Setting, Subject, reals};
 
@@ -66,7 +66,7 @@ fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
         let expected = subject.expected()?;
         for (turn, (dtype, lying, accumulate)) in VARIANTS.into_iter().enumerate() {
             let (program, arguments) = subject.program(dtype)?;
-            let program = passes::prepare(program).unwrap();
+            let program = transform::prepare(program).unwrap();
             let with = |options| Setting {
                 options,
                 lying,
@@ -164,7 +164,7 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
         let [_, mut subject] = Subject::passes(line)?;
         subject.add_fractions();
         let (program, arguments) = subject.program(DType::F32)?;
-        let program = passes::prepare(program).unwrap();
+        let program = transform::prepare(program).unwrap();
         let mut request = request(&subject, DType::F32, Setting::default())?;
         let [baked, generic] = [false, true].map(|generic| {
             request.generic = generic;
@@ -189,7 +189,7 @@ fn check_extrema_of_sums(gpu: Option<&Device>) -> Result<()> {
                 *value = ((at * at) as f32).sin().into();
             }
             let (program, arguments) = subject.program(DType::F32)?;
-            let program = passes::prepare(program).unwrap();
+            let program = transform::prepare(program).unwrap();
             let request = request(&subject, DType::F32, Setting::default())?;
             let results = match gpu {
                 Some(gpu) => subject.run::<f32>(gpu, Setting::default())?,

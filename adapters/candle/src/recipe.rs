@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Error, Result, Shape, Storage, Tensor};
 use opforge::__private::codegen::DType;
-use opforge::__private::codegen::decl::{Decl, Elem, ParamKind};
+use opforge::__private::codegen::front::decl::{Decl, Elem, ParamKind};
 use opforge::__private::runtime::call::{Argument, GradientStep, RawCall};
 
 use crate::{Settings, storage};

@@ -3,7 +3,7 @@
 //! The Rust signature is read from the syntax alone, so that an op with an error keeps it.
 
 use opforge_codegen::DType;
-use opforge_codegen::syntax::{TensorSyntax, strip_option, type_ident};
+use opforge_codegen::front::syntax::{TensorSyntax, strip_option, type_ident};
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote};
 use syn::{Ident, Type};

@@ -10,7 +10,7 @@ mod linkage;
 mod options;
 mod types;
 
-use opforge_codegen::syntax::{self, Attribute, Checked};
+use opforge_codegen::front::syntax::{self, Attribute, Checked};
 use proc_macro2::TokenStream;
 use quote::quote;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use opforge_codegen::syntax::Checked;
+use opforge_codegen::front::syntax::Checked;
 use proc_macro2::{Literal, Span, TokenStream, TokenTree};
 use quote::{quote, quote_spanned};
 use syn::Ident;
@@ -12,7 +12,7 @@ use crate::Context;
 /// The `Op` and `Takes` impls of the type `name`, and the checks of what it uses.
 pub(crate) fn expand(context: &Context<'_>, name: &Ident) -> TokenStream {
     let glue = &context.glue;
-    let decl_type = quote!(&'static ::std::sync::Arc<#glue::codegen::decl::Decl>);
+    let decl_type = quote!(&'static ::std::sync::Arc<#glue::codegen::front::decl::Decl>);
     let Some(checked) = context.checked else {
         return quote! {
             impl #glue::Op for #name {

@@ -1,6 +1,6 @@
 //! Option structs: the struct itself, `new`, and one method for each field.
 
-use opforge_codegen::syntax::strip_option;
+use opforge_codegen::front::syntax::strip_option;
 use proc_macro2::TokenStream;
 use quote::quote;
 

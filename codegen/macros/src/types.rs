@@ -1,8 +1,8 @@
 //! The Rust types of an op's scalars, and their way into untyped values.
 
-use opforge_codegen::decl::ScalarType;
-use opforge_codegen::decl::tree::{Formal, FormalType};
-use opforge_codegen::syntax::{strip_option, type_ident, ungroup_type};
+use opforge_codegen::front::decl::ScalarType;
+use opforge_codegen::front::decl::tree::{Formal, FormalType};
+use opforge_codegen::front::syntax::{strip_option, type_ident, ungroup_type};
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 use syn::Type;

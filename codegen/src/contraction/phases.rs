@@ -5,10 +5,10 @@
 //! region sums over its own taps alone.
 
 use super::terms::{self, Term};
+use crate::ir::oracle::tabulate;
 use crate::ir::{
     Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
 };
-use crate::oracle::tabulate;
 
 const MOST_PHASES: i64 = 64;
 /// A summed variable's guard is evaluated at each of its values, up to this many.

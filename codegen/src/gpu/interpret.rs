@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::kernel::{Accumulator, Kernel, Place, Space, Statement, VECTOR_BYTES};
 use super::memory::Memory;
 use super::{Request, Scheduled, schedule};
+use crate::ir::oracle::{self, Arguments, Outcome};
 use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, TensorId, Type, Value, Var};
-use crate::oracle::{self, Arguments, Outcome};
 
 /// Runs a prepared program as [`plan`](super::plan) schedules it. Outputs that are added to start
 /// as ones. Sorts and matrix products, which have no kernel IR, are left to the oracle.

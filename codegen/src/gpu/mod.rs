@@ -28,7 +28,7 @@ pub use plan::{Argument, Buffer, Launch, Layout, Plan, Request, Target};
 pub use runnable::Runnable;
 
 use crate::ir::{Program, Source, TensorId};
-use crate::passes;
+use crate::transform;
 use choose::Choice;
 use fuse::Work;
 use memory::Memory;
@@ -88,7 +88,7 @@ fn separate_outputs_that_are_read(program: &mut Program) {
     }
     for output in program.outputs.iter_mut().filter(|t| read.contains(t)) {
         let dtype = program.graph.tensor(*output).dtype;
-        *output = passes::convert(&mut program.graph, *output, dtype);
+        *output = transform::convert(&mut program.graph, *output, dtype);
     }
 }
 

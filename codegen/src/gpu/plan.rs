@@ -1,7 +1,7 @@
 //! What the planner is asked, and what it gives the runtime.
 
 use super::Rating;
-use crate::decl::wire::{Wire, wire_enums, wire_structs};
+use crate::front::decl::wire::{Wire, wire_enums, wire_structs};
 
 /// The limits of the device that a plan is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use opforge_templates::TEMPLATES;
 
 use super::{Launch, Plan, Request};
-use crate::decl::wire::{Wire, wire_structs};
+use crate::front::decl::wire::{Wire, wire_structs};
 use crate::ir::Program;
 
 wire_structs! {

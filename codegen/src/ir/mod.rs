@@ -13,6 +13,7 @@ mod graph;
 mod integer;
 mod interval;
 mod node;
+pub mod oracle;
 mod print;
 mod program;
 mod real;

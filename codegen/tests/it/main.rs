@@ -1,5 +1,5 @@
 //! The compiler's integration tests, in one binary.
 
 mod front;
-mod passes;
 mod simplifier;
+mod transform;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use opforge_codegen::bind::{self, Arg, Binding, TensorType, Vjp};
-use opforge_codegen::decl::Decl;
+use opforge_codegen::front::bind::{self, Arg, Binding, TensorType, Vjp};
+use opforge_codegen::front::decl::Decl;
 use opforge_codegen::ir::{Node, Program};
-use opforge_codegen::{DType, passes};
+use opforge_codegen::{DType, transform};
 
 use super::history::History;
 use super::key::{self, Key, Placement};
@@ -217,7 +217,7 @@ fn check_given(call: &RawCall, outputs: &[TensorType], given: &[Placement]) -> R
 }
 
 pub fn prepare(op: &str, program: Program) -> Result<Program> {
-    passes::prepare(program).map_err(|error| Error::call(op, error))
+    transform::prepare(program).map_err(|error| Error::call(op, error))
 }
 
 fn for_cpu(

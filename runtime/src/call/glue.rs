@@ -33,7 +33,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use opforge_codegen::DType;
-use opforge_codegen::decl::{Decl, Value};
+use opforge_codegen::front::decl::{Decl, Value};
 
 use super::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::{RawView, RawViewMut};

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use opforge_codegen::decl::Decl;
+use opforge_codegen::front::decl::Decl;
 use rustc_hash::FxHashMap;
 
 use super::RawCall;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use opforge_codegen::DType;
-use opforge_codegen::decl::Value;
+use opforge_codegen::front::decl::Value;
 
 use super::{Argument, RawCall, history};
 use crate::Device;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use opforge_codegen::DType;
-use opforge_codegen::bind::TensorType;
-use opforge_codegen::decl::{Decl, Value};
+use opforge_codegen::front::bind::TensorType;
+use opforge_codegen::front::decl::{Decl, Value};
 use smallvec::SmallVec;
 
 use super::cold::{self, Executor, Ready};

@@ -1,6 +1,6 @@
 //! What a cached program asks of the integers that it takes at launch.
 
-use opforge_codegen::decl;
+use opforge_codegen::front::decl;
 use opforge_codegen::ir::{Graph, Id, Node, Program, Requirement, Value};
 
 use super::{Argument, RawCall};

@@ -55,7 +55,7 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// Compiles a program that `passes::prepare` gave. Its requirements are the caller's to test.
+    /// Compiles a program that `transform::prepare` gave. Its requirements are the caller's to test.
     ///
     /// # Panics
     /// If an output may overlap itself.

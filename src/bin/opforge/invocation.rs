@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use opforge::__private::codegen::DType;
-use opforge::__private::codegen::syntax::MAX_FILE_BYTES;
+use opforge::__private::codegen::front::syntax::MAX_FILE_BYTES;
 use opforge::text::{Arguments, Op};
 
 use crate::Result;

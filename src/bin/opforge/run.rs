@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use opforge::__private::codegen::DType;
-use opforge::__private::codegen::decl::ParamKind;
+use opforge::__private::codegen::front::decl::ParamKind;
 use opforge::__private::runtime::call::RawCall;
 use opforge::__private::runtime::raw::RawTensor;
 use opforge::Device;

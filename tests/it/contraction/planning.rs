@@ -3,7 +3,7 @@
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::{Device, Result};
 use opforge_codegen::gpu::{self, Layout, Plan, Request, Target};
-use opforge_codegen::{DType, passes};
+use opforge_codegen::{DType, transform};
 
 use super::results::CASES;
 use super::subject::{Setting, Subject, first_difference, reals};
@@ -90,7 +90,7 @@ fn planning_keeps_the_values_and_so_does_the_cpu() -> Result<()> {
     ] {
         let subject = &Subject::passes(line)?[pass];
         let (program, arguments) = subject.program(DType::F32)?;
-        let program = passes::prepare(program).unwrap();
+        let program = transform::prepare(program).unwrap();
         let dense = |shape: &[usize]| {
             Layout::contiguous(&shape.iter().map(|&size| size as i64).collect::<Vec<_>>())
         };

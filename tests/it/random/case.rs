@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use opforge_codegen::bind::{Arg, Binding, TensorType, Vjp, bind};
-use opforge_codegen::decl::Decl;
+use opforge_codegen::front::bind::{Arg, Binding, TensorType, Vjp, bind};
+use opforge_codegen::front::decl::Decl;
+use opforge_codegen::front::syntax;
+use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{Program, Source, Value};
-use opforge_codegen::oracle::{self, Arguments};
-use opforge_codegen::{DType, passes, syntax};
+use opforge_codegen::{DType, transform};
 
 use super::generate::{Rng, random_op};
 
@@ -114,7 +115,7 @@ impl Case {
     }
 
     pub fn prepared(&self) -> Program {
-        passes::prepare(self.program()).unwrap_or_else(|error| self.fail(error))
+        transform::prepare(self.program()).unwrap_or_else(|error| self.fail(error))
     }
 
     /// The results of the program as it was bound, before any pass.

@@ -2,8 +2,8 @@
 
 use super::{Fuser, Stage};
 use crate::gpu::precision::jumps_on;
+use crate::ir::oracle;
 use crate::ir::{Graph, Id, Node, RealOp, Source, Unary};
-use crate::oracle;
 
 const LONGEST_TABLE: i64 = 4096;
 /// How many elements must use each entry, for the table to be worth making and copying.

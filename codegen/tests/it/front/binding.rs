@@ -1,7 +1,7 @@
 //! What a call is refused for, and what is left to the launch.
 
 use opforge_codegen::DType;
-use opforge_codegen::decl::Value;
+use opforge_codegen::front::decl::Value;
 use opforge_codegen::ir::{Node, Source};
 
 use super::call;

@@ -1,9 +1,9 @@
 //! Mutated declarations: parsing and binding may refuse them, but never panic.
 
 use opforge_codegen::DType;
-use opforge_codegen::bind::{Arg, Binding, TensorType, bind};
-use opforge_codegen::decl::{Bound, Decl, Elem, ParamKind, ScalarType, Value};
-use opforge_codegen::syntax::parse_file;
+use opforge_codegen::front::bind::{Arg, Binding, TensorType, bind};
+use opforge_codegen::front::decl::{Bound, Decl, Elem, ParamKind, ScalarType, Value};
+use opforge_codegen::front::syntax::parse_file;
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 

@@ -1,6 +1,6 @@
 //! Input past a limit is refused, and input within them neither overflows the stack nor blows up.
 
-use opforge_codegen::syntax::{MAX_FILE_BYTES, parse_file};
+use opforge_codegen::front::syntax::{MAX_FILE_BYTES, parse_file};
 
 use super::call;
 

@@ -1,6 +1,6 @@
 //! Each mistake is reported on its token, which `»` marks, in words that name it.
 
-use opforge_codegen::syntax::parse_file;
+use opforge_codegen::front::syntax::parse_file;
 
 fn check(marked: &str, words: &str) {
     let error = parse_file(&marked.replace('»', ""))

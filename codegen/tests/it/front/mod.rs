@@ -7,11 +7,11 @@ mod mistakes;
 mod semantics;
 
 use opforge_codegen::DType;
-use opforge_codegen::bind::{Arg, Binding, TensorType, bind};
-use opforge_codegen::decl::Value;
+use opforge_codegen::front::bind::{Arg, Binding, TensorType, bind};
+use opforge_codegen::front::decl::Value;
+use opforge_codegen::front::syntax::parse_file;
+use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{self, Program};
-use opforge_codegen::oracle::{self, Arguments};
-use opforge_codegen::syntax::parse_file;
 
 /// A call of the last op in some source text.
 #[derive(Default)]

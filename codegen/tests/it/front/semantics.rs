@@ -1,8 +1,8 @@
 //! What the forms of the language mean.
 
 use opforge_codegen::DType;
-use opforge_codegen::bind::{TensorType, Vjp};
-use opforge_codegen::decl::Value;
+use opforge_codegen::front::bind::{TensorType, Vjp};
+use opforge_codegen::front::decl::Value;
 use opforge_codegen::ir;
 
 use super::call;

@@ -2,9 +2,12 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use opforge_codegen::bind::{self, Arg, Binding, TensorType, Vjp};
+use opforge_codegen::front::bind::{self, Arg, Binding, TensorType, Vjp};
+use opforge_codegen::front::decl;
+use opforge_codegen::front::syntax;
+use opforge_codegen::ir::oracle;
 use opforge_codegen::ir::{Program, ReduceOp, Value};
-use opforge_codegen::{DType, decl, oracle, passes, syntax};
+use opforge_codegen::{DType, transform};
 
 use crate::cpu::plan::Step;
 use crate::cpu::{Executable, Failure, Request};
@@ -168,7 +171,7 @@ impl Case {
     pub fn program(&self) -> Program {
         let decls = syntax::parse_file(&self.text).unwrap();
         let program = bind::bind(decls.last().unwrap(), &self.binding).unwrap();
-        passes::prepare(program).unwrap()
+        transform::prepare(program).unwrap()
     }
 
     /// How many of the steps are matrix products.

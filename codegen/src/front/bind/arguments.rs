@@ -1,0 +1,235 @@
+//! The outside of a call: its arguments going in, and the results or gradients coming out.
+
+use std::rc::Rc;
+
+use super::shapes::plain_shape;
+use super::state::{Binder, Result, Stop, Val};
+use super::{Arg, Binding, TensorType, Vjp};
+use crate::front::decl::tree::FormalType;
+use crate::front::decl::{Elem, MAX_RANK, Param, ParamKind, ScalarType, Value};
+use crate::ir::{Comparison, Interval, Program, Source, TensorId};
+use crate::{DType, transform};
+
+/// The largest `usize` passed at launch. The room above it lets sums of indices stay exact.
+const MAX_LAUNCH_USIZE: i64 = 1 << 61;
+
+/// The positions of the next integer and real, and the integers that cannot wait for the launch.
+struct Numbering<'b> {
+    ints: u32,
+    reals: u32,
+    baked: &'b [u32],
+}
+
+impl Binder<'_> {
+    pub fn run(mut self, binding: &Binding, baked: &[u32]) -> Result<Program> {
+        let mut results = self.forward(binding, baked).map_err(|stop| match stop {
+            // A zero divisor, say, explains whatever its result went on to break.
+            Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
+            restart => restart,
+        })?;
+        for step in &binding.vjps {
+            results = self.differentiate(&results, step)?;
+        }
+        let mut program = Program::new(self.graph, results);
+        program.checks = self.checks;
+        program.requirements = self.requirements;
+        Ok(program)
+    }
+
+    fn forward(&mut self, binding: &Binding, baked: &[u32]) -> Result<Vec<TensorId>> {
+        let decl = self.frame.decl;
+        if decl.outputs().is_empty() {
+            return self.refuse("this gives no tensor, so only another op can use it");
+        }
+        let (params, types) = (decl.params(), decl.type_params());
+        if binding.args.len() != params.len() || binding.dtypes.len() > types.len() {
+            return self.refuse(format!(
+                "takes {} arguments and {} types, not {} and {}",
+                params.len(),
+                types.len(),
+                binding.args.len(),
+                binding.dtypes.len()
+            ));
+        }
+        for (place, dtype) in binding.dtypes.iter().enumerate() {
+            if let Some(dtype) = *dtype {
+                self.settle_type(Elem::Param(place), dtype, "the type given")?;
+            }
+        }
+        let mut numbering = Numbering {
+            ints: 0,
+            reals: 0,
+            baked,
+        };
+        let mut given = params.iter().zip(&binding.args);
+        let mut args = Vec::new();
+        for formal in &decl.item.formals {
+            let count = match formal.ty {
+                FormalType::Options(link) => decl.links[link].params().len(),
+                _ => 1,
+            };
+            let mut fields = Vec::new();
+            for (param, arg) in given.by_ref().take(count) {
+                fields.push((
+                    param.name.clone(),
+                    self.argument(param, arg, &mut numbering)?,
+                ));
+            }
+            args.push(match formal.ty {
+                FormalType::Options(_) => Val::Options(fields.into()),
+                _ => fields.remove(0).1,
+            });
+        }
+        let results = self.run_tensor_op(args, &[])?;
+        Ok(results.into_iter().map(|(id, _)| id).collect())
+    }
+
+    fn argument(&mut self, param: &Param, arg: &Arg, numbering: &mut Numbering<'_>) -> Result<Val> {
+        let name = &param.name;
+        let value = match (&param.kind, arg) {
+            (_, Arg::Value(Value::None)) if param.optional => return Ok(Val::None),
+            (_, Arg::Value(Value::None)) => return self.refuse(format!("`{name}` is missing")),
+            (ParamKind::Tensor(_), Arg::Tensor(ty)) => {
+                let id = self.input(name, ty)?;
+                Val::Tensor(id, plain_shape(&self.graph.tensor(id).shape))
+            }
+            (ParamKind::Tensor(_), _) => return self.refuse(format!("`{name}` must be a tensor")),
+            (&ParamKind::Scalar { ty, array_len, .. }, Arg::Value(value)) => {
+                match (array_len, value) {
+                    (Some(len), Value::Array(items)) if items.len() == len => {
+                        let items = items
+                            .iter()
+                            .map(|item| self.scalar_arg(name, ty, item, numbering));
+                        Val::Items(items.collect::<Result<Rc<_>>>()?)
+                    }
+                    (Some(len), _) => {
+                        let found = value.scalars().len();
+                        return self.refuse(format!("`{name}` must have {len} items, not {found}"));
+                    }
+                    (None, _) => self.scalar_arg(name, ty, value, numbering)?,
+                }
+            }
+            (_, Arg::Tensor(_)) => return self.refuse(format!("`{name}` is not a tensor")),
+        };
+        Ok(if param.optional {
+            value.into_option()
+        } else {
+            value
+        })
+    }
+
+    fn scalar_arg(
+        &mut self,
+        name: &str,
+        ty: ScalarType,
+        value: &Value,
+        numbering: &mut Numbering<'_>,
+    ) -> Result<Val> {
+        let next = |counter: &mut u32| std::mem::replace(counter, *counter + 1);
+        Ok(Val::Scalar(match (ty, value) {
+            (ScalarType::Usize | ScalarType::Int(_), &Value::Int(int)) => {
+                let position = next(&mut numbering.ints);
+                let is_dynamic = self.frame.decl.dynamic().iter().any(|other| other == name);
+                let at_launch = is_dynamic && !numbering.baked.contains(&position);
+                let range = match ty {
+                    ScalarType::Int(dtype) => Interval::of(dtype),
+                    _ if at_launch => Interval::new(0, MAX_LAUNCH_USIZE),
+                    _ => Interval::new(0, i64::MAX),
+                };
+                let rule = format!("`{name}` must lie within {}..={}", range.low, range.high);
+                if !range.contains(int) {
+                    return match ty {
+                        ScalarType::Usize => self.refuse(format!("{rule}, not {}", int as u64)),
+                        _ => self.refuse(format!("{rule}, not {int}")),
+                    };
+                }
+                if at_launch {
+                    let given = self.graph.int_arg(position, Interval::FULL);
+                    let held = self.graph.clamp(given, range.low, range.high);
+                    let holds = self.graph.compare(Comparison::Equal, given, held);
+                    let bad = self.graph.not(holds);
+                    self.fault(bad, |_| rule);
+                    held
+                } else {
+                    self.graph.int(int)
+                }
+            }
+            (ScalarType::F32 | ScalarType::F64, Value::Real(_)) => {
+                let real = self.graph.real_arg(next(&mut numbering.reals));
+                match ty {
+                    ScalarType::F32 => self.graph.round(DType::F32, real),
+                    _ => real,
+                }
+            }
+            (ScalarType::Bool, &Value::Bool(flag)) => self.graph.bool(flag),
+            (ScalarType::Enum(_), &Value::Variant(discriminant)) => self.graph.int(discriminant),
+            _ => return self.refuse(format!("`{name}` cannot be {value:?}")),
+        }))
+    }
+
+    fn input(&mut self, name: &str, ty: &TensorType) -> Result<TensorId> {
+        let dtype = self.dtype(Elem::Fixed(ty.dtype))?;
+        let rank = ty.shape.len();
+        if rank > MAX_RANK {
+            return self.refuse(format!(
+                "`{name}` has rank {rank}, but the limit is {MAX_RANK}"
+            ));
+        }
+        let sizes = ty
+            .shape
+            .iter()
+            .map(|&size| i64::try_from(size).unwrap_or(i64::MAX));
+        let sizes: Vec<_> = sizes.collect();
+        self.require_addressable(&format!("`{name}`"), &sizes)?;
+        let source = Source::Input(self.inputs.len());
+        self.inputs
+            .push(self.graph.new_tensor(name, dtype, sizes, source));
+        Ok(self.inputs[self.inputs.len() - 1])
+    }
+
+    fn differentiate(&mut self, results: &[TensorId], step: &Vjp) -> Result<Vec<TensorId>> {
+        if step.cotangents.len() != results.len() {
+            let (wanted, found) = (results.len(), step.cotangents.len());
+            return self.refuse(format!(
+                "{wanted} results need as many cotangents, not {found}"
+            ));
+        }
+        let mut wanted = Vec::new();
+        for &place in &step.inputs {
+            let Some(&input) = self.inputs.get(place) else {
+                return self.refuse(format!("there is no input {place} to differentiate by"));
+            };
+            let tensor = self.graph.tensor(input);
+            if !tensor.dtype.is_float() {
+                let (name, dtype) = (&tensor.name, tensor.dtype);
+                return self.refuse(format!(
+                    "`{name}` is {dtype}, and integers have no gradient"
+                ));
+            }
+            wanted.push(input);
+        }
+        let mut seeds = Vec::new();
+        for (place, (&result, given)) in results.iter().zip(&step.cotangents).enumerate() {
+            let Some(given) = given else { continue };
+            let name = match results.len() {
+                1 => "cotangent".to_owned(),
+                _ => format!("cotangent{place}"),
+            };
+            let cotangent = self.input(&name, given)?;
+            let [of, found] = [result, cotangent].map(|id| self.graph.tensor(id));
+            if (of.dtype, &of.shape) != (found.dtype, &found.shape) {
+                return self.refuse(format!(
+                    "`{name}` must be {} {:?}, as its result is, not {} {:?}",
+                    of.dtype, of.shape, found.dtype, found.shape
+                ));
+            }
+            seeds.push((result, cotangent));
+        }
+        let gradients = transform::vjp(&mut self.graph, &seeds, &wanted);
+        let stored = gradients.into_iter().zip(wanted).map(|(gradient, input)| {
+            let dtype = self.graph.tensor(input).dtype;
+            transform::convert(&mut self.graph, gradient, dtype)
+        });
+        Ok(stored.collect())
+    }
+}

@@ -1,0 +1,256 @@
+//! Ranges, and the reductions over them.
+
+use std::collections::BTreeMap;
+
+use super::state::{Binder, Result, Val};
+use crate::front::decl::tree::{ExprId, Loop, Reduction};
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Substitution, Type, Var};
+
+/// A range from data may be this long, or as long as an input.
+const LONGEST_DATA_RANGE: i64 = 1 << 24;
+
+/// The open loops of a reduction or scatter.
+pub(super) struct Nest {
+    /// Each variable, and how many values it takes.
+    pub over: Vec<(Var, Id)>,
+    /// What the declaration calls the index: the variable plus the start of its range.
+    indices: Vec<Id>,
+    first_fault: usize,
+}
+
+/// The terms and constant of a sum, looking through additions that may wrap.
+pub(super) fn affine_terms(graph: &Graph, sum: &[(Id, i64)]) -> (Vec<(Id, i64)>, i64) {
+    let mut pending = BTreeMap::new();
+    let add = |pending: &mut BTreeMap<Id, i64>, id, factor: i64| {
+        let total = pending.entry(id).or_insert(0_i64);
+        *total = total.wrapping_add(factor);
+    };
+    sum.iter()
+        .for_each(|&(id, factor)| add(&mut pending, id, factor));
+    let (mut terms, mut constant) = (Vec::new(), 0_i64);
+    // Users come before their operands, so each node is taken apart once.
+    while let Some((id, factor)) = pending.pop_last() {
+        let parts = match *graph.node(id) {
+            _ if factor == 0 => continue,
+            Node::IntOp(IntOp::Add, a, b) => vec![(a, 1), (b, 1)],
+            Node::IntOp(IntOp::Sub, a, b) => vec![(a, 1), (b, -1)],
+            Node::IntOp(IntOp::Mul, a, b) if let Some(k) = graph.as_int(b) => vec![(a, k)],
+            Node::IntOp(IntOp::Mul, a, b) if let Some(k) = graph.as_int(a) => vec![(b, k)],
+            Node::Int(_) | Node::Linear(_) => {
+                let linear = graph.as_linear(id);
+                constant = constant.wrapping_add(linear.constant.wrapping_mul(factor));
+                linear.terms
+            }
+            _ => {
+                terms.push((id, factor));
+                continue;
+            }
+        };
+        for (part, k) in parts {
+            add(&mut pending, part, factor.wrapping_mul(k));
+        }
+    }
+    (terms, constant)
+}
+
+impl Binder<'_> {
+    /// Works out the ranges and gives their indices values.
+    pub fn open_loops(&mut self, loops: &[Loop]) -> Result<Nest> {
+        let (mut over, mut indices) = (Vec::new(), Vec::new());
+        for each in loops {
+            match *each {
+                Loop::Range(slot, start, end) => {
+                    let (start, end) = (self.typed(start, Type::Int)?, self.typed(end, Type::Int)?);
+                    let (count, extent) = self.count(start, end)?;
+                    let var = self.graph.new_var(extent);
+                    let offset = self.graph.var(var);
+                    let index = self.graph.add(start, offset);
+                    self.frame.slots[slot] = Some(Val::Scalar(index));
+                    over.push((var, count));
+                    indices.push(index);
+                }
+                Loop::Group(slot, sizes) => {
+                    let first = indices.len();
+                    for size in self.group_sizes(sizes)? {
+                        let var = self.graph.new_var(size);
+                        over.push((var, self.graph.int(size)));
+                        indices.push(self.graph.var(var));
+                    }
+                    self.set_group(slot, indices[first..].iter().copied());
+                }
+            }
+        }
+        Ok(Nest {
+            over,
+            indices,
+            first_fault: self.faults.len(),
+        })
+    }
+
+    /// The length of `start..end`, and the most that it can be.
+    fn count(&mut self, start: Id, end: Id) -> Result<(Id, i64)> {
+        let graph = &mut self.graph;
+        let constant = match (graph.as_int(start), graph.as_int(end)) {
+            (Some(start), Some(end)) => Some(end.saturating_sub(start)),
+            // `top..top + 4` has 4, since an overflow in it is a fault of its own.
+            _ => match affine_terms(graph, &[(end, 1), (start, -1)]) {
+                (terms, constant) if terms.is_empty() => Some(constant),
+                _ => None,
+            },
+        };
+        if let Some(count) = constant {
+            return Ok((graph.int(count.max(0)), count.max(0)));
+        }
+        let count = graph.sub(end, start);
+        let wraps = graph.overflows(IntOp::Sub, end, start);
+        self.bake(count)?;
+
+        let graph = &mut self.graph;
+        let inputs = self
+            .inputs
+            .iter()
+            .map(|&input| graph.tensor(input).elements());
+        let longest = inputs.fold(LONGEST_DATA_RANGE, i64::max);
+        let most = graph.range(count).high.max(0);
+        let is_exact = graph.as_bool(wraps) == Some(false);
+        if is_exact && (most <= longest || (!graph.reads_data(count) && most < 1 << 48)) {
+            return Ok((count, most));
+        }
+        let forward = graph.compare(Comparison::Less, start, end);
+        let fits = graph.in_range(count, longest.saturating_add(1));
+        let (good, too_long) = (graph.and(forward, fits), graph.not(fits));
+        let bad = graph.and(forward, too_long);
+        let count = graph.guarded(good, count);
+        let count = graph.clamp(count, 0, longest);
+        self.fault(bad, |_| {
+            format!("a range from data is longer than {longest}")
+        });
+        Ok((count, longest))
+    }
+
+    /// Ends the loops around `values`, which may be rewritten in terms of new variables.
+    pub fn close_loops(&mut self, nest: &mut Nest, values: &mut [Id]) {
+        let mut outside = Vec::new();
+        for (place, &index) in nest.indices.iter().enumerate() {
+            let (var, count) = nest.over[place];
+            let reads = self.faults[nest.first_fault..].iter();
+            let tightest = reads
+                .filter_map(|fault| {
+                    fault
+                        .confines
+                        .filter(|&(at, _)| at == index)
+                        .zip(Some(fault))
+                })
+                .min_by_key(|&((_, size), _)| size);
+            let Some(((_, size), fault)) = tightest else {
+                continue;
+            };
+            if self.graph.as_int(count).is_some() || size >= self.graph.extent(var) {
+                continue;
+            }
+            // More steps than `size` cannot all read in range, so such a loop is a fault and need
+            // not run. That also gives the variable an extent that a gradient can afford.
+            let mut fault = fault.clone();
+            let others = nest
+                .over
+                .iter()
+                .map(|&(_, count)| self.graph.at_least(count, 1));
+            let mut conditions: Vec<_> = others.collect();
+            let fits = self.graph.below(count, size + 1);
+            conditions.push(self.graph.not(fits));
+            (fault.bad, fault.confines) = (self.graph.all(conditions), None);
+            outside.push(fault);
+
+            let (narrow, count) = (self.graph.new_var(size), self.graph.guarded(fits, count));
+            nest.over[place] = (narrow, self.graph.clamp(count, 0, size));
+            let mut rename = Substitution::new([(var, self.graph.var(narrow))]);
+            let bads = self.faults[nest.first_fault..]
+                .iter_mut()
+                .map(|fault| &mut fault.bad);
+            for id in bads.chain(values.iter_mut()) {
+                *id = rename.apply(&mut self.graph, *id);
+            }
+        }
+        self.close_faults(nest.first_fault, &nest.over);
+        self.faults.extend(outside);
+    }
+
+    /// Empties ranges from data where the enclosing `if`s fail, since both sides of a `Select` may
+    /// be evaluated. A condition on further indices is left out: it would repeat the reduction.
+    fn guard_counts(&mut self, over: &mut [(Var, Id)], body: Id) {
+        let graph = &mut self.graph;
+        if !over.iter().any(|&(_, count)| graph.reads_data(count)) {
+            return;
+        }
+        self.path_uses += 1;
+        let parts: Vec<_> = over.iter().map(|&(_, count)| count).chain([body]).collect();
+        let mentioned = |var: &Var| parts.iter().any(|&part| graph.mentions(part, *var));
+        let conditions = self
+            .path
+            .iter()
+            .flat_map(|&condition| graph.conjuncts(condition));
+        let conditions =
+            conditions.filter(|&condition| graph.free_vars(condition).iter().all(mentioned));
+        let conditions: Vec<_> = conditions.collect();
+        let taken = graph.all(conditions);
+        for (_, count) in over {
+            if graph.reads_data(*count) {
+                *count = graph.guarded(taken, *count);
+            }
+        }
+    }
+
+    pub fn reduce(&mut self, reduction: Reduction, loops: &[Loop], body: ExprId) -> Result<Id> {
+        let mut nest = self.open_loops(loops)?;
+        let body = self.eval(body)?;
+        let mut body = [self.scalar(&body)?];
+        self.close_loops(&mut nest, &mut body);
+        let ([body], mut over) = (body, nest.over);
+        let (op, name) = match reduction {
+            Reduction::Sum => (ReduceOp::Sum, "sum"),
+            Reduction::Max => (ReduceOp::Max, "max"),
+            Reduction::Min => (ReduceOp::Min, "min"),
+            Reduction::ArgMax => (ReduceOp::Max, "argmax"),
+            Reduction::ArgMin => (ReduceOp::Min, "argmin"),
+        };
+        let wants_place = matches!(reduction, Reduction::ArgMax | Reduction::ArgMin);
+        let ty = self.graph.ty(body);
+        if ty == Type::Bool {
+            return self.mistyped("a number");
+        }
+        if wants_place || (ty == Type::Int && op != ReduceOp::Sum) {
+            let empty: Vec<_> = over
+                .iter()
+                .map(|&(_, count)| self.graph.below(count, 1))
+                .collect();
+            let empty = self.graph.any(empty);
+            self.fault(empty, |_| {
+                format!("`{name}` has an empty range, so it has no value")
+            });
+        }
+        self.guard_counts(&mut over, body);
+        let result = self.graph.reduce(op, &over, body);
+        Ok(if wants_place {
+            self.place_of(result, &over, body)
+        } else {
+            result
+        })
+    }
+
+    /// The row-major position of the term that the extremum `winner` took.
+    fn place_of(&mut self, winner: Id, over: &[(Var, Id)], body: Id) -> Id {
+        let graph = &mut self.graph;
+        let (mut again, mut renaming, mut place) = (Vec::new(), Vec::new(), graph.int(0));
+        for &(old, count) in over {
+            let extent = graph.extent(old);
+            let var = graph.new_var(extent);
+            let (index, stride) = (graph.var(var), graph.clamp(count, 0, extent));
+            let before = graph.mul(place, stride);
+            place = graph.add(before, index);
+            again.push((var, count));
+            renaming.push((old, index));
+        }
+        let value = graph.substitute(body, &renaming);
+        graph.first_place_of(winner, &again, value, place)
+    }
+}

@@ -1,0 +1,347 @@
+//! Tensor expressions, and reading and scattering their elements.
+
+use super::shapes::{Declared, product};
+use super::state::{Binder, Result, Shape, Val};
+use crate::front::decl::tree::{AxisParam, Expr, ExprId, Index, Loop, Slot, Statement, TensorSpec};
+use crate::ir::{Comparison, Id, Source, TensorId, Type, Var};
+use crate::transform;
+
+/// The declared type of a tensor to be made, and its name.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub spec: &'a TensorSpec,
+    /// `None` for a result of the op.
+    pub name: Option<&'a str>,
+}
+
+impl Wanted<'_> {
+    fn what(&self) -> String {
+        self.name
+            .map_or("the result".to_owned(), |name| format!("`{name}`"))
+    }
+}
+
+/// One index or part of an index, the size that it must stay within, and its axis.
+type Coordinate = (Id, i64, usize);
+
+impl<'a> Binder<'a> {
+    pub fn top_level(&mut self, statements: &'a [Statement]) -> Result<()> {
+        statements.iter().try_for_each(|statement| {
+            self.statement(statement)?;
+            self.flush_faults()
+        })
+    }
+
+    pub fn name_tensors(
+        &mut self,
+        names: &[Slot],
+        specs: &'a [TensorSpec],
+        value: ExprId,
+    ) -> Result<()> {
+        let wanted = names.iter().zip(specs).map(|(&slot, spec)| Wanted {
+            spec,
+            name: Some(self.name(slot)),
+        });
+        let wanted: Vec<_> = wanted.collect();
+        for (&slot, (tensor, shape)) in names.iter().zip(self.declared_tensors(value, &wanted)?) {
+            self.frame.slots[slot] = Some(Val::Tensor(tensor, shape));
+            self.isolate(slot);
+        }
+        Ok(())
+    }
+
+    /// If a `vjp` differentiates by this name, gives it a tensor of its own, so that no other way
+    /// to the same elements counts as a use of it.
+    pub fn isolate(&mut self, slot: Slot) {
+        let mut exprs = self.frame.decl.item.exprs.iter();
+        if exprs.any(|expr| matches!(*expr, Expr::Vjp(_, by, _) if by == slot))
+            && let Some(Val::Tensor(tensor, _)) = &mut self.frame.slots[slot]
+        {
+            let dtype = self.graph.tensor(*tensor).dtype;
+            *tensor = transform::convert(&mut self.graph, *tensor, dtype);
+        }
+    }
+
+    /// The tensors of `expr`, checked against their declared shapes and held in their declared types.
+    pub fn declared_tensors(
+        &mut self,
+        expr: ExprId,
+        wanted: &[Wanted<'a>],
+    ) -> Result<Vec<(TensorId, Shape)>> {
+        let made = self.tensors(expr, wanted)?;
+        let mut declared = Vec::new();
+        for (mut tensor, one) in made.into_iter().zip(wanted) {
+            let (found, dtype) = (self.graph.tensor(tensor).dtype, self.dtype(one.spec.elem)?);
+            if found.is_float() != dtype.is_float() {
+                return self.refuse(format!(
+                    "{} is {found}, but is declared {dtype}",
+                    one.what()
+                ));
+            }
+            if found != dtype {
+                tensor = transform::convert(&mut self.graph, tensor, dtype);
+            }
+            declared.push(Declared {
+                tensor,
+                spec: one.spec,
+                what: one.what(),
+            });
+        }
+        let shapes = self.match_shapes(&declared)?;
+        Ok(declared.iter().map(|one| one.tensor).zip(shapes).collect())
+    }
+
+    fn tensors(&mut self, expr: ExprId, wanted: &[Wanted<'a>]) -> Result<Vec<TensorId>> {
+        let taken = match *self.expr(expr) {
+            Expr::Block(ref statements, value) => self.top_level(statements).map(|()| value)?,
+            Expr::If(condition, then, otherwise) => {
+                let condition = self.typed(condition, Type::Bool)?;
+                if self.decide(condition)? {
+                    then
+                } else {
+                    otherwise
+                }
+            }
+            Expr::IfSome(option, ref pattern, then, otherwise) => {
+                if self.open_option(option, pattern)? {
+                    then
+                } else {
+                    otherwise
+                }
+            }
+            Expr::Match(on, ref arms) => {
+                let on = self.eval(on)?;
+                let mut place = 0;
+                while place + 1 < arms.len() {
+                    let chosen = self.chooses(self.scalar(&on)?, &arms[place])?;
+                    if self.decide(chosen)? {
+                        break;
+                    }
+                    place += 1;
+                }
+                arms[place].value
+            }
+            Expr::Items(ref items) => {
+                let each = items.iter().zip(wanted.chunks(1));
+                let each = each.map(|(&item, one)| Ok(self.tensors(item, one)?[0]));
+                return each.collect();
+            }
+            Expr::Map(ref params, value) => return Ok(vec![self.map(params, value, wanted[0])?]),
+            Expr::Scatter(ref loops, entry) => {
+                return Ok(vec![self.scatter(loops, entry, wanted[0])?]);
+            }
+            Expr::Vjp(of, by, cotangent) => return Ok(vec![self.vjp(of, by, cotangent)?]),
+            Expr::Local(slot) => return Ok(vec![self.tensor(slot)?.0]),
+            Expr::Call(link, ref types, ref args) => {
+                let hints: Vec<_> = wanted
+                    .iter()
+                    .map(|one| self.known_dtype(one.spec.elem))
+                    .collect();
+                let results = match self.call(link, types, args, &hints)? {
+                    Val::Items(items) => items.to_vec(),
+                    single => vec![single],
+                };
+                let tensors = results.iter().map(|result| match *result {
+                    Val::Tensor(tensor, _) if results.len() == wanted.len() => Ok(tensor),
+                    _ => self.mistyped("the tensors declared"),
+                });
+                return tensors.collect();
+            }
+            _ => unreachable!("the checker allows no other tensor expression"),
+        };
+        self.deeper(|binder| binder.tensors(taken, wanted))
+    }
+
+    fn decide(&self, condition: Id) -> Result<bool> {
+        let known = self.graph.as_bool(condition);
+        known.map_or_else(|| self.unsettled(condition, "a choice between tensors"), Ok)
+    }
+
+    fn map(&mut self, params: &[AxisParam], value: ExprId, wanted: Wanted<'a>) -> Result<TensorId> {
+        let dtype = self.dtype(wanted.spec.elem)?;
+        let (shape, spans) = self.shape_of(wanted.spec, &wanted.what())?;
+        let is_group = |param: &AxisParam| matches!(param, AxisParam::Group(_));
+        let groups = params.iter().filter(|param| is_group(param)).count();
+        let mut axes: Vec<Vec<Var>> = Vec::new();
+        for (place, param) in params.iter().enumerate() {
+            match *param {
+                AxisParam::Whole(slot) => {
+                    let var = self.graph.new_var(product(&shape[axes.len()]));
+                    self.frame.slots[slot] = Some(Val::Scalar(self.graph.var(var)));
+                    axes.push(vec![var]);
+                }
+                AxisParam::Split(ref slots, ref sizes) => {
+                    let sizes = self.split_sizes(sizes, Some(product(&shape[axes.len()])))?;
+                    let vars: Vec<_> = sizes.iter().map(|&size| self.graph.new_var(size)).collect();
+                    for (&slot, &var) in slots.iter().zip(&vars) {
+                        self.frame.slots[slot] = Some(Val::Scalar(self.graph.var(var)));
+                    }
+                    axes.push(vars);
+                }
+                AxisParam::Group(slot) => {
+                    // Several groups line up with the declared ones; a lone one takes what is left.
+                    let len = if groups == 1 {
+                        shape.len() + 1 - params.len()
+                    } else {
+                        spans[place]
+                    };
+                    let mut indices = Vec::new();
+                    for parts in &shape[axes.len()..][..len] {
+                        let var = self.graph.new_var(product(parts));
+                        indices.push(self.graph.var(var));
+                        axes.push(vec![var]);
+                    }
+                    self.set_group(slot, indices);
+                }
+            }
+        }
+        let has_elements = self.graph.bool(self.graph.points(&axes.concat()) > 0);
+        let value = self.under(has_elements, |binder| binder.typed(value, Type::of(dtype)))?;
+        self.flush_faults()?;
+        let name = wanted.name.unwrap_or(self.frame.decl.name());
+        Ok(self.graph.new_map(name, dtype, axes, value))
+    }
+
+    fn scatter(&mut self, loops: &[Loop], entry: ExprId, wanted: Wanted<'a>) -> Result<TensorId> {
+        let dtype = self.dtype(wanted.spec.elem)?;
+        self.target = self.shape_of(wanted.spec, &wanted.what())?.0;
+        let shape: Vec<_> = self.target.iter().map(|parts| product(parts)).collect();
+        let mut nest = self.open_loops(loops)?;
+        let mut parts = match self.eval(entry)? {
+            Val::Entry(guard, index, value) => [
+                &[guard, self.as_element(value, Type::of(dtype))?],
+                &index[..],
+            ]
+            .concat(),
+            _ => {
+                let nothing = [self.graph.bool(false), self.graph.zero(Type::of(dtype))];
+                [&nothing[..], &vec![self.graph.int(0); shape.len()]].concat()
+            }
+        };
+        self.close_loops(&mut nest, &mut parts);
+        self.flush_faults()?;
+        let mut conditions = vec![parts[0]];
+        for &(var, count) in &nest.over {
+            let index = self.graph.var(var);
+            conditions.push(self.graph.compare(Comparison::Less, index, count));
+        }
+        let source = Source::Scatter {
+            over: nest.over.iter().map(|&(var, _)| var).collect(),
+            guard: self.graph.all(conditions),
+            index: parts[2..].to_vec(),
+            value: parts[1],
+        };
+        let name = wanted.name.unwrap_or(self.frame.decl.name());
+        Ok(self.graph.new_tensor(name, dtype, shape, source))
+    }
+
+    pub fn entry(&mut self, index: &[Index], value: ExprId) -> Result<Val> {
+        let (index, coordinates) =
+            self.locate(&self.target.clone(), index, "a scatter's result")?;
+        let guard = self.require_inside(&coordinates, "a scatter's result");
+        let value = self.eval(value)?;
+        Ok(Val::Entry(guard, index.into(), self.scalar(&value)?))
+    }
+
+    fn vjp(&mut self, of: Slot, by: Slot, cotangent: Slot) -> Result<TensorId> {
+        let ids = [
+            self.tensor(of)?.0,
+            self.tensor(by)?.0,
+            self.tensor(cotangent)?.0,
+        ];
+        let [result, input, given] = ids.map(|id| self.graph.tensor(id));
+        if result.shape != given.shape {
+            let (cotangent, of) = (self.name(cotangent), self.name(of));
+            return self.refuse(format!(
+                "the cotangent `{cotangent}` has shape {:?}, but `{of}` has {:?}",
+                given.shape, result.shape
+            ));
+        }
+        if [result, input, given]
+            .iter()
+            .any(|tensor| !tensor.dtype.is_float())
+        {
+            return self.refuse("`vjp` takes tensors of floats");
+        }
+        Ok(transform::vjp(&mut self.graph, &[(ids[0], ids[2])], &[ids[1]])[0])
+    }
+
+    pub fn read(&mut self, slot: Slot, index: &[Index], outside: Option<ExprId>) -> Result<Id> {
+        let (tensor, shape) = self.tensor(slot)?;
+        let what = format!("`{}`", self.name(slot));
+        let (index, coordinates) = self.locate(&shape, index, &what)?;
+        let element = self.graph.load(tensor, &index);
+        let Some(outside) = outside else {
+            // A load is 0 outside its tensor, and the value of a fault is of no further interest.
+            self.require_inside(&coordinates, &what);
+            return Ok(element);
+        };
+        let outside = self.typed(outside, self.graph.ty(element))?;
+        let each = coordinates
+            .iter()
+            .map(|&(at, size, _)| self.graph.in_range(at, size));
+        let each: Vec<_> = each.collect();
+        let inside = self.graph.all(each);
+        Ok(self.graph.select(inside, element, outside))
+    }
+
+    /// Raises one fault for each coordinate, and returns the condition that none occurs.
+    fn require_inside(&mut self, coordinates: &[Coordinate], what: &str) -> Id {
+        let mut conditions = Vec::new();
+        for &(at, size, axis) in coordinates {
+            let inside = self.graph.in_range(at, size);
+            let bad = self.graph.not(inside);
+            self.confining_fault(bad, Some((at, size)), |binder| {
+                let index = binder
+                    .graph
+                    .as_int(at)
+                    .map_or("an index".into(), |at| format!("index {at}"));
+                format!("{index} into axis {axis} of {what} is out of range 0..{size}")
+            });
+            conditions.push(inside);
+        }
+        self.graph.all(conditions)
+    }
+
+    /// One index for each axis, and the coordinates that make them up.
+    fn locate(
+        &mut self,
+        shape: &Shape,
+        entries: &[Index],
+        what: &str,
+    ) -> Result<(Vec<Id>, Vec<Coordinate>)> {
+        let mut given: Vec<Vec<Id>> = Vec::new();
+        for entry in entries {
+            match entry {
+                Index::Whole(index) => given.push(vec![self.typed(*index, Type::Int)?]),
+                Index::Parts(parts) => {
+                    let parts = parts.iter().map(|&part| self.typed(part, Type::Int));
+                    given.push(parts.collect::<Result<_>>()?);
+                }
+                Index::Group(slot) => {
+                    given.extend(self.group(*slot)?.into_iter().map(|at| vec![at]))
+                }
+            }
+        }
+        if given.len() != shape.len() {
+            let (rank, count) = (shape.len(), given.len());
+            return self.refuse(format!(
+                "{what} has rank {rank}, but is given {count} indices"
+            ));
+        }
+        let (mut index, mut coordinates) = (Vec::new(), Vec::new());
+        for (axis, (parts, sizes)) in given.iter().zip(shape.iter()).enumerate() {
+            if let [whole] = parts[..] {
+                coordinates.push((whole, product(sizes), axis));
+                index.push(whole);
+            } else if parts.len() == sizes.len() {
+                coordinates.extend(parts.iter().zip(sizes).map(|(&at, &size)| (at, size, axis)));
+                index.push(self.graph.flatten(parts, sizes));
+            } else {
+                let count = parts.len();
+                return self.refuse(format!("axis {axis} of {what} is not a product of {count}"));
+            }
+        }
+        Ok((index, coordinates))
+    }
+}

@@ -1,0 +1,55 @@
+//! Settles the checks that no data decides, and merges duplicates.
+
+use super::PrepareError;
+use super::build::is_known_exactly;
+use crate::ir::oracle;
+use crate::ir::{Check, Graph, Id, Node, Program};
+
+/// A larger check is left to the executor, which reports it as a fault.
+const MOST_POINTS: i64 = 1 << 15;
+
+pub(super) fn settle(program: &mut Program) -> Result<(), PrepareError> {
+    let graph = &mut program.graph;
+    let mut open: Vec<Check> = Vec::new();
+    for Check { bad, message } in std::mem::take(&mut program.checks) {
+        let mut causes = Vec::new();
+        for cause in alternatives(graph, bad) {
+            match ever_holds(graph, cause) {
+                Some(true) => return Err(PrepareError { message }),
+                Some(false) => {}
+                None => causes.push(cause),
+            }
+        }
+        let bad = graph.any(causes);
+        if graph.as_bool(bad).is_none() && open.iter().all(|check| check.bad != bad) {
+            open.push(Check { bad, message });
+        }
+    }
+    program.checks = open;
+    Ok(())
+}
+
+/// The conditions whose disjunction this is. Each tends to mention fewer variables than the whole.
+fn alternatives(graph: &mut Graph, condition: Id) -> Vec<Id> {
+    match *graph.node(condition) {
+        Node::Not(none) => {
+            let opposites = graph.conjuncts(none).into_iter();
+            opposites.map(|opposite| graph.not(opposite)).collect()
+        }
+        _ => vec![condition],
+    }
+}
+
+/// Whether the condition holds at some point, if enumeration can tell.
+fn ever_holds(graph: &mut Graph, condition: Id) -> Option<bool> {
+    let mut known = graph.conjuncts(condition);
+    known.retain(|&part| is_known_exactly(graph, part));
+    let necessary = graph.all(known);
+    let vars = graph.free_vars(necessary);
+    if graph.points(vars) > MOST_POINTS {
+        return None;
+    }
+    let values = oracle::tabulate(graph, vars, necessary);
+    let possible = values.into_iter().any(|value| value.is_true());
+    (!possible || necessary == condition).then_some(possible)
+}

@@ -1,0 +1,223 @@
+//! The derivative of each kind of node.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use crate::ir::{Comparison, Graph, Id, Node, RealOp, Unary};
+use crate::transform::build::{plus, times};
+use crate::transform::product::quotient;
+
+/// `value` where `when` holds, and exactly zero elsewhere, whatever `value` is there.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Adjoint {
+    pub when: Id,
+    pub value: Id,
+}
+
+impl Adjoint {
+    /// The sum of one or more adjoints.
+    pub fn total(graph: &mut Graph, adjoints: &[Adjoint]) -> Adjoint {
+        let mut total = adjoints[0];
+        for &next in &adjoints[1..] {
+            total = total.plus(graph, next);
+        }
+        total
+    }
+
+    fn plus(self, graph: &mut Graph, other: Adjoint) -> Adjoint {
+        let (mut shared, mut left) = (graph.conjuncts(self.when), graph.conjuncts(self.when));
+        let mut right = graph.conjuncts(other.when);
+        shared.retain(|condition| right.contains(condition));
+        left.retain(|condition| !shared.contains(condition));
+        right.retain(|condition| !shared.contains(condition));
+        let [shared, left, right] = [shared, left, right].map(|parts| graph.all(parts));
+        // The two sides of one branch make a whole.
+        if graph.not(left) == right {
+            let value = graph.select(left, self.value, other.value);
+            return Adjoint {
+                when: shared,
+                value,
+            };
+        }
+        let either = graph.or(left, right);
+        let first = graph.guarded(left, self.value);
+        let second = graph.guarded(right, other.value);
+        Adjoint {
+            when: graph.and(shared, either),
+            value: plus(graph, first, second),
+        }
+    }
+
+    fn only_if(self, graph: &mut Graph, condition: Id) -> Adjoint {
+        let when = graph.and(self.when, condition);
+        Adjoint { when, ..self }
+    }
+
+    fn unless(self, graph: &mut Graph, condition: Id) -> Adjoint {
+        let opposite = graph.not(condition);
+        self.only_if(graph, opposite)
+    }
+
+    fn times(self, graph: &mut Graph, slope: Id) -> Adjoint {
+        let slope = match *graph.node(slope) {
+            Node::RealOp(RealOp::Div, a, b) => quotient(graph, a, b),
+            _ => slope,
+        };
+        let value = times(graph, self.value, slope);
+        Adjoint { value, ..self }
+    }
+
+    fn scaled(self, graph: &mut Graph, factor: f64) -> Adjoint {
+        let factor = graph.real(factor);
+        self.times(graph, factor)
+    }
+
+    fn over(self, graph: &mut Graph, divisor: Id) -> Adjoint {
+        let value = quotient(graph, self.value, divisor);
+        Adjoint { value, ..self }
+    }
+
+    fn negated(self, graph: &mut Graph) -> Adjoint {
+        let value = graph.unary(Unary::Neg, self.value);
+        Adjoint { value, ..self }
+    }
+}
+
+pub(super) fn stops_gradient(node: &Node) -> bool {
+    use Unary::{Ceil, Detach, Floor, Round, RoundTiesEven};
+    matches!(
+        node,
+        Node::Unary(Floor | Ceil | Round | RoundTiesEven | Detach, _)
+    )
+}
+
+/// What each active operand of `id` receives of its adjoint.
+pub(super) fn shares(
+    graph: &mut Graph,
+    id: Id,
+    adjoint: Adjoint,
+    is_active: impl Fn(Id) -> bool,
+) -> Vec<(Id, Adjoint)> {
+    let mut shares = match *graph.node(id) {
+        Node::Round(_, x) => vec![(x, adjoint)],
+        Node::Unary(op, x) => vec![(x, unary(graph, op, x, id, adjoint))],
+        Node::RealOp(RealOp::Mul, a, b) if a == b => {
+            vec![(a, adjoint.scaled(graph, 2.0).times(graph, a))]
+        }
+        Node::RealOp(op, a, b) => {
+            let sides = [(a, b, true), (b, a, false)].into_iter();
+            let share = |(x, other, is_left): (Id, Id, bool)| {
+                (x, binary(graph, op, [x, other, id], is_left, adjoint))
+            };
+            sides.filter(|side| is_active(side.0)).map(share).collect()
+        }
+        Node::MulAdd(a, b, c) => vec![
+            (a, adjoint.times(graph, b)),
+            (b, adjoint.times(graph, a)),
+            (c, adjoint),
+        ],
+        Node::Select(condition, then, otherwise) => vec![
+            (then, adjoint.only_if(graph, condition)),
+            (otherwise, adjoint.unless(graph, condition)),
+        ],
+        _ => Vec::new(),
+    };
+    shares.retain(|&(operand, _)| is_active(operand));
+    shares
+}
+
+/// The adjoint of `x`, where `y = op(x)`.
+fn unary(graph: &mut Graph, op: Unary, x: Id, y: Id, adjoint: Adjoint) -> Adjoint {
+    let (zero, one) = (graph.real(0.0), graph.real(1.0));
+    let slope = match op {
+        Unary::Neg => return adjoint.negated(graph),
+        Unary::Abs => {
+            let negative = graph.compare(Comparison::Less, x, zero);
+            let flipped = adjoint.negated(graph).value;
+            let value = graph.select(negative, flipped, adjoint.value);
+            let off_the_kink = graph.compare(Comparison::Less, zero, y);
+            return Adjoint { value, ..adjoint }.only_if(graph, off_the_kink);
+        }
+        Unary::Sqrt => return adjoint.scaled(graph, 0.5).over(graph, y),
+        Unary::Ln => return adjoint.over(graph, x),
+        Unary::Ln1p => {
+            let argument = plus(graph, one, x);
+            return adjoint.over(graph, argument);
+        }
+        Unary::Exp => y,
+        Unary::ExpM1 => graph.unary(Unary::Exp, x),
+        Unary::Sin => graph.unary(Unary::Cos, x),
+        Unary::Cos => {
+            let sine = graph.unary(Unary::Sin, x);
+            graph.unary(Unary::Neg, sine)
+        }
+        Unary::Tanh => {
+            let square = times(graph, y, y);
+            graph.real_op(RealOp::Sub, one, square)
+        }
+        Unary::Sigmoid => {
+            let complement = graph.real_op(RealOp::Sub, one, y);
+            times(graph, y, complement)
+        }
+        Unary::Erf => {
+            let square = times(graph, x, x);
+            let exponent = graph.unary(Unary::Neg, square);
+            let bell = graph.unary(Unary::Exp, exponent);
+            return adjoint.scaled(graph, FRAC_2_SQRT_PI).times(graph, bell);
+        }
+        Unary::Floor | Unary::Ceil | Unary::Round | Unary::RoundTiesEven | Unary::Detach => {
+            unreachable!("a node that stops the gradient is never active")
+        }
+    };
+    adjoint.times(graph, slope)
+}
+
+/// The adjoint of `x`, where `y` is `x op other` if `is_left`, and else `other op x`.
+fn binary(
+    graph: &mut Graph,
+    op: RealOp,
+    [x, other, y]: [Id; 3],
+    is_left: bool,
+    adjoint: Adjoint,
+) -> Adjoint {
+    let zero = graph.real(0.0);
+    match (op, is_left) {
+        (RealOp::Add, _) | (RealOp::Sub, true) => adjoint,
+        (RealOp::Sub, false) => adjoint.negated(graph),
+        (RealOp::Mul, _) => adjoint.times(graph, other),
+        (RealOp::Div, true) => adjoint.over(graph, other),
+        (RealOp::Div, false) => adjoint.over(graph, x).times(graph, y).negated(graph),
+        (RealOp::Min | RealOp::Max, _) => {
+            let (low, high) = if op == RealOp::Max {
+                (x, other)
+            } else {
+                (other, x)
+            };
+            let loses = graph.compare(Comparison::Less, low, high);
+            let tied = graph.compare(Comparison::Equal, x.min(other), x.max(other));
+            let half = adjoint.scaled(graph, 0.5).value;
+            let value = graph.select(tied, half, adjoint.value);
+            Adjoint { value, ..adjoint }.unless(graph, loses)
+        }
+        // x^0 is constant, even at x = 0.
+        (RealOp::Pow, true) => {
+            let one = graph.real(1.0);
+            let lowered = graph.real_op(RealOp::Sub, other, one);
+            let power = match graph.as_real(lowered) {
+                Some(1.0) => x,
+                _ => graph.real_op(RealOp::Pow, x, lowered),
+            };
+            let is_constant = graph.compare(Comparison::Equal, other, zero);
+            let share = adjoint.times(graph, other).times(graph, power);
+            share.unless(graph, is_constant)
+        }
+        // 0^x is constant for x >= 0, though ln 0 is infinite.
+        (RealOp::Pow, false) => {
+            let logarithm = graph.unary(Unary::Ln, other);
+            let at_zero = graph.compare(Comparison::Equal, other, zero);
+            let vanishes = graph.compare(Comparison::LessOrEqual, zero, x);
+            let is_constant = graph.and(at_zero, vanishes);
+            let share = adjoint.times(graph, y).times(graph, logarithm);
+            share.unless(graph, is_constant)
+        }
+    }
+}

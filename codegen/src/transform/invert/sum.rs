@@ -1,0 +1,170 @@
+//! Writes a problem out as reductions, with each condition and factor as far outside as it can go.
+
+use super::problem::Problem;
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Type, Var};
+use crate::transform::build::{mentions_any, times};
+use crate::transform::product::{Factor, factors, multiply};
+use crate::transform::scope::as_count;
+
+/// A sum this short is unrolled, and a test of a stride's phase then folds away with its term.
+const SHORT_SUM: i64 = 16;
+/// Up to this extent, a constant count and a guard beat a count found at run time.
+const LONGEST_GUARDED_RANGE: i64 = 64;
+
+/// The sum of a problem that has no equations left.
+pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
+    let has_terms = !problem.over.is_empty();
+    drop_padding_guards(graph, &mut problem, has_terms);
+    let over = problem.over.clone();
+    let known = problem.take_conditions(graph, |graph, id| !mentions_any(graph, id, &over));
+    if !has_terms {
+        return graph.guarded(known, problem.value);
+    }
+
+    // Where a guard may leave no term at all, an infinite factor must not reach the zero.
+    let is_unguarded = graph.as_bool(problem.guard) == Some(true);
+    let ty = graph.ty(problem.value);
+    let parts = factors(graph, problem.value);
+    let (mut outside, inside): (Vec<Factor>, Vec<Factor>) = parts.iter().partition(|factor| {
+        !problem.is_open(graph, factor.id) && (is_unguarded || factor.is_weight(graph))
+    });
+    if !outside.is_empty() || parts.iter().any(|factor| factor.divides) {
+        problem.value = multiply(graph, ty, &inside);
+    }
+    problem.over = problem.unknowns_in(graph, &[problem.guard, problem.value]);
+    let mut idle = over;
+    idle.retain(|var| !problem.over.contains(var));
+    let repeats = graph.int(graph.points(&idle));
+
+    let (counted, whole): (Vec<Var>, Vec<Var>) =
+        (problem.over.iter()).partition(|&&var| bound_of(graph, &problem, var).is_some());
+    let levels = std::iter::once(whole).chain(counted.into_iter().map(|var| vec![var]));
+    let sum = nest(graph, problem, &levels.collect::<Vec<_>>());
+    let scale = if ty == Type::Real {
+        let id = graph.to_real(repeats);
+        outside.push(Factor { id, divides: false });
+        multiply(graph, ty, &outside)
+    } else {
+        let factor = multiply(graph, ty, &outside);
+        graph.mul(factor, repeats)
+    };
+    let scaled = times(graph, scale, sum);
+    graph.guarded(known, scaled)
+}
+
+/// The sum of any problem, found by testing its equations at every point of the unknowns. Each
+/// equation is tested in the outermost loop that can.
+pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
+    while solve_last_unknown(graph, &mut problem) {}
+    let mut equations = std::mem::take(&mut problem.equations);
+    equations.sort_by_key(|equation| problem.unknowns_in(graph, &[equation.left]).len());
+    let mut order = Vec::new();
+    for equation in equations {
+        for var in problem.unknowns_in(graph, &[equation.left]) {
+            place(graph, &problem, var, &mut order);
+        }
+        let holds = graph.compare(Comparison::Equal, equation.left, equation.right);
+        problem.require(graph, holds);
+    }
+    for &var in &problem.over {
+        place(graph, &problem, var, &mut order);
+    }
+    let levels: Vec<Vec<Var>> = order.into_iter().map(|var| vec![var]).collect();
+    nest(graph, problem, &levels)
+}
+
+/// `start + step == target` needs no search along `step`, whatever earlier unknowns `start` reads.
+fn solve_last_unknown(graph: &mut Graph, problem: &mut Problem) -> bool {
+    for (at, equation) in problem.equations.iter().enumerate() {
+        let Some(&step) = problem.unknowns_in(graph, &[equation.left]).last() else {
+            continue;
+        };
+        let term = graph.var(step);
+        let start = graph.sub(equation.left, term);
+        if !graph.mentions(start, step) {
+            let value = graph.sub(equation.right, start);
+            let exists = graph.in_range(value, graph.extent(step));
+            problem.equations.remove(at);
+            problem.replace_unknown(step, &[]);
+            problem.substitute(graph, &[(step, value)]);
+            problem.require(graph, exists);
+            return true;
+        }
+    }
+    false
+}
+
+/// Appends an unknown to `order`, after those that its count mentions.
+fn place(graph: &mut Graph, problem: &Problem, var: Var, order: &mut Vec<Var>) {
+    if !order.contains(&var) {
+        if let Some((_, count)) = bound_of(graph, problem, var) {
+            for earlier in problem.unknowns_in(graph, &[count]) {
+                place(graph, problem, earlier, order);
+            }
+        }
+        order.push(var);
+    }
+}
+
+/// A condition that ends a long loop early, and the count that it gives in terms of the unknowns
+/// before this one.
+fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option<(Id, Id)> {
+    if graph.extent(var) <= LONGEST_GUARDED_RANGE {
+        return None;
+    }
+    let position = problem.over.iter().position(|&other| other == var)?;
+    let mut bounds = Vec::new();
+    for condition in graph.conjuncts(problem.guard) {
+        let count = as_count(graph, condition, var);
+        let count = count.filter(|&count| !mentions_any(graph, count, &problem.over[position..]));
+        bounds.extend(count.map(|count| (condition, count)));
+    }
+    bounds
+        .into_iter()
+        .max_by_key(|&(_, count)| graph.reads_data(count))
+}
+
+/// One reduction for each level, outermost first.
+fn nest(graph: &mut Graph, mut problem: Problem, levels: &[Vec<Var>]) -> Id {
+    let mut sum = problem.value;
+    for level in levels.iter().rev() {
+        let mut over = Vec::new();
+        for &var in level {
+            let extent = graph.extent(var);
+            let bound = bound_of(graph, &problem, var).filter(|_| level.len() == 1);
+            let count = bound.map_or(graph.int(extent), |(condition, count)| {
+                problem.take_conditions(graph, |_, id| id == condition);
+                graph.clamp(count, 0, extent)
+            });
+            over.push((var, count));
+        }
+        let guard = problem.take_conditions(graph, |graph, id| mentions_any(graph, id, level));
+        let term = graph.guarded(guard, sum);
+        sum = graph.reduce(ReduceOp::Sum, &over, term);
+    }
+    graph.guarded(problem.guard, sum)
+}
+
+/// Drops the conditions under which one of the value's reads is zero anyway.
+///
+/// With `among_reads`, that zero may multiply other reads. Padding then multiplies as zero, as it
+/// does in a forward convolution, and the sum stays a plain sum of products.
+pub(super) fn drop_padding_guards(graph: &mut Graph, problem: &mut Problem, among_reads: bool) {
+    let mut reads = factors(graph, problem.value);
+    reads.retain(|factor| !factor.is_weight(graph));
+    if !reads.iter().all(|factor| factor.is_read(graph)) || (reads.len() > 1 && !among_reads) {
+        return;
+    }
+    let keeps_phases = reads.len() > 1 && graph.points(&problem.over) <= SHORT_SUM;
+    let phases = problem.take_conditions(graph, |graph, condition| {
+        let is_phase = |&id: &Id| graph.as_by_constant(IntOp::Mod, id).is_some();
+        keeps_phases && graph.reachable(&[condition]).iter().any(is_phase)
+    });
+    for read in reads {
+        if let Node::Load(tensor, index) = graph.node(read.id).clone() {
+            let inside = graph.in_bounds(tensor, &index);
+            problem.guard = graph.given(problem.guard, inside);
+        }
+    }
+    problem.require(graph, phases);
+}
