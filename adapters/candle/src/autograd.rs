@@ -14,12 +14,12 @@ use candle_core::{
     CpuStorage, CudaStorage, CustomOp3, Error, Layout, Result, Shape, Storage, Tensor,
 };
 use opforge::__private::codegen::DType;
+use opforge::__private::runtime::call::Recipe;
 
-use crate::recipe::Recipe;
-use crate::storage;
+use crate::{recipe, storage};
 
 pub fn apply(recipe: Recipe, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let results = recipe.run(&inputs)?;
+    let results = recipe::run(&recipe, &inputs)?;
     let tracked = (0..inputs.len())
         .filter(|&place| inputs[place].track_op() && inputs[place].dtype().is_float());
     let call = Arc::new(Applied {
@@ -154,7 +154,8 @@ impl CustomOp3 for Node {
         let mut gradients = match self.first {
             0 => {
                 let inputs = call.inputs.iter().chain([cotangent]).cloned().collect();
-                apply(call.recipe.gradients(*output, &call.tracked), inputs)?
+                let recipe = call.recipe.clone();
+                apply(recipe.gradients(&[*output], &call.tracked), inputs)?
             }
             _ => (waiting().remove(&thread::current().id()))
                 .ok_or_else(|| Error::msg("candle reached an op's inputs before its result"))?,

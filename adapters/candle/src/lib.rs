@@ -8,8 +8,6 @@ mod storage;
 use candle_core::{DType, Error, Result, Tensor};
 use opforge::__private::{Arguments, TensorOp};
 
-use recipe::Recipe;
-
 /// Runs the op `O`, and gives a candle tensor, or a tuple of them.
 ///
 /// `args` is the tuple of the op's arguments, with a `&Tensor` for each tensor. The results take
@@ -33,7 +31,7 @@ pub fn apply_with<'a, O: TensorOp>(
     let mut scalars = Vec::new();
     let given = args.spread(&mut scalars).into_iter();
     let (places, tensors) = given.map(|(place, tensor)| (place, tensor.clone())).unzip();
-    let recipe = Recipe::new(O::decl(), scalars, places, settings)?;
+    let recipe = recipe::new(O::decl(), scalars, places, settings)?;
     let mut results = autograd::apply(recipe, tensors)?.into_iter();
     Ok(O::results(&mut || {
         results

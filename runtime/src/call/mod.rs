@@ -9,9 +9,11 @@ mod key;
 mod listing;
 mod planning;
 mod raw;
+mod recipe;
 mod requirements;
 mod typed;
 
 pub use listing::listing;
 pub use raw::{Argument, GradientStep, Options, RawCall};
+pub use recipe::Recipe;
 pub use typed::{Call, Destination, Outputs, Together, Tune, together};
