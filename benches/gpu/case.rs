@@ -1,6 +1,6 @@
 //! A row's tensors on a device, and checking and timing its call.
 
-use opforge::__private::codegen::gpu::Plan;
+use opforge::__private::codegen::plan::Plan;
 use opforge::{Device, Float, Tensor, bf16, f16};
 
 use crate::Result;

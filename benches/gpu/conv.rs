@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use opforge::__private::codegen::gpu::Plan;
+use opforge::__private::codegen::plan::Plan;
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};
 use opforge::Device;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Timing many candidate schedules of many rows, with what the cost model counted for each.
 
-use opforge::__private::codegen::gpu::{Plan, Rating};
+use opforge::__private::codegen::plan::{Plan, Rating};
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::Device;
 use serde_json::{Value, json};

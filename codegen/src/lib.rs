@@ -1,13 +1,23 @@
-//! The compiler: declarations → op IR → passes → CUDA text. No GPU and no I/O.
+//! The compiler: declarations → op IR → schedules → kernel IR → CUDA text. No GPU and no I/O.
 
 #![forbid(unsafe_code)]
 
-pub mod contraction;
 mod dtype;
 pub mod front;
-#[cfg(feature = "gpu")]
-pub mod gpu;
 pub mod ir;
 pub mod transform;
+
+#[cfg(feature = "gpu")]
+mod emit;
+#[cfg(feature = "gpu")]
+mod kernel;
+#[cfg(feature = "gpu")]
+mod lower;
+#[cfg(feature = "gpu")]
+pub mod plan;
+#[cfg(feature = "gpu")]
+mod schedule;
+#[cfg(feature = "gpu")]
+mod target;
 
 pub use dtype::DType;

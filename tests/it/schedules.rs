@@ -2,7 +2,7 @@
 
 use opforge::__private::runtime::call::Options;
 use opforge::{Device, Result, f16};
-use opforge_codegen::gpu::{self, Request, Target};
+use opforge_codegen::plan::{self, Request, Target};
 use opforge_codegen::{DType, transform};
 
 use crate::subject::{Lying, Setting, Subject, reals};
@@ -74,16 +74,16 @@ fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
             };
             let mut first = request(&subject, dtype, with(Options::default()))?;
             first.choice = Some(0);
-            let choices = gpu::plan(&program, &first).unwrap().choices;
+            let choices = plan::plan(&program, &first).unwrap().choices;
             for setting in sampled(choices, turn).map(with) {
                 let request = request(&subject, dtype, setting)?;
-                let explanation = gpu::plan(&program, &request).unwrap().explanation;
+                let explanation = plan::plan(&program, &request).unwrap().explanation;
                 let context = format!("{line}, {setting:?}\n{explanation}");
                 let results = match (gpu, dtype) {
                     (Some(gpu), DType::F16) => subject.run::<f16>(gpu, setting)?,
                     (Some(gpu), _) => subject.run::<f32>(gpu, setting)?,
                     (None, _) => {
-                        let outcome = gpu::interpret(&program, &request, &arguments);
+                        let outcome = plan::interpret(&program, &request, &arguments);
                         let outcome = outcome.unwrap_or_else(|error| panic!("{context}{error}"));
                         assert_eq!(outcome.faults, [""; 0], "{context}");
                         reals(&outcome.outputs)
@@ -168,7 +168,7 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
         let mut request = request(&subject, DType::F32, Setting::default())?;
         let [baked, generic] = [false, true].map(|generic| {
             request.generic = generic;
-            gpu::interpret(&program, &request, &arguments).unwrap()
+            plan::interpret(&program, &request, &arguments).unwrap()
         });
         assert_eq!(baked.outputs, generic.outputs, "{line}");
     }
@@ -194,7 +194,7 @@ fn check_extrema_of_sums(gpu: Option<&Device>) -> Result<()> {
             let results = match gpu {
                 Some(gpu) => subject.run::<f32>(gpu, Setting::default())?,
                 None => reals(
-                    &gpu::interpret(&program, &request, &arguments)
+                    &plan::interpret(&program, &request, &arguments)
                         .unwrap()
                         .outputs,
                 ),

@@ -7,7 +7,7 @@ use opforge::__private::runtime::call::listing;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::ops::{self, Window};
 use opforge::{Call, Device, Element, Float, Result, Tensor, bf16, f16};
-use opforge_codegen::gpu::{Plan, Target};
+use opforge_codegen::plan::{Plan, Target};
 
 const BATCH: usize = 32;
 

@@ -10,9 +10,9 @@ use opforge::{Device, Float, Result, Tensor, bf16, f16};
 use opforge_codegen::DType;
 use opforge_codegen::front::bind::bind;
 use opforge_codegen::front::decl::{Elem, ParamKind};
-use opforge_codegen::gpu::Layout;
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{Program, Value};
+use opforge_codegen::plan::Layout;
 
 const OPS: [&str; 2] = [
     include_str!("contraction/ops.txt"),

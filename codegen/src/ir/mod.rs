@@ -29,4 +29,4 @@ pub use node::{
 };
 pub use program::{Check, Program, Requirement, Source, Tensor};
 pub use rewrite::Substitution;
-pub use scalar::{floor_div, floor_mod, gcd};
+pub use scalar::{ceil_div, floor_div, floor_mod, gcd};

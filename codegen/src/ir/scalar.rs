@@ -13,6 +13,11 @@ pub fn floor_div(a: i64, b: i64) -> i64 {
     a.wrapping_div(b) - i64::from(inexact_and_negative)
 }
 
+/// For a non-negative dividend and a positive divisor.
+pub fn ceil_div(dividend: i64, divisor: i64) -> i64 {
+    dividend / divisor + i64::from(dividend % divisor != 0)
+}
+
 /// Takes the divisor's sign; a zero divisor gives 0.
 #[inline]
 pub fn floor_mod(a: i64, b: i64) -> i64 {

@@ -3,6 +3,7 @@
 mod adjoints;
 mod build;
 mod checks;
+pub mod contraction;
 mod cost;
 mod differentiate;
 mod hoist;

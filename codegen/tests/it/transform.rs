@@ -1,10 +1,11 @@
 //! The forms that the passes give, and the rules of differentiation that random ops rarely meet.
 
+use opforge_codegen::DType;
 use opforge_codegen::front::bind::{Arg, Binding, TensorType, Vjp, bind};
 use opforge_codegen::front::syntax;
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{IntOp, Node, Program, Reduce, ReduceOp, Source, Value};
-use opforge_codegen::{DType, contraction, transform};
+use opforge_codegen::transform::{self, contraction};
 
 /// The derivative of this order of `fn f(params) -> [f32; shape] { body }`, with respect to the
 /// first parameter. Each parameter is `name: [dtype; [sizes]]`, with literal sizes.

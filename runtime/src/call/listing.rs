@@ -1,6 +1,6 @@
 //! A plan as text.
 
-use opforge_codegen::gpu::Plan;
+use opforge_codegen::plan::Plan;
 
 /// The explanation as a comment, then each kernel's geometry and source.
 pub fn listing(plan: &Plan) -> String {

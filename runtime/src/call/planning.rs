@@ -2,8 +2,8 @@
 
 use std::io::{BufWriter, Write};
 
-use opforge_codegen::gpu::{self, Plan, Request, Runnable, Target};
 use opforge_codegen::ir::Program;
+use opforge_codegen::plan::{self, Plan, Request, Runnable, Target};
 
 use super::RawCall;
 use super::cold::{bind, contiguous, prepare};
@@ -64,7 +64,7 @@ pub fn request(
     accumulate: bool,
 ) -> Result<Request> {
     let mut alignments = alignments.iter().copied();
-    let mut describe = |layout: &Layout| gpu::Layout {
+    let mut describe = |layout: &Layout| plan::Layout {
         strides: layout.strides().iter().map(|&step| step as i64).collect(),
         alignment: alignments.next().unwrap_or(16),
     };
@@ -116,7 +116,7 @@ fn solve(call: &RawCall, bound: Program, request: &Request) -> Result<(Program, 
     let op = call.decl.name();
     on_large_stack(|| {
         let program = prepare(op, bound)?;
-        let plan = gpu::plan(&program, request).map_err(|error| Error::call(op, error))?;
+        let plan = plan::plan(&program, request).map_err(|error| Error::call(op, error))?;
         Ok((program, plan))
     })
 }

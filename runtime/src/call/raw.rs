@@ -36,9 +36,9 @@ pub struct GradientStep<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Options {
     pub tf32: bool,
-    /// See `gpu::Request::choice`.
+    /// See `plan::Request::choice`.
     pub choice: Option<usize>,
-    /// Overrides the choice of `gpu::Request::generic`.
+    /// Overrides the choice of `plan::Request::generic`.
     pub generic: Option<bool>,
     /// For tests: runs the kernels that a GPU of this older architecture would.
     pub older_arch: Option<u32>,

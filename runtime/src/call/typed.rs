@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use opforge_codegen::gpu::{Plan, Target};
+use opforge_codegen::plan::{Plan, Target};
 
 use super::RawCall;
 use crate::raw::{RawTensor, RawViewMut};

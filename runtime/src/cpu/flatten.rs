@@ -9,7 +9,7 @@ pub type Strides = FxHashMap<TensorId, Vec<i64>>;
 
 pub fn strides_of(graph: &Graph, strides: &Strides, tensor: TensorId) -> Vec<i64> {
     let shape = &graph.tensor(tensor).shape;
-    let row_major = || opforge_codegen::gpu::Layout::contiguous(shape).strides;
+    let row_major = || opforge_codegen::plan::Layout::contiguous(shape).strides;
     strides.get(&tensor).cloned().unwrap_or_else(row_major)
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
-use opforge_codegen::gpu::{Launch, Target};
+use opforge_codegen::plan::{Launch, Target};
 
 use super::locate;
 use super::nvrtc::{Nvrtc, Version};

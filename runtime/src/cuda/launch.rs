@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result;
-use opforge_codegen::gpu::{Argument, Buffer as Place, Launch, Runnable};
+use opforge_codegen::plan::{Argument, Buffer as Place, Launch, Runnable};
 use smallvec::SmallVec;
 
 use super::context::Kernel;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
-use opforge_codegen::gpu::Launch;
+use opforge_codegen::plan::Launch;
 
 use super::locate;
 use crate::cache::{DiskCache, Kind};

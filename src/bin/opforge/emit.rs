@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::{Bound, Decl, Elem, ParamKind};
-use opforge::__private::codegen::gpu::Target;
+use opforge::__private::codegen::plan::Target;
 use opforge::__private::runtime::cache::{DiskCache, Kind};
 use opforge::__private::runtime::call::{RawCall, listing};
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};

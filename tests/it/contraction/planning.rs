@@ -2,7 +2,7 @@
 
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::{Device, Result};
-use opforge_codegen::gpu::{self, Layout, Plan, Request, Target};
+use opforge_codegen::plan::{self, Layout, Plan, Request, Target};
 use opforge_codegen::{DType, transform};
 
 use super::results::CASES;
@@ -109,10 +109,10 @@ fn planning_keeps_the_values_and_so_does_the_cpu() -> Result<()> {
             choice: Some(choice),
         };
         assert!(
-            products(&gpu::plan(&program, &request).unwrap()) > 0,
+            products(&plan::plan(&program, &request).unwrap()) > 0,
             "{line}"
         );
-        let found = gpu::interpret(&program, &request, &arguments).unwrap();
+        let found = plan::interpret(&program, &request, &arguments).unwrap();
         let on_cpu = subject.run::<f32>(&Device::cpu(), Setting::default())?;
         assert_eq!(
             first_difference(&reals(&found.outputs), &on_cpu),

@@ -5,8 +5,8 @@ use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::text::Op;
 use opforge::{Device, Element, Tensor, View, bf16, f16};
 use opforge_codegen::DType;
-use opforge_codegen::gpu::{self, Layout, Request, Target};
 use opforge_codegen::ir::{Program, Value};
+use opforge_codegen::plan::{self, Layout, Request, Target};
 
 use super::case::Case;
 use super::generate::Rng;
@@ -105,7 +105,7 @@ pub fn check_kernels(case: &Case) {
     let rng = &mut Rng(case.seed);
     for attempt in 0..3 {
         let request = random_request(rng, case, &program, attempt);
-        let outcome = gpu::interpret(&program, &request, &case.arguments);
+        let outcome = plan::interpret(&program, &request, &case.arguments);
         let outcome =
             outcome.unwrap_or_else(|why| case.fail(format!("{why}\n{request:?}\n{program}")));
         assert_eq!(outcome.faults, [""; 0], "seed {}", case.seed);
@@ -120,7 +120,7 @@ pub fn check_kernels(case: &Case) {
 pub fn check_compiles(case: &Case) {
     let program = case.prepared();
     let request = random_request(&mut Rng(case.seed), case, &program, case.seed as usize % 2);
-    let plan = gpu::plan(&program, &request).unwrap_or_else(|why| case.fail(why));
+    let plan = plan::plan(&program, &request).unwrap_or_else(|why| case.fail(why));
     assert!(!plan.launches.is_empty());
     for launch in &plan.launches {
         let image = Nvrtc::get().and_then(|nvrtc| nvrtc.image(launch, request.target.arch));

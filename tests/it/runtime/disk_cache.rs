@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use opforge::__private::codegen::gpu::Target;
+use opforge::__private::codegen::plan::Target;
 use opforge::__private::raw_call;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::{Counters, Device, Result, op};

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use opforge::__private::Tune;
-use opforge::__private::codegen::gpu::Target;
+use opforge::__private::codegen::plan::Target;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::{Device, Error, Float, Result, Tensor, bf16, f16};
 

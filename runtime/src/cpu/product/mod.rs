@@ -4,8 +4,8 @@ mod cut;
 mod run;
 
 use opforge_codegen::DType;
-use opforge_codegen::contraction::{self, Phase};
 use opforge_codegen::ir::{Graph, Id, ReduceOp, Source, TensorId, Var};
+use opforge_codegen::transform::contraction::{self, Phase};
 
 use super::columns;
 use super::flatten::{self, Strides};

@@ -1,0 +1,177 @@
+//! From the kernel IR to CUDA C. Decisions are made here; the templates only lay them out.
+
+mod expression;
+mod fragment;
+mod launch;
+mod parameters;
+pub mod precision;
+mod render;
+mod statement;
+mod transfer;
+
+use std::collections::BTreeSet;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tera::Context;
+
+pub use fragment::FragmentPrinter;
+pub use launch::{Argument, Launch};
+pub use render::render;
+
+use crate::DType;
+use crate::ir::{Graph, Id, Var};
+use crate::kernel::{Kernel, Statement, flattened};
+use crate::schedule::{Memory, Request};
+use parameters::Parameters;
+use transfer::Transfer;
+
+/// The launch of a kernel. `quick` holds the nodes that may use approximate instructions.
+pub fn emit(
+    kernel: &Kernel,
+    memory: &mut Memory,
+    request: &Request,
+    quick: FxHashSet<Id>,
+) -> Result<Launch, String> {
+    let mut printer = Printer::new(kernel, memory, request, quick);
+    printer.declare_ids();
+    printer.body();
+
+    let shared = printer.shared_arrays();
+    let mut context = printer.context(request);
+    context.insert("shared", &shared);
+    context.insert("body", &printer.lines);
+    let (blocks, threads) = kernel.geometry();
+    Ok(Launch {
+        source: render("kernel.cu", &context)?,
+        arch_specific: false,
+        grid: [blocks as u32, 1, 1],
+        block: threads as u32,
+        shared_bytes: kernel.shared_bytes() as u32,
+        arguments: printer.parameters.arguments,
+    })
+}
+
+/// Writes the body of one kernel, and notes what it needs from the prelude.
+struct Printer<'a> {
+    kernel: &'a Kernel,
+    g: &'a Graph,
+    parameters: Parameters,
+    quick: FxHashSet<Id>,
+    /// The C expression for each value that is in scope.
+    texts: FxHashMap<Id, String>,
+    /// The encoding in which a value was read, so that a move need not convert it.
+    bits: FxHashMap<Id, (DType, String)>,
+    /// Elements that were read, and are converted and named at their first use in a scope.
+    unnamed: FxHashMap<Id, String>,
+    /// Those that have been named so far, with the depth of the scope.
+    named: Vec<(usize, Id)>,
+    var_names: FxHashMap<Var, String>,
+    names_made: usize,
+    helpers: BTreeSet<&'static str>,
+    /// The 16-bit types that are converted two at a time.
+    paired: BTreeSet<&'static str>,
+    transfers: BTreeSet<Transfer>,
+    lines: Vec<String>,
+    indent: usize,
+}
+
+impl<'a> Printer<'a> {
+    fn new(
+        kernel: &'a Kernel,
+        memory: &mut Memory,
+        request: &Request,
+        quick: FxHashSet<Id>,
+    ) -> Self {
+        Printer {
+            kernel,
+            g: &kernel.graph,
+            parameters: Parameters::new(kernel, memory, request.generic),
+            quick,
+            texts: FxHashMap::default(),
+            bits: FxHashMap::default(),
+            unnamed: FxHashMap::default(),
+            named: Vec::new(),
+            var_names: FxHashMap::default(),
+            names_made: 0,
+            helpers: BTreeSet::new(),
+            paired: BTreeSet::new(),
+            transfers: BTreeSet::new(),
+            lines: Vec::new(),
+            indent: 0,
+        }
+    }
+
+    /// What the prelude and the signature need, once all statements are printed.
+    fn context(&self, request: &Request) -> Context {
+        let mut context = Context::new();
+        context.insert("entry", Launch::ENTRY);
+        context.insert("threads", &self.kernel.geometry().1);
+        context.insert("cluster", &self.kernel.cluster);
+        context.insert("real", self.kernel.graph.precision().name());
+        context.insert("ampere", &(request.target.arch >= 80));
+        context.insert("helpers", &self.helpers);
+        context.insert("paired", &self.paired);
+        for (key, writes) in [("reads", false), ("writes", true)] {
+            let kind = self.transfers.iter().filter(|t| t.writes == writes);
+            let helpers: Vec<_> = kind.map(Transfer::helper).collect();
+            context.insert_value(key, helpers.into());
+        }
+        context.insert("parameters", &self.parameters.declarations);
+        context
+    }
+
+    fn line(&mut self, text: String) {
+        self.lines.push("    ".repeat(self.indent) + &text);
+    }
+
+    /// Names count up in order of appearance, so that kernels of one structure have one text.
+    fn new_name(&mut self, prefix: &str) -> String {
+        self.names_made += 1;
+        format!("{prefix}{}", self.names_made)
+    }
+
+    fn declare_ids(&mut self) {
+        let (block, thread) = match self.kernel.cluster {
+            1 => ("blockIdx.x", "threadIdx.x"),
+            _ => ("cluster_number()", "thread_in_cluster()"),
+        };
+        let ids = [
+            (self.kernel.block, "block", block),
+            (self.kernel.thread, "thread", thread),
+        ];
+        for (var, name, builtin) in ids {
+            self.line(format!("const i32 {name} = {builtin};"));
+            self.var_names.insert(var, name.into());
+        }
+    }
+
+    fn body(&mut self) {
+        let body = &self.kernel.body;
+        if self.kernel.cluster == 1 {
+            return self.statements(body);
+        }
+        // A block must have started before another writes to its shared memory.
+        let writes_shared = |statement: &Statement| {
+            let mut all = flattened(std::slice::from_ref(statement)).into_iter();
+            all.any(|each| matches!(each, Statement::Write(place, _) if place.is_shared()))
+        };
+        let (alone, together) = body.split_at(body.iter().position(writes_shared).unwrap_or(0));
+        self.line("announce_start();".into());
+        self.statements(alone);
+        self.line("await_cluster();".into());
+        self.statements(together);
+    }
+
+    fn shared_arrays(&mut self) -> Vec<String> {
+        let mut offset = 0;
+        let mut lines = Vec::new();
+        for (position, array) in self.kernel.shared.iter().enumerate() {
+            let (dtype, start) = (array.dtype, self.parameters.integer(offset, false));
+            lines.push(format!(
+                "{dtype}* const shared{position} = ({dtype}*)(shared_memory + {start});"
+            ));
+            offset += array.bytes();
+        }
+        lines
+    }
+}

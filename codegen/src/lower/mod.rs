@@ -1,0 +1,381 @@
+//! From a group and its schedule to the kernel IR.
+//!
+//! Expressions are first rebuilt in terms of block, thread and loop variables, so that the
+//! simplifier drops guards and shares work across a thread's tile. Reads, writes and loops become
+//! externals of the graph. `order` then turns that graph into statements.
+
+mod blocks;
+mod fragment;
+mod order;
+mod reduce;
+mod teams;
+mod threads;
+mod tiles;
+mod vectors;
+mod walk;
+
+use rustc_hash::FxHashMap;
+
+pub use fragment::{Fragment, Stores};
+
+use crate::DType;
+use crate::ir::{Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
+use crate::kernel::{Kernel, Place, SharedArray, Space, Statement, flattened};
+use crate::schedule::Memory;
+use crate::schedule::form::{Form, Schedule};
+use crate::schedule::group::{Destination, Group, Sink};
+
+/// A schedule that unrolls to more nodes than this would compile too slowly.
+const NODE_BUDGET: usize = 6000;
+const MOST_BLOCKS: i64 = i32::MAX as i64;
+
+/// What an external stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Definition {
+    /// With the barrier that it must follow, if any.
+    Read(Place, Option<Id>),
+    Write(Place, Id),
+    Fault(usize, Id),
+    Shuffle(Id, i64),
+    /// Follows these writes.
+    Barrier(Vec<Id>),
+    /// An accumulator's value during a step of its loop.
+    Current,
+    /// An accumulator's value after its loop.
+    Fold {
+        var: Var,
+        count: Id,
+        initial: Id,
+        current: Id,
+        next: Id,
+    },
+    /// A loop around writes.
+    Each {
+        var: Var,
+        count: Id,
+        effects: Vec<Id>,
+    },
+}
+
+impl Definition {
+    fn operands(&self) -> Vec<Id> {
+        match self {
+            Definition::Read(place, after) => [place.base, place.guard]
+                .into_iter()
+                .chain(*after)
+                .collect(),
+            Definition::Write(place, value) => vec![place.base, place.guard, *value],
+            Definition::Fault(_, value) | Definition::Shuffle(value, _) => vec![*value],
+            Definition::Barrier(effects) => effects.clone(),
+            Definition::Current => Vec::new(),
+            Definition::Fold {
+                count,
+                initial,
+                next,
+                ..
+            } => vec![*count, *initial, *next],
+            Definition::Each { count, effects, .. } => [&[*count], &effects[..]].concat(),
+        }
+    }
+
+    /// The variable and count of a loop.
+    fn header(&self) -> Option<(Var, Id)> {
+        match *self {
+            Definition::Fold { var, count, .. } | Definition::Each { var, count, .. } => {
+                Some((var, count))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The kernel, or `None` if the schedule does not fit the group or is too large.
+pub fn lower(graph: &Graph, memory: &Memory, group: &Group, schedule: &Schedule) -> Option<Kernel> {
+    let mut graph = graph.clone();
+    let g = &mut graph;
+    let mut lowering = Lowering::new(g, memory, group, schedule.unroll);
+    let thread = g.new_var(schedule.threads);
+    let (block, body) = match &schedule.form {
+        Form::Threads { run } => lowering.by_threads(g, schedule, *run, thread),
+        Form::Teams(teams) => lowering.by_teams(g, schedule, *teams, thread),
+        Form::Blocks(blocks) => lowering.by_blocks(g, schedule, blocks, thread),
+    }?;
+    let cluster = match schedule.form {
+        Form::Teams(teams) => teams.cluster,
+        _ => 1,
+    };
+    let fits = graph.extent(block) <= MOST_BLOCKS / cluster;
+    (fits && !diverges(&graph, thread, &body)).then_some(Kernel {
+        graph,
+        block,
+        thread,
+        cluster,
+        shared: lowering.shared,
+        body,
+    })
+}
+
+/// Whether some threads could miss a barrier or a shuffle, by leaving a loop early.
+fn diverges(graph: &Graph, thread: Var, body: &[Statement]) -> bool {
+    let meets = |each: &&Statement| matches!(each, Statement::Barrier | Statement::Shuffle { .. });
+    flattened(body).into_iter().any(|statement| {
+        matches!(statement, Statement::Loop { count, .. } if graph.mentions(*count, thread))
+            && flattened(statement.body()).iter().any(meets)
+    })
+}
+
+struct Lowering<'a> {
+    memory: &'a Memory,
+    group: &'a Group,
+    definitions: FxHashMap<Id, Definition>,
+    externals: FxHashMap<Definition, Id>,
+    /// The value of each variable of the group at the point being lowered.
+    bindings: FxHashMap<Var, Id>,
+    /// Results by source expression and the values of its variables.
+    done: FxHashMap<(Id, Vec<Id>), Id>,
+    /// By count and depth, so that loops that could be one have the same variable.
+    loop_vars: FxHashMap<(Id, usize), Var>,
+    depth: usize,
+    /// How many terms a reduction may unroll, times those of the reductions that it varies with.
+    unroll: i64,
+    /// The variables that are being unrolled, and how far.
+    unrolling: Vec<(Var, i64)>,
+    node_limit: usize,
+    team: Option<teams::Team>,
+    staged: Option<blocks::StagedTile>,
+    shared: Vec<SharedArray>,
+    strides: FxHashMap<TensorId, Vec<i64>>,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(g: &Graph, memory: &'a Memory, group: &'a Group, unroll: i64) -> Self {
+        Lowering {
+            memory,
+            group,
+            definitions: FxHashMap::default(),
+            externals: FxHashMap::default(),
+            bindings: FxHashMap::default(),
+            done: FxHashMap::default(),
+            loop_vars: FxHashMap::default(),
+            depth: 0,
+            unroll,
+            unrolling: Vec::new(),
+            // A schedule that unrolls nothing is the last resort, and must not fail.
+            node_limit: if unroll > 1 {
+                g.node_count() + NODE_BUDGET
+            } else {
+                usize::MAX
+            },
+            team: None,
+            staged: None,
+            shared: Vec::new(),
+            strides: FxHashMap::default(),
+        }
+    }
+
+    fn over_budget(&self, g: &Graph) -> bool {
+        g.node_count() > self.node_limit
+    }
+
+    /// The value of a source expression at the current point.
+    fn value(&mut self, g: &mut Graph, id: Id) -> Id {
+        match g.node(id) {
+            Node::Var(var) => return self.bindings[var],
+            Node::Int(_) | Node::Real(_) | Node::Bool(_) => return id,
+            _ => {}
+        }
+        let point = g.free_vars(id).iter().map(|var| self.bindings[var]);
+        let key = (id, point.collect());
+        if let Some(&result) = self.done.get(&key) {
+            return result;
+        }
+        let result = match g.node(id).clone() {
+            Node::Load(tensor, index) => {
+                let index = self.values(g, &index);
+                self.load(g, tensor, &index)
+            }
+            Node::Reduce(reduce) => self.reduce(g, id, &reduce),
+            Node::AtLeast(x, bound) if g.reads_data(x) => {
+                let x = self.value(g, x);
+                g.narrowed_at_least(x, bound)
+            }
+            _ => match self.reduce_if(g, id) {
+                Some(result) => result,
+                None => g.rebuild(id, |g, operand| self.value(g, operand)),
+            },
+        };
+        self.done.insert(key, result);
+        result
+    }
+
+    fn values(&mut self, g: &mut Graph, ids: &[Id]) -> Vec<Id> {
+        ids.iter().map(|&id| self.value(g, id)).collect()
+    }
+
+    /// Runs `work` with some variables set, and then restores them.
+    fn at<T>(&mut self, point: &[(Var, Id)], work: impl FnOnce(&mut Self) -> T) -> T {
+        let set = |&(var, value): &(Var, Id)| Some((var, self.bindings.insert(var, value)?));
+        let hidden: Vec<(Var, Id)> = point.iter().filter_map(set).collect();
+        let result = work(self);
+        self.bindings.extend(hidden);
+        result
+    }
+
+    fn define(&mut self, g: &mut Graph, definition: Definition, ty: Type, range: Interval) -> Id {
+        if let Some(&id) = self.externals.get(&definition) {
+            return id;
+        }
+        let mut free = Vec::new();
+        for operand in definition.operands() {
+            free.extend(g.free_vars(operand));
+        }
+        if let Some((bound, _)) = definition.header() {
+            free.retain(|&var| var != bound);
+        }
+        let id = g.external_of(ty, range, free);
+        self.definitions.insert(id, definition.clone());
+        self.externals.insert(definition, id);
+        id
+    }
+
+    fn effect(&mut self, g: &mut Graph, definition: Definition) -> Id {
+        self.define(g, definition, Type::Bool, Interval::FULL)
+    }
+
+    fn place(g: &mut Graph, space: Space, address: Id, guard: Id) -> Place {
+        let offset = g.as_linear(address).constant;
+        let base = g.offset(address, offset.wrapping_neg());
+        Place {
+            space,
+            base,
+            offset,
+            guard,
+        }
+    }
+
+    /// The place of an element, guarded by `guard` and by the tensor's bounds.
+    fn element(&mut self, g: &mut Graph, tensor: TensorId, index: &[Id], guard: Id) -> Place {
+        let inside = g.in_bounds(tensor, index);
+        let guard = g.and(guard, inside);
+        let memory = self.memory;
+        let strides = self.strides.entry(tensor);
+        let strides = strides.or_insert_with(|| memory.layout(g, tensor).strides);
+        let mut terms = Vec::with_capacity(index.len());
+        for (axis, (&at, &stride)) in index.iter().zip(strides.iter()).enumerate() {
+            // An index from data is narrowed, so that the address needs no more bits than usual.
+            let narrow = g.range(at).within(Interval::new(-(1 << 30), 1 << 30));
+            let size = g.tensor(tensor).shape[axis];
+            let wild = !narrow && g.reads_data(at);
+            terms.push((if wild { g.clamp(at, 0, size - 1) } else { at }, stride));
+        }
+        let address = g.linear(&terms, 0);
+        Self::place(g, Space::Global(tensor), address, guard)
+    }
+
+    /// Reads a place that holds elements of `tensor`.
+    fn read(&mut self, g: &mut Graph, tensor: TensorId, place: Place, after: Option<Id>) -> Id {
+        let ty = Type::of(g.tensor(tensor).dtype);
+        if g.as_bool(place.guard) == Some(false) {
+            return g.zero(ty);
+        }
+        let range = g.tensor(tensor).values.union(Interval::point(0));
+        self.define(g, Definition::Read(place, after), ty, range)
+    }
+
+    fn load(&mut self, g: &mut Graph, tensor: TensorId, index: &[Id]) -> Id {
+        if let Some(value) = self.load_staged(g, tensor, index) {
+            return value;
+        }
+        let always = g.bool(true);
+        let place = self.element(g, tensor, index, always);
+        self.read(g, tensor, place, None)
+    }
+
+    fn write(&mut self, g: &mut Graph, place: Place, value: Id) -> Option<Id> {
+        let possible = g.as_bool(place.guard) != Some(false);
+        possible.then(|| self.effect(g, Definition::Write(place, value)))
+    }
+
+    /// Writes a result, or adds it to what its place in an output holds.
+    fn store(
+        &mut self,
+        g: &mut Graph,
+        tensor: TensorId,
+        place: Place,
+        mut value: Id,
+    ) -> Option<Id> {
+        if self.memory.accumulates(tensor) {
+            let dtype = g.tensor(tensor).dtype;
+            let read = Definition::Read(place, None);
+            let old = self.define(g, read, Type::of(dtype), Interval::of(dtype));
+            value = reduce::combine(g, ReduceOp::Sum, old, value);
+        }
+        self.write(g, place, value)
+    }
+
+    /// The effect of a sink at the current point, where `valid` holds.
+    fn sink(&mut self, g: &mut Graph, sink: &Sink, valid: Id) -> Option<Id> {
+        let guard = self.value(g, sink.guard);
+        let guard = g.and(guard, valid);
+        if g.as_bool(guard) == Some(false) || self.over_budget(g) {
+            return None;
+        }
+        let value = self.value(g, sink.value);
+        match &sink.destination {
+            Destination::Fault(check) => {
+                let when = g.and(guard, value);
+                Some(self.effect(g, Definition::Fault(*check, when)))
+            }
+            Destination::Element(tensor, index) => {
+                let index = self.values(g, index);
+                let place = self.element(g, *tensor, &index, guard);
+                self.store(g, *tensor, place, value)
+            }
+        }
+    }
+
+    fn new_shared(&mut self, dtype: DType, len: i64) -> Space {
+        self.shared.push(SharedArray { dtype, len });
+        Space::Shared(self.shared.len() - 1)
+    }
+
+    /// Lowers a loop's body, given the loop's index, and returns its variable with the result.
+    fn in_loop<T>(
+        &mut self,
+        g: &mut Graph,
+        count: Id,
+        body: impl FnOnce(&mut Self, &mut Graph, Var) -> T,
+    ) -> (Var, T) {
+        // A variable with one value would fold to a constant, and its loop would carry nothing.
+        let extent = g.range(count).high.max(2);
+        let slot = self.loop_vars.entry((count, self.depth));
+        let var = *slot.or_insert_with(|| g.new_var(extent));
+        self.depth += 1;
+        let result = body(self, g, var);
+        self.depth -= 1;
+        (var, result)
+    }
+
+    /// A loop around the effects that `body` gives for the loop's index.
+    fn each(
+        &mut self,
+        g: &mut Graph,
+        count: Id,
+        body: impl FnOnce(&mut Self, &mut Graph, Id) -> Vec<Id>,
+    ) -> Id {
+        let (var, effects) = self.in_loop(g, count, |this, g, var| {
+            let index = g.var(var);
+            body(this, g, index)
+        });
+        let each = Definition::Each {
+            var,
+            count,
+            effects,
+        };
+        self.effect(g, each)
+    }
+
+    fn statements(&self, g: &Graph, roots: &[Id]) -> Option<Vec<Statement>> {
+        (!self.over_budget(g)).then(|| order::statements(self, g, roots, Default::default()))
+    }
+}

@@ -1,0 +1,107 @@
+//! The order and the tiles in which a team walks a row.
+
+use super::Lowering;
+use super::tiles::{Point, Tiling, bind};
+use crate::ir::{Comparison, Graph, Id, Var, gcd};
+use crate::schedule::access::Access;
+use crate::schedule::form::{Axis, SHORTEST_PEELED, Teams};
+use crate::target::VECTOR_BYTES;
+
+/// A part of a walk, which takes one tile throughout.
+pub struct Leg {
+    pub tiling: Tiling,
+    axes: Vec<Axis>,
+    /// The start and the length of a run of the only axis that this leg skips.
+    gap: Option<(Id, Id)>,
+}
+
+impl Leg {
+    fn whole(g: &Graph, axes: Vec<Axis>) -> Leg {
+        Leg {
+            tiling: Tiling::of(g, &axes),
+            axes,
+            gap: None,
+        }
+    }
+
+    fn with_gap(axis: Axis, length: i64, gap: (Id, Id)) -> Leg {
+        let (extents, tile) = (vec![length], vec![axis.tile]);
+        Leg {
+            tiling: Tiling { extents, tile },
+            axes: vec![axis],
+            gap: Some(gap),
+        }
+    }
+
+    /// The value of each walked variable at a point.
+    pub fn bind(&self, g: &mut Graph, point: &Point) -> Vec<(Var, Id)> {
+        let Some((start, length)) = self.gap else {
+            return bind(g, &self.axes, &point.coordinates);
+        };
+        let at = point.coordinates[0];
+        let before = g.compare(Comparison::Less, at, start);
+        let further = g.add(at, length);
+        let at = g.select(before, at, further);
+        bind(g, &self.axes, &[at])
+    }
+}
+
+impl Lowering<'_> {
+    /// Orders and tiles the variables that a team shares out. Walks of one row get the same legs,
+    /// and so the same reads, which the row's passes then share.
+    pub(super) fn walk(
+        &mut self,
+        g: &mut Graph,
+        shape: Teams,
+        vars: &[Var],
+        value: Id,
+    ) -> Vec<Leg> {
+        let loads = Access::loads(g, self.memory, &[value]);
+        let moved = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) > 0.0);
+        let main = loads.iter().find(moved);
+        let vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));
+        if let ([rest @ .., y, x], [height @ (2..), width]) = (&vars[..], shape.tile) {
+            let axes = vec![
+                Axis::new(rest, 1),
+                Axis::new(&[*y], height.min(g.extent(*y))),
+                Axis::new(&[*x], width.min(g.extent(*x))),
+            ];
+            return vec![Leg::whole(g, axes)];
+        }
+        let (width, terms) = (shape.tile[1], g.points(&vars));
+        let peels = terms % width != 0 && terms >= SHORTEST_PEELED * width;
+        let main = main.filter(|_| peels);
+        let Some(head) = main.and_then(|main| self.unaligned_head(g, main, &vars, width)) else {
+            return vec![Leg::whole(g, vec![Axis::new(&vars, gcd(width, terms))])];
+        };
+        // As many whole vectors as fit after any head, and then the elements on either side.
+        let middle = (terms - g.range(head).high) / width * width;
+        let gaps = [(g.int(0), head), (head, g.int(middle))];
+        vec![
+            Leg::with_gap(Axis::new(&vars, width), middle, gaps[0]),
+            Leg::with_gap(Axis::new(&vars, 1), terms - middle, gaps[1]),
+        ]
+    }
+
+    /// How many elements of this row come before an aligned vector, if `vars` walk a run of memory.
+    fn unaligned_head(
+        &mut self,
+        g: &mut Graph,
+        load: &Access,
+        vars: &[Var],
+        width: i64,
+    ) -> Option<Id> {
+        let layout = self.memory.layout(g, load.tensor);
+        let mut terms: Vec<(Id, i64)> = load.index.iter().copied().zip(layout.strides).collect();
+        terms.push((g.flatten_vars(vars), -1));
+        let start = g.linear(&terms, 0);
+        let of_row = (g.free_vars(start).iter()).all(|var| self.group.rows.contains(var));
+        // Stepping through rows, a lane must keep its columns.
+        let can_shift = self.group.serial.is_none() && layout.alignment as i64 >= VECTOR_BYTES;
+        (of_row && can_shift && !g.reads_data(start)).then(|| {
+            let start = self.value(g, start);
+            let before = g.scale(start, -1);
+            g.mod_by(before, width)
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! A plan in words.
+
+use crate::ir::{Graph, TensorId};
+use crate::kernel::{Kernel, Space, Statement, flattened};
+use crate::plan::Plan;
+use crate::schedule::form::{Drain, Form, Schedule};
+use crate::schedule::group::Group;
+use crate::schedule::{Choice, Memory, Request};
+use crate::target::VECTOR_BYTES;
+
+/// Below this many bytes a kernel's time is that of its launch, and no advice would help.
+const WORTH_ADVICE: f64 = 4e6;
+
+pub fn amount(bytes: f64) -> String {
+    match bytes {
+        ..1e3 => format!("{bytes} B"),
+        ..1e6 => format!("{:.1} kB", bytes / 1e3),
+        ..1e9 => format!("{:.1} MB", bytes / 1e6),
+        _ => format!("{:.2} GB", bytes / 1e9),
+    }
+}
+
+pub fn tensor(graph: &Graph, id: TensorId) -> String {
+    let tensor = graph.tensor(id);
+    format!("`{}` ({} {:?})", tensor.name, tensor.dtype, tensor.shape)
+}
+
+fn product(sizes: impl Iterator<Item = i64>) -> String {
+    let sizes: Vec<String> = sizes.filter(|&n| n > 1).map(|n| n.to_string()).collect();
+    if sizes.is_empty() {
+        return "1".into();
+    }
+    sizes.join("×")
+}
+
+pub fn whole(plan: &Plan, request: &Request, paragraphs: &[String]) -> String {
+    let mut text = format!(
+        "{} for sm_{}, with {} of scratch. The floor is {}: each input read once and each output \
+         written once.\n",
+        match plan.launches.len() {
+            1 => "1 launch".into(),
+            count => format!("{count} launches"),
+        },
+        request.target.arch,
+        amount(plan.scratch_bytes as f64),
+        amount(plan.floor_bytes as f64),
+    );
+    if request.generic {
+        text += "Sizes are passed at launch, so other shapes share these kernels.\n";
+    }
+    for (position, paragraph) in paragraphs.iter().enumerate() {
+        text += &format!("{}. {}\n", position + 1, paragraph.replace('\n', "\n   "));
+    }
+    text
+}
+
+pub fn group(graph: &Graph, memory: &Memory, group: &Group, choice: &Choice) -> String {
+    let mut results: Vec<String> = group.writes().iter().map(|&t| tensor(graph, t)).collect();
+    if results.len() < group.sinks.len() {
+        results.push("checks on the data".into());
+    }
+    let mut lines = vec![format!("Computes {}.", results.join(" and "))];
+    let mut on_chip: Vec<&str> = group
+        .on_chip
+        .iter()
+        .map(|&t| &*graph.tensor(t).name)
+        .collect();
+    on_chip.sort_unstable();
+    on_chip.dedup();
+    if !on_chip.is_empty() {
+        lines.push(format!("Keeps `{}` on chip.", on_chip.join("`, `")));
+    }
+    let Choice { kernel, rating, .. } = choice;
+    let (blocks, threads) = kernel.geometry();
+    let work = schedule(graph, group, &choice.schedule);
+    lines.push(format!("Launches {blocks} × {threads} threads. {work}"));
+    let widths = widest_accesses(kernel);
+    let accesses = widths
+        .iter()
+        .map(|&(id, bytes)| format!("`{}` by {bytes}", graph.tensor(id).name));
+    lines.push(format!(
+        "Moves at least {}. Bytes an access: {}.",
+        amount(rating.bytes),
+        accesses.collect::<Vec<_>>().join(", ")
+    ));
+    if rating.bytes >= WORTH_ADVICE {
+        lines.extend(
+            widths
+                .iter()
+                .filter_map(|&(id, _)| advice(graph, memory, id)),
+        );
+        if rating.arithmetic_bound {
+            lines.push("Arithmetic, more than memory, limits this kernel.".into());
+        }
+    }
+    lines.join("\n")
+}
+
+fn schedule(graph: &Graph, group: &Group, schedule: &Schedule) -> String {
+    let tile = product(schedule.axes.iter().map(|axis| axis.tile));
+    match &schedule.form {
+        Form::Threads { run: None } => format!("Each computes a tile of {tile}."),
+        Form::Threads { run: Some(run) } => {
+            format!("Each transposes a tile of {tile} in registers, {run} abreast.")
+        }
+        Form::Teams(teams) => {
+            let steps = group.serial.map_or(String::new(), |var| {
+                format!(", and keeps column sums over {} rows", graph.extent(var))
+            });
+            let placing = match teams.cluster {
+                1 => format!("{} abreast", teams.abreast),
+                blocks => format!("clusters of {blocks} blocks"),
+            };
+            format!(
+                "Teams of {} ({placing}) each take a tile of {tile} rows, {} terms a step{steps}.",
+                teams.lanes,
+                product(teams.tile.into_iter()),
+            )
+        }
+        Form::Blocks(blocks) => {
+            let spans = product(blocks.spans.iter().copied());
+            let input = blocks.staged.map_or(String::new(), |staged| {
+                format!(
+                    ", from a tile of `{}` in shared memory",
+                    graph.tensor(staged).name
+                )
+            });
+            let output = match blocks.drain {
+                Drain::Direct => "",
+                Drain::Aligned => ", staged in shared memory and stored aligned",
+                Drain::Transposed { .. } => ", transposed through shared memory",
+            };
+            format!("Each block computes a box of {spans} in tiles of {tile}{input}{output}.")
+        }
+    }
+}
+
+/// For each tensor, the most bytes that one access to it moves.
+fn widest_accesses(kernel: &Kernel) -> Vec<(TensorId, usize)> {
+    let mut widths = Vec::new();
+    for statement in flattened(&kernel.body) {
+        let (place, elements) = match statement {
+            Statement::Read(place, elements) => (place, elements.len()),
+            Statement::Write(place, values) => (place, values.len()),
+            _ => continue,
+        };
+        if let Space::Global(tensor) = place.space {
+            widths.push((tensor, elements * kernel.dtype(place.space).size()));
+        }
+    }
+    widths.sort_by_key(|&(tensor, bytes)| (tensor, std::cmp::Reverse(bytes)));
+    widths.dedup_by_key(|&mut (tensor, _)| tensor);
+    widths
+}
+
+/// What the caller could change about a tensor's layout to get wider accesses.
+fn advice(graph: &Graph, memory: &Memory, id: TensorId) -> Option<String> {
+    let (layout, tensor) = (memory.layout(graph, id), graph.tensor(id));
+    let name = &tensor.name;
+    let moving = layout.strides.iter().zip(&tensor.shape);
+    let nearest = moving
+        .filter(|&(&stride, &size)| stride > 0 && size > 1)
+        .min()?
+        .0;
+    if *nearest > 1 {
+        Some(format!(
+            "No axis of `{name}` has stride 1, so most of each cache line goes unused; a dense \
+             copy would be faster to reuse."
+        ))
+    } else if (layout.alignment as i64) < VECTOR_BYTES {
+        Some(format!(
+            "`{name}` starts off a {VECTOR_BYTES}-byte boundary, which keeps its accesses narrow; \
+             start the view on one."
+        ))
+    } else {
+        None
+    }
+}

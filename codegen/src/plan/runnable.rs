@@ -1,0 +1,52 @@
+//! The part of a plan that running it needs, in a form that can be saved.
+
+use std::io::{self, Write};
+
+use opforge_templates::TEMPLATES;
+
+use crate::emit::Launch;
+use crate::front::decl::wire::{Wire, wire_structs};
+use crate::ir::Program;
+use crate::plan::Plan;
+use crate::schedule::Request;
+
+wire_structs! {
+    pub struct Runnable {
+        pub launches: Vec<Launch>,
+        pub scratch_bytes: usize,
+        pub tables: Vec<u8>,
+        /// The message of each check.
+        pub faults: Vec<String>,
+    }
+}
+
+impl Runnable {
+    /// `plan` must be that of `prepared`.
+    pub fn new(prepared: Program, plan: Plan) -> Self {
+        let checks = prepared.checks.into_iter();
+        Self {
+            launches: plan.launches,
+            scratch_bytes: plan.scratch_bytes,
+            tables: plan.tables,
+            faults: checks.map(|check| check.message).collect(),
+        }
+    }
+
+    /// Writes all that the plan of a bound program depends on, this compiler included.
+    pub fn identify(bound: &Program, request: &Request, to: &mut impl Write) -> io::Result<()> {
+        for (_, template) in TEMPLATES {
+            write!(to, "{template}\0")?;
+        }
+        write!(to, "{}\0{request:?}\0{bound:?}", env!("SOURCE_FINGERPRINT"))
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        bytes
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        Self::read(&mut bytes.iter())
+    }
+}

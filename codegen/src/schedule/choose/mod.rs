@@ -1,0 +1,102 @@
+//! Choosing a group's schedule: candidates come from its access pattern, each is lowered, and the
+//! kernel that the cost model rates best wins. Nothing is timed, so the choice is repeatable.
+
+mod count;
+mod maps;
+mod model;
+mod pattern;
+mod sample;
+mod search;
+mod staged;
+mod teams;
+
+pub use count::Rating;
+
+use crate::ir::Graph;
+use crate::kernel::Kernel;
+use crate::lower::lower;
+use crate::schedule::form::{Form, Schedule};
+use crate::schedule::group::Group;
+use crate::schedule::{Memory, Request};
+use pattern::Pattern;
+use search::descend;
+
+/// With fewer reads and writes than this, a kernel's time is that of its launch.
+const SMALL_WORK: i64 = 1 << 19;
+/// The shared memory that a block can have without opting in.
+const SHARED_BYTES: i64 = 48 << 10;
+
+const SHORT_UNROLL: i64 = 4;
+
+struct Candidate {
+    /// The family, and then the setting of each of its knobs.
+    knobs: [usize; 6],
+    schedule: Schedule,
+}
+
+pub struct Choice {
+    pub schedule: Schedule,
+    pub kernel: Kernel,
+    pub rating: Rating,
+    pub candidates: usize,
+}
+
+pub fn is_small(graph: &Graph, memory: &Memory, group: &Group) -> bool {
+    Pattern::new(graph, memory, group).work < SMALL_WORK
+}
+
+pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) -> Option<Choice> {
+    let pattern = Pattern::new(graph, memory, group);
+    let small = pattern.work < SMALL_WORK && request.choice.is_none();
+    let mut candidates = match group.by_teams {
+        true if small => teams::plain(&pattern),
+        true => teams::candidates(&pattern, request.target.largest_cluster()),
+        false if small => maps::plain(&pattern, request.generic),
+        false if request.generic => maps::steady(&pattern),
+        false => maps::candidates(&pattern),
+    };
+    // Loops give one text for many sizes, and take terms in the same order.
+    if small && request.generic {
+        candidates
+            .iter_mut()
+            .for_each(|c| roll_up(&mut c.schedule, 1));
+    }
+    let count = candidates.len();
+    let attempt = |schedule: &Schedule| {
+        let kernel = lower(graph, memory, group, schedule)?;
+        (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
+            schedule: schedule.clone(),
+            rating: Rating::of(&kernel, &pattern, request.target),
+            kernel,
+            candidates: count,
+        })
+    };
+    let best = match request.choice {
+        Some(rank) => candidates
+            .get(rank % count.max(1))
+            .and_then(|c| attempt(&c.schedule)),
+        None => descend(&candidates, attempt).or_else(|| {
+            // The group is too large to unroll in full, but its tiles and vectors still pay.
+            candidates
+                .iter_mut()
+                .for_each(|c| roll_up(&mut c.schedule, SHORT_UNROLL));
+            descend(&candidates, attempt)
+        }),
+    };
+    best.or_else(|| {
+        let plain = match group.by_teams {
+            true => teams::plain(&pattern),
+            false => maps::plain(&pattern, true),
+        };
+        let mut schedule = plain.into_iter().next()?.schedule;
+        roll_up(&mut schedule, 1);
+        attempt(&schedule)
+    })
+}
+
+fn roll_up(schedule: &mut Schedule, unroll: i64) {
+    schedule.unroll = schedule.unroll.min(unroll);
+    if let Form::Teams(teams) = &mut schedule.form {
+        teams.unrolled_steps = 1;
+    }
+}

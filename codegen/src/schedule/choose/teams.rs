@@ -1,0 +1,226 @@
+//! Candidates in which a team of threads works on each row.
+
+use super::Candidate;
+use super::maps::distinct;
+use super::pattern::{Pattern, UNROLL};
+use crate::ir::{Node, Var, ceil_div, gcd};
+use crate::schedule::form::{Axis, Form, SHORTEST_PEELED, Schedule, Teams};
+use crate::schedule::fuse::is_taken_whole;
+use crate::schedule::group::fixed_terms;
+use crate::target::WARP;
+
+/// How many elements of a row one lane keeps in registers: as a rule, and at most.
+const HELD_ELEMENTS: [i64; 2] = [32, 96];
+/// The registers of one multiprocessor hold this many elements, and it then beats a cluster.
+const HELD_BY_A_BLOCK: i64 = 40 << 10;
+/// The lanes of a team that is spread over several blocks, and the number of those.
+const CLUSTERS: [(i64, i64); 6] = [
+    (1024, 4),
+    (2048, 4),
+    (2048, 8),
+    (4096, 4),
+    (4096, 8),
+    (8192, 8),
+];
+
+/// A group's rows, and the longest walk that their teams share out.
+struct Rows {
+    taps: Vec<Var>,
+    /// The other rows, the fastest last.
+    others: Vec<Var>,
+    walked: Vec<Var>,
+    /// Whether neighbours in memory belong to neighbouring rows.
+    abreast: bool,
+}
+
+impl Rows {
+    fn of(pattern: &Pattern) -> Rows {
+        let (graph, group) = (pattern.graph, pattern.group);
+        let mut walks: Vec<Vec<Var>> = group.sinks.iter().map(|sink| sink.within.clone()).collect();
+        for &id in &pattern.nodes {
+            if let Node::Reduce(reduce) = graph.node(id)
+                && fixed_terms(graph, reduce).is_some()
+                && group.shares(graph, id, reduce)
+            {
+                walks.push(reduce.vars());
+            }
+        }
+        let walked = walks.iter().max_by_key(|vars| graph.points(vars));
+        let walked = walked.cloned().unwrap_or_default();
+        let order = pattern.input_order().into_iter();
+        let (mut taps, mut others): (Vec<Var>, Vec<Var>) =
+            order.partition(|&var| is_taken_whole(graph, &pattern.heavy, var));
+        while graph.points(&taps) > 64 {
+            others.push(taps.remove(0));
+        }
+        let stride = |var: &Var| {
+            let strides = pattern.heavy.iter().map(|load| load.stride(graph, *var));
+            strides
+                .filter(|&stride| stride > 0.0)
+                .fold(f64::INFINITY, f64::min)
+        };
+        let nearest = |vars: &[Var]| vars.iter().map(stride).fold(f64::INFINITY, f64::min);
+        Rows {
+            abreast: nearest(&others) < nearest(&walked),
+            taps,
+            others,
+            walked,
+        }
+    }
+
+    fn schedule(&self, pattern: &Pattern, row_tile: i64, mut teams: Teams) -> Schedule {
+        let taps = self
+            .taps
+            .iter()
+            .map(|&var| Axis::new(&[var], pattern.graph.extent(var)));
+        let axes: Vec<Axis> = taps.chain([Axis::new(&self.others, row_tile)]).collect();
+        let per_step =
+            axes.iter().map(|axis| axis.tile).product::<i64>() * teams.tile[0] * teams.tile[1];
+        teams.unrolled_steps = teams.unrolled_steps.max(HELD_ELEMENTS[0] / per_step);
+        if teams.lanes * teams.abreast >= 1024 || teams.abreast > 1 {
+            teams.unrolled_steps = teams.unrolled_steps.max(8);
+        }
+        Schedule {
+            axes,
+            threads: (teams.lanes * teams.abreast).max(128),
+            unroll: UNROLL,
+            form: Form::Teams(teams),
+        }
+    }
+}
+
+fn teams(lanes: i64, abreast: i64, tile: [i64; 2]) -> Teams {
+    Teams {
+        lanes,
+        cluster: 1,
+        abreast,
+        tile,
+        unrolled_steps: 1,
+    }
+}
+
+fn power_of_two_from(count: i64) -> i64 {
+    (count.max(1) as u64).next_power_of_two() as i64
+}
+
+/// One of a few simple schedules, for work too small to gain from a search.
+pub fn plain(pattern: &Pattern) -> Vec<Candidate> {
+    let mut rows = Rows::of(pattern);
+    rows.others.append(&mut rows.taps);
+    let lanes = if pattern.graph.points(&rows.walked) <= 512 {
+        WARP
+    } else {
+        256
+    };
+    let schedule = rows.schedule(pattern, 1, teams(lanes, 1, [1, 1]));
+    let knobs = [0; 6];
+    vec![Candidate { knobs, schedule }]
+}
+
+pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
+    let graph = pattern.graph;
+    let rows = Rows::of(pattern);
+    let terms = graph.points(&rows.walked);
+    let sliding = rows.walked.len() > 1 && !rows.taps.is_empty();
+    let has_passes = !pattern.group.on_chip.is_empty() && pattern.group.serial.is_none();
+    let tensors = distinct(pattern.heavy.iter().map(|load| load.tensor)).len() as i64;
+    let is_long = !sliding && has_passes && terms.saturating_mul(tensors) > HELD_BY_A_BLOCK;
+    let mut all = Vec::new();
+    let mut add = |knobs: [usize; 3], row_tile: i64, teams: Teams| {
+        let points = graph.points(&rows.taps) * row_tile * teams.tile[0] * teams.tile[1];
+        if points <= 1600 && teams.lanes * teams.abreast <= 1024 * teams.cluster {
+            all.push(Candidate {
+                knobs: [0, knobs[0], knobs[1], knobs[2], 0, 0],
+                schedule: rows.schedule(pattern, row_tile, teams),
+            });
+        }
+    };
+    if rows.abreast {
+        let count = graph.points(&rows.others);
+        let vector = gcd(count, pattern.width);
+        let tiles = if sliding {
+            vec![[1, 1], [2, 4], [2, 2], [4, 1], [4, 4]]
+        } else {
+            vec![[1, 1]]
+        };
+        for (first, row_tile) in distinct([vector, (vector / 2).max(1), 1])
+            .into_iter()
+            .enumerate()
+        {
+            let widest = power_of_two_from(count / row_tile).min(WARP);
+            let shapes = [
+                (8, 32),
+                (8, 8),
+                (32, 8),
+                (32, 4),
+                (32, 1),
+                (2, 128),
+                (32, 32),
+            ];
+            let shapes = shapes.map(|(abreast, lanes): (i64, i64)| (abreast.min(widest), lanes));
+            for (second, (abreast, lanes)) in distinct(shapes).into_iter().enumerate() {
+                for (third, &tile) in tiles.iter().enumerate() {
+                    if lanes <= power_of_two_from(terms) {
+                        add(
+                            [second, first, third],
+                            row_tile,
+                            teams(lanes, abreast, tile),
+                        );
+                    }
+                }
+            }
+        }
+        return all;
+    }
+    let vector = pattern.width;
+    let mut tiles = vec![[1, gcd(terms, vector)]];
+    if terms >= SHORTEST_PEELED * vector && pattern.group.serial.is_none() {
+        tiles.insert(0, [1, vector]);
+    }
+    if sliding {
+        tiles.extend([
+            [2, vector],
+            [4, vector],
+            [2, 4],
+            [4, 4],
+            [2, 8],
+            [4, 8],
+            [8, 4],
+            [4, 2],
+            [8, 2],
+            [8, 1],
+        ]);
+    }
+    for (first, tile) in distinct(tiles).into_iter().enumerate() {
+        let positions = ceil_div(terms, tile[0] * tile[1]);
+        let per_lane = [4, 2, 1, 8, 16].map(|steps| power_of_two_from(ceil_div(positions, steps)));
+        let for_long_rows = [WARP, 128, 256, 512]
+            .into_iter()
+            .filter(|&lanes| lanes * 16 < positions);
+        let in_a_block = per_lane.map(|lanes| lanes.min(1024)).into_iter();
+        let in_a_block = in_a_block.chain(for_long_rows).map(|lanes| (lanes, 1));
+        let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
+            is_long && cluster <= largest_cluster && 2 * lanes <= positions
+        });
+        let shapes = distinct(in_a_block.chain(in_a_cluster));
+        for (second, (lanes, cluster)) in shapes.into_iter().enumerate() {
+            let shape = Teams {
+                cluster,
+                ..teams(lanes, 1, tile)
+            };
+            add([second, first, 0], 1, shape);
+            let unrolled_steps = ceil_div(positions, lanes);
+            let held = unrolled_steps * tile[0] * tile[1];
+            // A narrower team does better to take more lanes than to hold more.
+            let is_wide = lanes >= 4 * WARP;
+            if !sliding && is_wide && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
+                let holding = Teams {
+                    unrolled_steps,
+                    ..shape
+                };
+                add([second, first, 1], 1, holding);
+            }
+        }
+    }
+    all
+}

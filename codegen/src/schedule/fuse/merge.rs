@@ -1,0 +1,149 @@
+//! Putting independent stages that read the same data into one kernel.
+
+use super::columns::Stepping;
+use super::split::block_long_sums;
+use super::{Fuser, Work};
+use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var};
+use crate::schedule::group::Group;
+
+/// Kernels are merged only while they stay under this many nodes.
+const LARGEST_MERGED: usize = 600;
+
+/// A kernel that moves no more than this takes about as long as its launch.
+const BRIEF_BYTES: i64 = 16 << 20;
+
+struct Entry {
+    work: Work,
+    stepping: Option<Stepping>,
+}
+
+impl Fuser<'_> {
+    pub(super) fn merged_work(&mut self) -> Vec<Work> {
+        let mut entries = Vec::new();
+        for tensor in self.program.live_tensors() {
+            if let Some(entry) = self.entry(tensor) {
+                place(&mut self.program.graph, &mut entries, entry);
+            }
+        }
+        let graph = &mut self.program.graph;
+        for (position, check) in self.program.checks.iter().enumerate() {
+            if graph.points(graph.free_vars(check.bad)) > 0 {
+                let work = Work::Group(Group::of_check(graph, position, check.bad));
+                let stepping = None;
+                place(graph, &mut entries, Entry { work, stepping });
+            }
+        }
+        let mut works: Vec<Work> = entries.into_iter().map(|entry| entry.work).collect();
+        for work in &mut works {
+            if let Work::Group(group) = work {
+                block_long_sums(graph, group);
+            }
+        }
+        works
+    }
+
+    fn entry(&mut self, tensor: TensorId) -> Option<Entry> {
+        let graph = &mut self.program.graph;
+        if graph.tensor(tensor).elements() == 0 {
+            return None;
+        }
+        let is_sort = matches!(graph.tensor(tensor).source, Source::SortOrder { .. });
+        if is_sort || self.special.contains(&tensor) {
+            let (work, stepping) = (Work::Special(tensor), None);
+            return Some(Entry { work, stepping });
+        }
+        let mut group = Group::of_map(graph, tensor)?;
+        let decision = self.decisions.remove(&tensor).unwrap_or_default();
+        if let Some(rows) = decision.rows {
+            let split = group.rows.iter().partition(|var| rows.contains(var));
+            (group.rows, group.sinks[0].within) = split;
+            group.by_teams = true;
+        }
+        group.serial = decision.stepping.map(|stepping| stepping.step);
+        group.on_chip = decision.on_chip;
+        Some(Entry {
+            work: Work::Group(group),
+            stepping: decision.stepping,
+        })
+    }
+}
+
+/// Adds an entry to a kernel that runs after all that it reads, or else as a new kernel.
+fn place(graph: &mut Graph, entries: &mut Vec<Entry>, entry: Entry) {
+    let reads = entry.work.reads(graph);
+    let feeds = |earlier: &Entry| earlier.work.writes().iter().any(|t| reads.contains(t));
+    let first_free = entries.iter().rposition(feeds).map_or(0, |last| last + 1);
+    for earlier in entries[first_free..].iter_mut().rev().take(8) {
+        if let Some(both) = merge(graph, earlier, &entry).or_else(|| merge(graph, &entry, earlier))
+        {
+            *earlier = both;
+            return;
+        }
+    }
+    entries.push(entry);
+}
+
+/// Whether one schedule is likely to suit the readers of both lists.
+fn same_shapes(graph: &Graph, reads: &[TensorId], other_reads: &[TensorId]) -> bool {
+    let shape = |&tensor: &TensorId| &graph.tensor(tensor).shape;
+    reads.iter().map(shape).eq(other_reads.iter().map(shape))
+}
+
+/// `guest` run on the rows of `host`, if they match and that saves a large read or a launch.
+fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
+    let (Work::Group(first), Work::Group(second)) = (&host.work, &guest.work) else {
+        return None;
+    };
+    let (reads, other_reads) = (first.reads(graph), second.reads(graph));
+    let bytes = |&tensor: &TensorId| graph.tensor(tensor).bytes();
+    let shared = reads.iter().filter(|tensor| other_reads.contains(tensor));
+    let largest = other_reads.iter().map(bytes).max().unwrap_or(0);
+    let brief = |reads: &[TensorId], group: &Group| {
+        let tensors = [reads, &group.writes()].concat();
+        tensors.iter().map(bytes).fold(0, i64::saturating_add) <= BRIEF_BYTES
+    };
+    let worthwhile = shared.map(bytes).any(|shared| shared >= largest / 4)
+        || (brief(&reads, first)
+            && brief(&other_reads, second)
+            && same_shapes(graph, &reads, &other_reads));
+    let size = graph.reachable(&[first.values(), second.values()].concat());
+    if first.by_teams != second.by_teams || !worthwhile || size.len() > LARGEST_MERGED {
+        return None;
+    }
+    let extents = |vars: &[Var]| {
+        vars.iter()
+            .map(|&var| graph.extent(var))
+            .collect::<Vec<i64>>()
+    };
+    let own_vars = |group: &Group| [&group.rows[..], group.serial.as_slice()].concat();
+    let (own, theirs) = (own_vars(first), own_vars(second));
+    let (pairs, exists): (Vec<(Var, Id)>, Id) = match (host.stepping, guest.stepping) {
+        (Some(stepping), None) if stepping.rows == graph.points(&theirs) => {
+            stepping.row(graph, &theirs)
+        }
+        (a, b) if a.is_some() == b.is_some() && extents(&own) == extents(&theirs) => {
+            let values = own.iter().map(|&var| graph.var(var));
+            (theirs.into_iter().zip(values).collect(), graph.bool(true))
+        }
+        _ => return None,
+    };
+    if second
+        .sinks
+        .iter()
+        .any(|sink| sink.within.iter().any(|var| own.contains(var)))
+    {
+        return None;
+    }
+    let mut group = first.clone();
+    let mut onto_host = Substitution::new(pairs);
+    for mut sink in second.sinks.iter().cloned() {
+        sink.map(|id| onto_host.apply(graph, id));
+        sink.guard = graph.and(sink.guard, exists);
+        group.sinks.push(sink);
+    }
+    group.on_chip.extend(&second.on_chip);
+    Some(Entry {
+        work: Work::Group(group),
+        stepping: host.stepping,
+    })
+}

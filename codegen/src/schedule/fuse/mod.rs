@@ -1,0 +1,180 @@
+//! Deciding which stages share a kernel, and which reductions need two.
+
+mod columns;
+mod merge;
+mod on_chip;
+mod shape;
+mod split;
+mod tables;
+mod walk;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use shape::{is_taken_whole, is_tap};
+pub use walk::along_walk;
+
+use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, gcd};
+use crate::schedule::access::Access;
+use crate::schedule::group::Group;
+use crate::schedule::{Layout, Memory};
+use crate::target::Target;
+use columns::Stepping;
+
+/// What one launch, or one fixed series of launches, computes.
+#[derive(Clone, Debug)]
+pub enum Work {
+    Group(Group),
+    /// A tensor with launches of its own: a sort or a matrix product.
+    Special(TensorId),
+}
+
+impl Work {
+    pub fn reads(&self, graph: &Graph) -> Vec<TensorId> {
+        match self {
+            Work::Group(group) => group.reads(graph),
+            Work::Special(tensor) => graph.producers(*tensor),
+        }
+    }
+
+    pub fn writes(&self) -> Vec<TensorId> {
+        match self {
+            Work::Group(group) => group.writes(),
+            Work::Special(tensor) => vec![*tensor],
+        }
+    }
+}
+
+/// What has been decided about one map.
+#[derive(Clone, Debug, Default)]
+struct Decision {
+    /// The variables that number its teams, if teams compute it.
+    rows: Option<Vec<Var>>,
+    stepping: Option<Stepping>,
+    on_chip: Vec<TensorId>,
+}
+
+struct Fuser<'a> {
+    program: &'a mut Program,
+    memory: &'a mut Memory,
+    target: Target,
+    special: &'a FxHashSet<TensorId>,
+    decisions: FxHashMap<TensorId, Decision>,
+    /// By rows and steps.
+    steppings: FxHashMap<(i64, i64), Stepping>,
+}
+
+/// A map's definition.
+struct Stage {
+    tensor: TensorId,
+    axes: Vec<Vec<Var>>,
+    /// Without those of extent 1.
+    vars: Vec<Var>,
+    value: Id,
+}
+
+/// The program's work, in an order in which it can run. `special` maps are left as they are.
+pub fn fuse(
+    program: &mut Program,
+    memory: &mut Memory,
+    target: Target,
+    special: &FxHashSet<TensorId>,
+) -> Vec<Work> {
+    let mut fuser = Fuser {
+        program,
+        memory,
+        target,
+        special,
+        decisions: FxHashMap::default(),
+        steppings: FxHashMap::default(),
+    };
+    fuser.for_each_stage(Fuser::split_equal_pieces);
+    fuser.for_each_stage(Fuser::tabulate_costly_constants);
+    fuser.for_each_stage(Fuser::expose_reductions);
+    fuser.for_each_stage(Fuser::follow_input_layout);
+    fuser.for_each_stage(Fuser::keep_producers_on_chip);
+    fuser.for_each_stage(Fuser::step_through_rows);
+    fuser.for_each_stage(Fuser::split_if_long);
+    fuser.merged_work()
+}
+
+impl Fuser<'_> {
+    fn stage(&self, tensor: TensorId) -> Option<Stage> {
+        let graph = &self.program.graph;
+        let definition = graph.tensor(tensor);
+        let Source::Map { axes, value } = &definition.source else {
+            return None;
+        };
+        let mut vars = axes.concat();
+        vars.retain(|&var| graph.extent(var) != 1);
+        (definition.elements() > 0 && !self.special.contains(&tensor)).then(|| Stage {
+            tensor,
+            axes: axes.clone(),
+            vars,
+            value: *value,
+        })
+    }
+
+    /// Visits each live map after those that it reads.
+    fn for_each_stage(&mut self, visit: fn(&mut Self, Stage)) {
+        for tensor in self.program.live_tensors() {
+            if let Some(stage) = self.stage(tensor) {
+                visit(self, stage);
+            }
+        }
+    }
+
+    fn redefine(&mut self, stage: &mut Stage, value: Id) {
+        stage.value = value;
+        let axes = stage.axes.clone();
+        (self.program.graph).redefine(stage.tensor, Source::Map { axes, value });
+    }
+
+    /// Splits a variable that conditions cut into a few equal pieces, as in a concatenation of
+    /// halves. A thread can then take one element of each piece, and the conditions fold.
+    fn split_equal_pieces(&mut self, mut stage: Stage) {
+        let graph = &mut self.program.graph;
+        let nodes = graph.reachable(&[stage.value]);
+        let mut value = stage.value;
+        for axis in &mut stage.axes {
+            let [var] = axis[..] else { continue };
+            let cuts = nodes.iter().filter_map(|&id| match *graph.node(id) {
+                Node::AtLeast(x, bound) if *graph.node(x) == Node::Var(var) => Some(bound),
+                _ => None,
+            });
+            let length = cuts.fold(graph.extent(var), gcd);
+            let pieces = graph.extent(var) / length;
+            if (2..=4).contains(&pieces) && length >= 8 {
+                *axis = vec![graph.new_var(pieces), graph.new_var(length)];
+                let at = graph.flatten_vars(axis);
+                value = graph.substitute(value, &[(var, at)]);
+            }
+        }
+        self.redefine(&mut stage, value);
+    }
+
+    /// Lays a temporary out as its largest input is, so that channels-last data stays so.
+    fn follow_input_layout(&mut self, stage: Stage) {
+        let graph = &self.program.graph;
+        let loads = Access::loads(graph, self.memory, &[stage.value]);
+        let Some(main) = loads.first() else { return };
+        if (self.memory.layout(graph, main.tensor).strides).is_sorted_by(|a, b| a >= b) {
+            return;
+        }
+        let order = main.order(graph, &stage.vars);
+        let place = |axis: &usize| {
+            order
+                .iter()
+                .rposition(|var| stage.axes[*axis].contains(var))
+        };
+        let mut axes: Vec<usize> = (0..stage.axes.len()).collect();
+        axes.sort_by_key(place);
+        let shape = &graph.tensor(stage.tensor).shape;
+        let mut layout = Layout::contiguous(shape);
+        let mut stride = 1_i64;
+        for &axis in axes.iter().rev() {
+            layout.strides[axis] = stride;
+            stride = stride.saturating_mul(shape[axis]);
+        }
+        self.memory.lay_out(stage.tensor, layout);
+    }
+}

@@ -1,0 +1,127 @@
+//! Telling, from a stage's access pattern and sizes, who should do its reductions.
+
+use super::{Fuser, Stage};
+use crate::ir::{Graph, Id, Node, Reduce, Var, ceil_div};
+use crate::schedule::access::Access;
+use crate::schedule::group::fixed_terms;
+
+/// A window has at most this many taps along one axis, for one thread to take them all.
+const WIDEST_WINDOW: i64 = 16;
+const FEW_CHANNELS: i64 = 4;
+/// With this many outputs, one thread for each fills a GPU.
+const MANY_OUTPUTS: i64 = 1 << 14;
+
+/// The longest reduction of a stage that depends on the stage's variables alone.
+pub struct Longest {
+    pub id: Id,
+    pub reduce: Reduce,
+    pub terms: i64,
+    /// The reduced variables in the order of memory, the fastest last.
+    pub order: Vec<Var>,
+    /// Whether neighbours in memory are terms of one result, and not of neighbouring results.
+    pub along_memory: bool,
+    /// Whether teams should share out the terms.
+    pub by_teams: bool,
+    /// Into how many parts a first kernel should cut each result; 1 if one kernel will do.
+    pub parts: i64,
+}
+
+/// Whether `var` is a small offset within a window that some load slides along.
+pub fn is_tap(graph: &Graph, loads: &[Access], var: Var) -> bool {
+    graph.extent(var) <= WIDEST_WINDOW
+        && loads.iter().any(|load| {
+            let longest_of_axis = |&at: &Id| {
+                let rank = |&other: &Var| (graph.extent(other), other);
+                graph.free_vars(at).iter().map(rank).max() == Some(rank(&var))
+            };
+            load.slides(graph, var) && !load.index.iter().any(longest_of_axis)
+        })
+}
+
+/// Whether one team should compute the results for every value of `var`, since they read the same
+/// cache lines: the taps of a window, or a few interleaved channels.
+pub fn is_taken_whole(graph: &Graph, loads: &[Access], var: Var) -> bool {
+    let is_fastest = |load: &Access| load.stride(graph, var) == 1.0;
+    is_tap(graph, loads, var) || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
+}
+
+/// The reductions of fixed length under `value` that depend on `vars` alone, with their lengths.
+pub fn own_reductions(graph: &Graph, vars: &[Var], value: Id) -> Vec<(Id, Reduce, i64)> {
+    let own = |id: Id| match graph.node(id) {
+        Node::Reduce(reduce) if graph.free_vars(id).iter().all(|var| vars.contains(var)) => {
+            Some((id, reduce.clone(), fixed_terms(graph, reduce)?))
+        }
+        _ => None,
+    };
+    graph
+        .reachable(&[value])
+        .into_iter()
+        .filter_map(own)
+        .collect()
+}
+
+impl Fuser<'_> {
+    pub(super) fn longest(&self, stage: &Stage) -> Option<Longest> {
+        let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
+        let (id, reduce, terms) = reductions.into_iter().max_by_key(|&(.., terms)| terms)?;
+        Some(self.assess(&stage.vars, id, reduce, terms))
+    }
+
+    pub(super) fn assess(&self, vars: &[Var], id: Id, reduce: Reduce, terms: i64) -> Longest {
+        let graph = &self.program.graph;
+        let reduced = reduce.vars();
+        let mut loads = Access::loads(graph, self.memory, &[reduce.body]);
+        loads.retain(|load| reduced.iter().any(|&var| load.stride(graph, var) > 0.0));
+        let mut kept = vars.to_vec();
+        // With results to spare, channels are results of their own.
+        let is_unrolled = match graph.points(vars) {
+            ..MANY_OUTPUTS => is_taken_whole,
+            _ => is_tap,
+        };
+        kept.retain(|&var| !is_unrolled(graph, &loads, var));
+        let outputs = graph.points(&kept);
+        let all = [&kept[..], &reduced[..]].concat();
+        let mut order = loads
+            .first()
+            .map_or(all.clone(), |main| main.order(graph, &all));
+        let run = order.iter().rev().take_while(|var| reduced.contains(var));
+        let run = graph.points(&run.copied().collect::<Vec<Var>>());
+        order.retain(|var| reduced.contains(var));
+        let elements = loads
+            .first()
+            .map_or(0, |main| main.bytes / main.element_bytes);
+        // Where results share their terms, a thread's tile saves reads that a team would repeat.
+        let overlapping = outputs.saturating_mul(terms) / 4 >= elements;
+
+        let along_memory = run > 1;
+        let by_teams = match terms {
+            ..32 => false,
+            _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32,
+            _ if overlapping => false,
+            _ if along_memory => run >= 16,
+            _ => outputs < 16 * MANY_OUTPUTS && terms >= 64,
+        };
+        let multiprocessors = i64::from(self.target.multiprocessors);
+        let (teams_wanted, shortest_part) = if along_memory {
+            (16 * multiprocessors, 4096)
+        } else {
+            (512 * multiprocessors, 512)
+        };
+        let starved = outputs < teams_wanted / 2 && terms >= 8 * shortest_part;
+        // Past some length a larger input gets more parts, not longer ones, and so the same kernel.
+        let for_speed = ceil_div(teams_wanted, outputs).max(terms / (4 * shortest_part));
+        let for_speed = for_speed.min(terms / shortest_part);
+        // A lane adds its terms one by one, which must not go on for long.
+        let for_accuracy = ceil_div(terms, 256 * shortest_part);
+        let parts = if starved { for_speed } else { 1 }.max(for_accuracy);
+        Longest {
+            id,
+            reduce,
+            terms,
+            order,
+            along_memory,
+            by_teams,
+            parts: if by_teams { parts } else { 1 },
+        }
+    }
+}

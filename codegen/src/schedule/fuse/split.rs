@@ -1,0 +1,297 @@
+//! Cutting long reductions into parts. The cuts follow from the sizes and the device alone, so the
+//! order of summation is the same on every run.
+
+use super::shape::{Longest, own_reductions};
+use super::{Fuser, Stage};
+use crate::DType;
+use crate::ir::{
+    Comparison, Graph, Id, IntOp, Node, Reduce, ReduceOp, TensorId, Type, Var, ceil_div,
+};
+use crate::schedule::group::{Group, fixed_terms};
+
+/// One thread adds at most this many reals in a row before it starts a new subtotal.
+const LONGEST_RUN: i64 = 4096;
+/// An inner reduction this long is worth a stage of its own.
+const LONG_INNER: i64 = 256;
+
+fn replace(graph: &mut Graph, root: Id, old: Id, new: Id) -> Id {
+    graph.rewrite(&[root], |_, id| if id == old { new } else { id })[0]
+}
+
+/// A length near `wanted` into which `extent` divides evenly, if there is one.
+fn even_cut(extent: i64, wanted: i64, multiple: i64) -> i64 {
+    let wanted = ceil_div(wanted, multiple);
+    let near = (0..=(wanted / 2).min(256)).flat_map(|gap| [wanted + gap, wanted - gap]);
+    let mut near = near.map(|length| length * multiple);
+    near.find(|length| extent % length == 0)
+        .unwrap_or(wanted * multiple)
+}
+
+impl Fuser<'_> {
+    /// Rewrites a stage so that teams can share out its long reductions.
+    pub(super) fn expose_reductions(&mut self, mut stage: Stage) {
+        let value = self.program.graph.rewrite(&[stage.value], join_nested)[0];
+        self.redefine(&mut stage, value);
+        self.pad_ragged_rows(&mut stage);
+        self.store_inner_reductions(&mut stage);
+        if let Some(longest) = self.longest(&stage)
+            && longest.by_teams
+            && self.memory.is_output(stage.tensor)
+        {
+            let graph = &mut self.program.graph;
+            let exact = with_first_zero(graph, longest.id, &longest.reduce);
+            let value = replace(graph, stage.value, longest.id, exact);
+            self.redefine(&mut stage, value);
+        }
+    }
+
+    /// Runs a reduction over part of a row, as under a causal mask, over the whole row with a guard.
+    fn pad_ragged_rows(&mut self, stage: &mut Stage) {
+        for id in self
+            .program
+            .graph
+            .reachable(&[stage.value])
+            .into_iter()
+            .rev()
+        {
+            let graph = &mut self.program.graph;
+            let Node::Reduce(ragged) = graph.node(id).clone() else {
+                continue;
+            };
+            let (free, vars) = (graph.free_vars(id).to_vec(), ragged.vars());
+            let reads = graph.tensors_read(&[ragged.body]).into_iter();
+            let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
+            let terms = graph.points(&vars);
+            let loops_per_term = graph.reachable(&[ragged.body]).into_iter().any(|inner| {
+                matches!(graph.node(inner), Node::Reduce(_))
+                    && vars.iter().any(|&var| graph.mentions(inner, var))
+            });
+            // Padded, it must still amount to about one pass over its input.
+            if fixed_terms(graph, &ragged).is_some()
+                || loops_per_term
+                || !free.iter().all(|var| stage.vars.contains(var))
+                || graph.points(&free).saturating_mul(terms) / 2 >= elements.unwrap_or(0)
+            {
+                continue;
+            }
+            let mut body = ragged.body;
+            let identity = graph.constant(graph.identity(ragged.op, body));
+            for &(var, count) in &ragged.over {
+                let at = graph.var(var);
+                let exists = graph.compare(Comparison::Less, at, count);
+                body = graph.select(exists, body, identity);
+            }
+            let padded = graph.reduce_all(ragged.op, &vars, body);
+            if let Node::Reduce(reduce) = graph.node(padded).clone()
+                && self.assess(&free, padded, reduce, terms).by_teams
+            {
+                let value = replace(&mut self.program.graph, stage.value, id, padded);
+                self.redefine(stage, value);
+            }
+        }
+    }
+
+    /// Gives a long reduction inside another a stage, where one lane alone would crawl through it.
+    fn store_inner_reductions(&mut self, stage: &mut Stage) {
+        for (_, outer, _) in own_reductions(&self.program.graph, &stage.vars, stage.value) {
+            let graph = &self.program.graph;
+            let vars = [stage.vars.clone(), outer.vars()].concat();
+            let mut inner = own_reductions(graph, &vars, outer.body).into_iter();
+            let varies = |id: Id| outer.over.iter().any(|&(var, _)| graph.mentions(id, var));
+            let Some((id, reduce, terms)) = inner.rfind(|found| varies(found.0)) else {
+                continue;
+            };
+            let free = graph.free_vars(id).to_vec();
+            if terms < LONG_INNER || !self.assess(&free, id, reduce, terms).by_teams {
+                continue;
+            }
+            let graph = &mut self.program.graph;
+            let axes = free.iter().map(|&var| vec![var]).collect();
+            let name = format!("inner sums of {}", graph.tensor(stage.tensor).name);
+            let tensor = graph.new_map(name, exact_dtype(graph, id), axes, id);
+            let index: Vec<Id> = free.iter().map(|&var| graph.var(var)).collect();
+            let stored = graph.load(tensor, &index);
+            let value = replace(graph, stage.value, id, stored);
+            self.redefine(stage, value);
+        }
+    }
+
+    pub(super) fn split_if_long(&mut self, mut stage: Stage) {
+        if self
+            .decisions
+            .get(&stage.tensor)
+            .is_some_and(|d| d.rows.is_some())
+        {
+            return;
+        }
+        // A kernel that computes this stage on chip can store it too, with no pass of its own.
+        let is_on_chip =
+            (self.decisions.values()).any(|other| other.on_chip.contains(&stage.tensor));
+        let is_whole = is_on_chip && self.rows_of(&stage).is_some();
+        while !is_whole && let Some(longest) = self.next_to_split(&stage) {
+            self.split(&mut stage, &longest);
+        }
+        if self.longest(&stage).is_some_and(|longest| longest.by_teams) {
+            self.decisions.entry(stage.tensor).or_default().rows = Some(stage.vars);
+        }
+    }
+
+    fn next_to_split(&self, stage: &Stage) -> Option<Longest> {
+        let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
+        let mut assessed = (reductions.into_iter())
+            .map(|(id, reduce, terms)| self.assess(&stage.vars, id, reduce, terms));
+        assessed.find(|longest| longest.parts > 1)
+    }
+
+    fn split(&mut self, stage: &mut Stage, longest: &Longest) {
+        let graph = &mut self.program.graph;
+        let (mut parts, mut inner, mut body) = (Vec::new(), Vec::new(), longest.reduce.body);
+        let identity = graph.constant(graph.identity(longest.reduce.op, body));
+        let mut wanted = longest.parts;
+        for (position, &var) in longest.order.iter().enumerate() {
+            let (extent, is_last) = (graph.extent(var), position + 1 == longest.order.len());
+            if wanted == 1 {
+                inner.push(var);
+            } else if extent <= wanted && !is_last {
+                parts.push(var);
+                wanted /= extent;
+            } else {
+                // Parts of the fastest variable start where a vector can.
+                let multiple = if is_last { 64 } else { 1 };
+                let length = even_cut(extent, ceil_div(extent, wanted), multiple);
+                let cut = [ceil_div(extent, length), length].map(|size| graph.new_var(size));
+                let at = graph.flatten_vars(&cut);
+                let exists = graph.below(at, extent);
+                body = graph.substitute(body, &[(var, at)]);
+                body = graph.select(exists, body, identity);
+                parts.push(cut[0]);
+                inner.push(cut[1]);
+                wanted = 1;
+            }
+        }
+        let part = graph.reduce_all(longest.reduce.op, &inner, body);
+        let partial = self.partial_tensor(stage, &parts, part);
+        let graph = &self.program.graph;
+        let mut rows = [&parts[..], &stage.vars[..]].concat();
+        rows.retain(|&var| graph.extent(var) != 1);
+        self.decisions.entry(partial).or_default().rows = Some(rows);
+        self.finish_from_parts(stage, longest.id, partial, &parts);
+    }
+
+    /// A map over `parts` and then the stage's own axes.
+    pub(super) fn partial_tensor(&mut self, stage: &Stage, parts: &[Var], value: Id) -> TensorId {
+        let graph = &mut self.program.graph;
+        let name = format!("parts of {}", graph.tensor(stage.tensor).name);
+        let axes = [&[parts.to_vec()], &stage.axes[..]].concat();
+        graph.new_map(name, exact_dtype(graph, value), axes, value)
+    }
+
+    /// Replaces the reduction `whole` by one over its stored parts.
+    pub(super) fn finish_from_parts(
+        &mut self,
+        stage: &mut Stage,
+        whole: Id,
+        partial: TensorId,
+        parts: &[Var],
+    ) {
+        let graph = &mut self.program.graph;
+        let Node::Reduce(Reduce { op, .. }) = *graph.node(whole) else {
+            return;
+        };
+        let part = graph.new_var(graph.points(parts));
+        let mut index = vec![graph.var(part)];
+        index.extend(stage.axes.iter().map(|axis| graph.flatten_vars(axis)));
+        let stored = graph.load(partial, &index);
+        let total = graph.reduce_all(op, &[part], stored);
+        let value = replace(graph, stage.value, whole, total);
+        self.redefine(stage, value);
+    }
+}
+
+/// The type in which a value is stored without loss.
+fn exact_dtype(graph: &Graph, value: Id) -> DType {
+    match graph.ty(value) {
+        Type::Real => graph.precision(),
+        _ => DType::I64,
+    }
+}
+
+/// A long reduction of a like reduction is one reduction over the variables of both.
+fn join_nested(graph: &mut Graph, id: Id) -> Id {
+    if let Node::Reduce(outer) = graph.node(id)
+        && let Node::Reduce(inner) = graph.node(outer.body)
+        && let Some((few, many)) = fixed_terms(graph, outer).zip(fixed_terms(graph, inner))
+        && outer.op == inner.op
+        && few.saturating_mul(many) >= LONG_INNER
+        && !outer.over.iter().any(|var| inner.over.contains(var))
+    {
+        let (op, body) = (outer.op, inner.body);
+        let over = [&outer.over[..], &inner.over[..]].concat();
+        return graph.reduce(op, &over, body);
+    }
+    id
+}
+
+/// Lanes take terms out of order, and the only equals that differ are the two zeros. So where an
+/// extremum is zero, this looks up the first zero.
+fn with_first_zero(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
+    if reduce.op == ReduceOp::Sum || graph.ty(id) != Type::Real {
+        return id;
+    }
+    let vars = reduce.vars();
+    let zero = graph.real(0.0);
+    let is_zero = |graph: &mut Graph, x: Id| graph.compare(Comparison::Equal, x, zero);
+    let (position, last) = (graph.flatten_vars(&vars), graph.points(&vars) - 1);
+    let (found, last) = (is_zero(graph, reduce.body), graph.int(last));
+    let candidate = graph.select(found, position, last);
+    let first = graph.reduce_all(ReduceOp::Min, &vars, candidate);
+    let sizes: Vec<i64> = vars.iter().map(|&var| graph.extent(var)).collect();
+    let at: Vec<(Var, Id)> = vars
+        .into_iter()
+        .zip(graph.unflatten(first, &sizes))
+        .collect();
+    let first_zero = graph.substitute(reduce.body, &at);
+    let tied = is_zero(graph, id);
+    graph.select(tied, first_zero, id)
+}
+
+/// Gives subtotals to every long sum of reals that one thread does.
+pub fn block_long_sums(graph: &mut Graph, group: &mut Group) {
+    let blocked = graph.rewrite(&group.values(), |graph, id| match graph.node(id).clone() {
+        Node::Reduce(reduce)
+            if reduce.op == ReduceOp::Sum
+                && graph.ty(id) == Type::Real
+                && !group.shares(graph, id, &reduce) =>
+        {
+            blocked_sum(graph, &reduce.over, reduce.body)
+        }
+        _ => id,
+    });
+    for (sink, value) in group.sinks.iter_mut().zip(blocked) {
+        sink.value = value;
+    }
+}
+
+fn blocked_sum(graph: &mut Graph, over: &[(Var, Id)], body: Id) -> Id {
+    let most = |&(var, count): &(Var, Id)| graph.range(count).high.clamp(0, graph.extent(var));
+    let terms = over.iter().map(most).fold(1, i64::saturating_mul);
+    match *over {
+        _ if terms <= LONGEST_RUN => graph.reduce(ReduceOp::Sum, over, body),
+        [(var, count)] => {
+            let cut = [ceil_div(terms, LONGEST_RUN), LONGEST_RUN].map(|size| graph.new_var(size));
+            let (count, run) = (graph.clamp(count, 0, terms), graph.var(cut[0]));
+            let at = graph.flatten_vars(&cut);
+            let term = graph.substitute(body, &[(var, at)]);
+            let left = graph.linear(&[(count, 1), (run, -LONGEST_RUN)], 0);
+            let length = graph.with_constant(IntOp::Min, left, LONGEST_RUN);
+            let subtotal = graph.reduce(ReduceOp::Sum, &[(cut[1], length)], term);
+            let rounded_up = graph.offset(count, LONGEST_RUN - 1);
+            let runs = graph.div_by(rounded_up, LONGEST_RUN);
+            blocked_sum(graph, &[(cut[0], runs)], subtotal)
+        }
+        _ => {
+            let subtotal = blocked_sum(graph, &over[1..], body);
+            blocked_sum(graph, &over[..1], subtotal)
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! How a read or a write walks through memory as each variable steps.
+
+use crate::ir::{Graph, Id, Node, TensorId, Var};
+use crate::schedule::Memory;
+
+/// Variables counted as one index, the last fastest. A size above the extent pads with zeros.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Order(pub Vec<(Var, i64)>);
+
+impl Order {
+    pub fn of(graph: &Graph, vars: &[Var]) -> Order {
+        Order(vars.iter().map(|&var| (var, graph.extent(var))).collect())
+    }
+
+    /// `vars` with `last` at the end, padded to a multiple of `width`.
+    pub fn ending_with(graph: &Graph, vars: &[Var], last: Var, width: i64) -> Order {
+        let mut order = Order::of(graph, vars);
+        order.0.retain(|&(var, _)| var != last);
+        order.0.push((last, round_up(graph.extent(last), width)));
+        order
+    }
+
+    pub fn size(&self) -> i64 {
+        self.0
+            .iter()
+            .fold(1, |n, &(_, size)| n.saturating_mul(size))
+    }
+
+    fn sizes(&self) -> Vec<i64> {
+        self.0.iter().map(|&(_, size)| size).collect()
+    }
+
+    /// Where the variables stand in this order.
+    pub fn position(&self, graph: &mut Graph) -> Id {
+        let parts: Vec<Id> = self.0.iter().map(|&(var, _)| graph.var(var)).collect();
+        graph.flatten(&parts, &self.sizes())
+    }
+
+    /// Each variable's value at `position`.
+    pub fn at(&self, graph: &mut Graph, position: Id) -> Vec<(Var, Id)> {
+        let vars = self.0.iter().map(|&(var, _)| var);
+        vars.zip(graph.unflatten(position, &self.sizes())).collect()
+    }
+
+    /// Whether `position` is neither padding nor past the end.
+    pub fn holds(&self, graph: &mut Graph, position: Id) -> Id {
+        let mut conditions = vec![graph.below(position, self.size())];
+        for ((var, value), size) in self.at(graph, position).into_iter().zip(self.sizes()) {
+            if size > graph.extent(var) {
+                conditions.push(graph.below(value, graph.extent(var)));
+            }
+        }
+        graph.all(conditions)
+    }
+}
+
+pub fn div_ceil(value: i64, divisor: i64) -> i64 {
+    (value - 1) / divisor + 1
+}
+
+pub fn round_up(value: i64, multiple: i64) -> i64 {
+    div_ceil(value, multiple).saturating_mul(multiple)
+}
+
+/// The element of `tensor` at `index`, where `guard` holds and the index is in range.
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub tensor: TensorId,
+    pub index: Vec<Id>,
+    pub guard: Id,
+    /// The guard and the range of the index.
+    pub valid: Id,
+    /// In elements.
+    pub offset: Id,
+    /// In elements.
+    alignment: i64,
+}
+
+impl Access {
+    pub fn new(
+        graph: &mut Graph,
+        memory: &Memory,
+        tensor: TensorId,
+        index: &[Id],
+        guard: Id,
+    ) -> Access {
+        let layout = memory.layout(graph, tensor);
+        let inside = graph.in_bounds(tensor, index);
+        let terms: Vec<_> = index.iter().copied().zip(layout.strides).collect();
+        Access {
+            tensor,
+            index: index.to_vec(),
+            guard,
+            valid: graph.and(guard, inside),
+            offset: graph.linear(&terms, 0),
+            alignment: (layout.alignment / graph.tensor(tensor).dtype.size()) as i64,
+        }
+    }
+
+    /// The read that `factor` is, if it is no more than a guarded read.
+    pub fn of(graph: &mut Graph, memory: &Memory, factor: Id) -> Option<Access> {
+        let (guard, value) = graph.as_guarded(factor);
+        let Node::Load(tensor, index) = graph.node(value).clone() else {
+            return None;
+        };
+        Some(Access::new(graph, memory, tensor, &index, guard))
+    }
+
+    /// How far one step of `var` moves; `None` if that varies.
+    pub fn stride(&self, graph: &Graph, var: Var) -> Option<i64> {
+        linear_in(graph, self.offset, var)
+    }
+
+    /// The stride of the fastest variable of `order`, to compare directions by.
+    pub fn pace(&self, graph: &Graph, order: &Order) -> i64 {
+        let stride = |&(var, _): &(Var, i64)| self.stride(graph, var).map_or(1, i64::abs);
+        let pace = order.0.last().map(stride).filter(|&stride| stride != 0);
+        pace.unwrap_or(i64::MAX)
+    }
+
+    /// `vars` from the longest stride to the shortest.
+    pub fn by_stride(&self, graph: &Graph, vars: &[Var]) -> Order {
+        let mut order = Order::of(graph, vars);
+        let stride = |var| self.stride(graph, var).filter(|&stride| stride != 0);
+        order
+            .0
+            .sort_by_key(|&(var, _)| stride(var).map(|stride| -stride.abs()));
+        order
+    }
+
+    /// Whether each `width` positions of `order` are one aligned run, valid or not as a whole.
+    pub fn runs_along(&self, graph: &Graph, order: &Order, width: i64) -> bool {
+        let (mut run, mut vars) = (1, Vec::new());
+        for &(var, size) in order.0.iter().rev() {
+            if run % width == 0 {
+                break;
+            }
+            let follows = self.stride(graph, var) == Some(run) && size == graph.extent(var);
+            if !follows || graph.mentions(self.valid, var) {
+                return false;
+            }
+            run *= size;
+            vars.push(Node::Var(var));
+        }
+        let sum = graph.as_linear(self.offset);
+        let aligned = |&(term, k): &(Id, i64)| k % width == 0 || vars.contains(graph.node(term));
+        let whole = [run, sum.constant, self.alignment]
+            .iter()
+            .all(|n| n % width == 0);
+        whole && sum.terms.iter().all(aligned)
+    }
+
+    /// The axis that `var` alone walks in whole stretches, so that a copy of the tensor can have
+    /// those stretches innermost. Its index is `extent × stretch + var`.
+    pub fn axis_of(&self, graph: &Graph, var: Var) -> Option<usize> {
+        let mut axes = (0..self.index.len()).filter(|&axis| graph.mentions(self.index[axis], var));
+        let (axis, extent) = (axes.next()?, graph.extent(var));
+        let sum = graph.as_linear(self.index[axis]);
+        let steps = |&(term, k): &(Id, i64)| *graph.node(term) == Node::Var(var) || k % extent == 0;
+        let whole =
+            sum.constant % extent == 0 && graph.tensor(self.tensor).shape[axis] % extent == 0;
+        let alone = axes.next().is_none() && !graph.mentions(self.guard, var);
+        let unit = linear_in(graph, self.index[axis], var) == Some(1);
+        (alone && unit && whole && sum.terms.iter().all(steps)).then_some(axis)
+    }
+}
+
+/// The coefficient of `var` in `id`, if it occurs in no other way.
+fn linear_in(graph: &Graph, id: Id, var: Var) -> Option<i64> {
+    let mut coefficient = 0;
+    for (term, k) in graph.as_linear(id).terms {
+        if *graph.node(term) == Node::Var(var) {
+            coefficient = k;
+        } else if graph.mentions(term, var) {
+            return None;
+        }
+    }
+    Some(coefficient)
+}

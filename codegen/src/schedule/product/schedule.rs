@@ -1,0 +1,258 @@
+//! Listing the schedules of a product, from the best-rated down.
+
+use std::fmt;
+
+use rustc_hash::FxHashSet;
+
+use super::access::{Order, div_ceil};
+use super::cost;
+use super::operand::{Copies, Factor, Operand, Route};
+use super::product::Product;
+use super::tile::{Engine, Tile};
+use crate::ir::Graph;
+use crate::target::Target;
+
+/// A block adds up no more terms than this in a row, scratch allowing, which bounds its rounding.
+const LONGEST_SUM: i64 = 1 << 14;
+/// How many ways to read one factor are paired with those of the other.
+const WAYS_TRIED: usize = 3;
+
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    /// Its position among the products that were offered.
+    pub product: usize,
+    pub tile: Tile,
+    /// Which factor supplies the tile's rows, and which its columns.
+    pub sides: [usize; 2],
+    /// Those two factors.
+    pub operands: [Operand; 2],
+    pub summed: Order,
+    pub batches: i64,
+    /// How many blocks share each sum. More than one needs a second pass.
+    pub splits: i64,
+    /// The estimated time.
+    pub cycles: f64,
+}
+
+impl Schedule {
+    /// How many tiles cover the rows, and the columns.
+    pub fn tiles(&self) -> [i64; 2] {
+        [0, 1].map(|side| div_ceil(self.operands[side].outer.size(), self.tile.size[side]))
+    }
+
+    pub fn blocks(&self) -> i64 {
+        let [rows, columns] = self.tiles();
+        [rows, columns, self.splits]
+            .into_iter()
+            .fold(self.batches, i64::saturating_mul)
+    }
+
+    /// The steps of the whole sum.
+    pub fn steps(&self) -> i64 {
+        div_ceil(self.summed.size(), self.tile.depth())
+    }
+
+    /// Whether `wgmma` takes its left factor from registers.
+    pub fn left_in_registers(&self) -> bool {
+        let Tile {
+            engine, element, ..
+        } = self.tile;
+        engine == Engine::Wgmma && element.size() == 4 && !self.operands[0].along_depth
+    }
+
+    /// How many steps the copies run ahead. A stage to spare lets `wgmma` run across a barrier.
+    pub fn ahead(&self) -> i64 {
+        let overlaps = self.tile.engine == Engine::Wgmma && !self.left_in_registers();
+        self.tile.stages - 1 - i64::from(overlaps && self.tile.stages > 3)
+    }
+
+    /// Whether windows overlap in the operand on `side`, so that the L1 cache can serve it.
+    pub fn rereads(&self, side: usize) -> bool {
+        let operand = &self.operands[side];
+        let matrix = self.batches as f64 * operand.outer.size() as f64 * self.summed.size() as f64;
+        let stored = operand.source_bytes.max(operand.scratch_bytes) as f64;
+        matrix * self.tile.element.size() as f64 > 2.0 * stored
+    }
+
+    /// The bytes of one split's sums.
+    pub fn sum_bytes(&self) -> i64 {
+        let sizes = self.operands.iter().map(|operand| operand.outer.size());
+        let sums = sizes.fold(self.batches, i64::saturating_mul);
+        sums.saturating_mul(self.tile.accumulator().size() as i64)
+    }
+
+    fn repacked_bytes(&self) -> i64 {
+        self.operands[0]
+            .scratch_bytes
+            .saturating_add(self.operands[1].scratch_bytes)
+    }
+
+    /// The numbers of splits that fill the device a few times over, within `most`.
+    fn splits_to_try(&self, target: &Target, most: i64) -> Vec<i64> {
+        let slots = i64::from(target.multiprocessors) * self.tile.resident;
+        let least = div_ceil(self.summed.size(), LONGEST_SUM);
+        let waves = div_ceil(self.blocks().saturating_mul(least), slots);
+        let filling = (waves..waves + 3).map(|waves| waves.saturating_mul(slots) / self.blocks());
+        let even =
+            |splits: i64| div_ceil(self.steps(), div_ceil(self.steps(), splits.clamp(1, most)));
+        let mut splits: Vec<i64> = [least].into_iter().chain(filling).map(even).collect();
+        splits.dedup();
+        splits
+    }
+
+    /// Splits the sum, and adds the kernel's time to that of the operands.
+    fn best_split(mut self, product: &Product, limits: &Limits) -> Option<Schedule> {
+        let room = limits.scratch_bytes - self.repacked_bytes();
+        let most = match room {
+            ..0 => return None,
+            _ if limits.can_split => room / self.sum_bytes(),
+            _ => 1,
+        };
+        let mut best = (f64::INFINITY, 1);
+        for splits in self.splits_to_try(limits.target, most.max(1)) {
+            self.splits = splits;
+            let cycles = cost::kernel(&self, product, limits.target);
+            if cycles < best.0 && self.blocks().max(self.steps()) <= i32::MAX.into() {
+                best = (cycles, splits);
+            }
+        }
+        self.cycles += best.0;
+        self.splits = best.1;
+        self.cycles.is_finite().then_some(self)
+    }
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Tile {
+            size,
+            own,
+            stages,
+            resident,
+            engine,
+            element,
+        } = self.tile;
+        let [rows, columns] = self.operands.each_ref().map(|operand| {
+            let route = match operand.route {
+                Route::Direct => "read in place",
+                Route::Relaid(_) if operand.at_hand => "relaid already",
+                Route::Relaid(_) => "relaid first",
+                Route::Packed => "packed first",
+                Route::Gathered => "gathered",
+                Route::Computed => "computed",
+            };
+            let lines = if operand.along_depth {
+                "along"
+            } else {
+                "across"
+            };
+            format!("{} ({route}, {lines} the sum)", operand.outer.size())
+        });
+        write!(
+            f,
+            "matrix product in {element} by {}: {} × rows {rows} × columns {columns}, {} terms split {} ways; \
+             tiles of {}×{} in parts of {}×{}, {stages} stages, {resident} to a multiprocessor; about {:.0} cycles",
+            engine.name(),
+            self.batches,
+            self.summed.size(),
+            self.splits,
+            size[0],
+            size[1],
+            own[0],
+            own[1],
+            self.cycles,
+        )
+    }
+}
+
+/// What limits the schedules.
+pub struct Limits<'a> {
+    pub target: &'a Target,
+    pub tiles: &'a [Tile],
+    pub copies: &'a Copies,
+    pub scratch_bytes: i64,
+    /// Whether the product covers its whole map, so that a second pass can finish it.
+    pub can_split: bool,
+}
+
+/// The schedules of the product at position `number`, each with its best split.
+pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits) -> Vec<Schedule> {
+    let product: &Product = factors[0].product;
+    let mut orders = vec![Order::of(graph, &product.summed)];
+    for order in factors.iter().flat_map(|f| f.summed_orders(graph)) {
+        if !orders.contains(&order) {
+            orders.push(order);
+        }
+    }
+    let batches = graph.points(&product.shared());
+    let mut schedules = Vec::new();
+    for summed in &orders {
+        let ways = factors
+            .each_ref()
+            .map(|f| f.operands(graph, summed, limits.copies));
+        let placings = limits.tiles.iter();
+        for (&tile, sides) in placings.flat_map(|tile| [(tile, [0, 1]), (tile, [1, 0])]) {
+            let [rows, columns] = [0, 1].map(|side| {
+                let work = cost::Work {
+                    tile,
+                    side,
+                    batches,
+                    depth: summed.size(),
+                    other: graph.points(&product.outer[sides[1 - side]]),
+                };
+                let factor = &factors[sides[side]];
+                let mut rated = Vec::new();
+                for operand in &ways[sides[side]] {
+                    let readable = operand.along_depth || tile.can_run_across(side);
+                    if readable && operand.scratch_bytes <= limits.scratch_bytes {
+                        let target = limits.target;
+                        let cycles = cost::operand(graph, factor, operand, summed, &work, target);
+                        rated.push((cycles, operand));
+                    }
+                }
+                rated.sort_by(|a, b| a.0.total_cmp(&b.0));
+                rated.truncate(WAYS_TRIED);
+                rated
+            });
+            for (rows, columns) in rows
+                .iter()
+                .flat_map(|a| columns.iter().map(move |b| (a, b)))
+            {
+                let schedule = Schedule {
+                    product: number,
+                    tile,
+                    sides,
+                    operands: [rows.1.clone(), columns.1.clone()],
+                    summed: summed.clone(),
+                    batches,
+                    splits: 1,
+                    cycles: rows.0 + columns.0,
+                };
+                schedules.extend(schedule.best_split(product, limits));
+            }
+        }
+    }
+    schedules
+}
+
+/// The best first, and then, by turns, the best with another tile and with other routes.
+pub fn ranked(mut schedules: Vec<Schedule>) -> Vec<Schedule> {
+    schedules.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
+    let (mut tiles, mut routes) = (FxHashSet::default(), FxHashSet::default());
+    let mut turns = Vec::new();
+    for schedule in schedules {
+        let ways = schedule.sides.map(|side| &schedule.operands[side]);
+        let ways = ways.map(|operand| (operand.route, operand.along_depth));
+        let by_tile = tiles
+            .insert((schedule.tile, schedule.sides))
+            .then_some(tiles.len());
+        let by_routes = routes
+            .insert((schedule.product, ways))
+            .then(|| 2 * routes.len());
+        if let Some(turn) = by_tile.into_iter().chain(by_routes).min() {
+            turns.push((turn, schedule));
+        }
+    }
+    turns.sort_by_key(|&(turn, _)| turn);
+    turns.into_iter().map(|(_, schedule)| schedule).collect()
+}

@@ -1,0 +1,42 @@
+//! What each GPU architecture offers, as data.
+
+pub const WARP: i64 = 32;
+/// The widest access, in bytes.
+pub const VECTOR_BYTES: i64 = 16;
+
+/// The limits of the device that a plan is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// The compute capability, as in `sm_90`.
+    pub arch: u32,
+    pub multiprocessors: u32,
+    pub threads_per_multiprocessor: u32,
+    /// The most dynamic shared memory that a block can opt in to.
+    pub shared_bytes: u32,
+}
+
+impl Target {
+    /// The best-known device of an architecture, for planning with no GPU at hand.
+    pub fn typical(arch: u32) -> Target {
+        let (multiprocessors, threads_per_multiprocessor, shared_kib) = match arch {
+            ..80 => (40, 1024, 64),
+            80 => (108, 2048, 163),
+            81..89 => (82, 1536, 99),
+            89 => (128, 1536, 99),
+            90..100 => (132, 2048, 227),
+            100..110 => (148, 2048, 227),
+            _ => (170, 1536, 99),
+        };
+        Target {
+            arch,
+            multiprocessors,
+            threads_per_multiprocessor,
+            shared_bytes: shared_kib * 1024,
+        }
+    }
+
+    /// The most blocks that can run as one cluster. Later, smaller chips do not promise eight.
+    pub fn largest_cluster(self) -> i64 {
+        if (90..110).contains(&self.arch) { 8 } else { 1 }
+    }
+}
