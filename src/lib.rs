@@ -9,23 +9,8 @@ extern crate self as opforge;
 mod op_glue;
 pub mod ops;
 pub mod testing;
-
-/// Ops from text at run time. Needs the `text` feature.
-///
-/// ```
-/// use opforge::{Device, Tensor, text};
-///
-/// let source = "#[op] fn scale(x: [f32; [L]], by: f32) -> [f32; [L]] { |i| by * x[[i]] }";
-/// let scale = text::Op::parse(source, "scale")?;
-/// let x = Tensor::from_slice(&Device::cpu(), &[1.0_f32, 2.0], &[2])?;
-/// let y: Tensor<f32> = scale.arguments().tensor("x", &x).set("by", 3).call()?.run()?;
-/// assert_eq!(y.to_vec()?, [3.0, 6.0]);
-/// # Ok::<(), opforge::Error>(())
-/// ```
 #[cfg(feature = "text")]
-pub mod text {
-    pub use opforge_runtime::text::{Arguments, Op};
-}
+pub mod text;
 
 /// Declares an op by its index math. `docs/language.md` in the repository describes the language.
 ///

@@ -55,12 +55,11 @@ fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
 impl Batch {
     pub fn read(folder: &Path) -> Result<Batch> {
         let calls: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("calls.json"))?)?;
-        let source = fs::read_to_string(folder.join("ops.rs"))?;
         let mut ops = HashMap::new();
         for call in &calls {
             let name = text(&call["op"])?;
             if !ops.contains_key(name) {
-                ops.insert(name.to_owned(), Op::parse(&source, name)?);
+                ops.insert(name.to_owned(), Op::standard(name)?);
             }
         }
         let inputs = fs::read(folder.join("inputs.bin"))?;

@@ -1,65 +1,16 @@
-//! Ops given as text, and their arguments given by name.
+//! The arguments of an op from text, given by name.
 
 use std::fmt;
 use std::sync::Arc;
 
 use opforge_codegen::DType;
 use opforge_codegen::front::decl::{Decl, Param, ParamKind, ScalarType, Value, Variant};
-use opforge_codegen::front::syntax;
 
 use crate::call::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::RawView;
 use crate::{AsView, Element, Error, Result};
 
-/// Every `#[op]` of a Rust source file, helpers included.
-pub fn parse_file(source: &str) -> Result<Vec<Arc<Decl>>> {
-    syntax::parse_file(source).map_err(|error| Error::Declaration(error.to_string()))
-}
-
-/// An op that was parsed at run time. Keep it: its plans are cached under it, not under its text.
-#[derive(Clone, Debug)]
-pub struct Op {
-    decl: Arc<Decl>,
-}
-
-impl Op {
-    /// The op called `name` in Rust `source`. Items other than ops, enums and option structs are
-    /// ignored, and calls resolve within the source.
-    ///
-    /// # Errors
-    /// [`Error::Declaration`], with a line and column, if any op in the source has a mistake; or
-    /// if there is no such op.
-    pub fn parse(source: &str, name: &str) -> Result<Self> {
-        let mut decls = parse_file(source)?;
-        decls.retain(|decl| !decl.outputs().is_empty());
-        match decls.iter().find(|decl| decl.name() == name) {
-            Some(decl) => Ok(Self {
-                decl: Arc::clone(decl),
-            }),
-            None => Err(Error::Declaration(format!(
-                "there is no tensor op `{name}`; there are: {}",
-                list(decls.iter().map(|decl| decl.name()))
-            ))),
-        }
-    }
-
-    /// Starts a call, with no argument given yet.
-    pub fn arguments(&self) -> Arguments<'_> {
-        Arguments {
-            decl: &self.decl,
-            given: Vec::new(),
-            dtypes: Vec::new(),
-            cotangents: Vec::new(),
-        }
-    }
-
-    #[doc(hidden)]
-    pub fn decl(&self) -> &Decl {
-        &self.decl
-    }
-}
-
-/// The arguments of an [`Op`], by name. They are checked when the call is made. An `Option` that
+/// The arguments of an `Op`, by name. They are checked when the call is made. An `Option` that
 /// is not given is `None`, and the field of an option struct takes its default.
 #[derive(Clone)]
 #[must_use]
@@ -121,6 +72,15 @@ impl<'a> Arguments<'a> {
 /// For the command, whose types are known only at run time.
 #[doc(hidden)]
 impl<'a> Arguments<'a> {
+    pub fn new(decl: &'a Arc<Decl>) -> Self {
+        Self {
+            decl,
+            given: Vec::new(),
+            dtypes: Vec::new(),
+            cotangents: Vec::new(),
+        }
+    }
+
     pub fn raw_tensor(mut self, name: &str, view: RawView<'a>) -> Self {
         self.given.push((name.into(), Given::Tensor(view)));
         self

@@ -69,7 +69,7 @@ fn the_gpu_sums_each_value_at_its_id() -> opforge::Result<()> {
 
 #[test]
 fn a_row_of_a_table_does_not_walk_through_every_bag() -> opforge::Result<()> {
-    let op = Op::parse(include_str!("../../src/ops/lookup.rs"), "embedding_bag")?;
+    let op = Op::standard("embedding_bag")?;
     let bags = 4096;
     let plan = (op.arguments())
         .raw_tensor("table", RawView::placeholder(DType::F32, &[200_000, 128])?)

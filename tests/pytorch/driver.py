@@ -10,7 +10,6 @@ import torch
 from references import Args
 from torch import Tensor
 
-ROOT = Path(__file__).resolve().parents[2]
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
           "u8": torch.uint8, "i32": torch.int32, "i64": torch.int64}
 
@@ -51,8 +50,6 @@ def run(program: Path, mode: str, device: str, calls: list[Call]) -> list[dict[s
     or its `times` and `plans` (mode "time")."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        sources = sorted((ROOT / "src" / "ops").glob("*.rs"))
-        (folder / "ops.rs").write_text("".join(source.read_text() for source in sources))
         with (folder / "inputs.bin").open("wb") as data:
             entries = [{
                 "op": call.op,

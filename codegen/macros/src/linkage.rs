@@ -6,6 +6,7 @@ use opforge_codegen::front::syntax::Checked;
 use proc_macro2::{Literal, Span, TokenStream, TokenTree};
 use quote::{quote, quote_spanned};
 use syn::Ident;
+use syn::spanned::Spanned;
 
 use crate::Context;
 
@@ -89,6 +90,11 @@ fn checks(glue: &TokenStream, checked: &Checked, name: &Ident) -> TokenStream {
         let (path, variants) = (&checked.enums[choice.of].path, &choice.variants);
         let value = Ident::new("value", Span::mixed_site().located_at(choice.span));
         checks.extend(quote!(let _ = |#value: #path| match #value { #(#path::#variants => {})* };));
+    }
+    for pair in &checked.same_enums {
+        let [first, second] = pair.map(|of| &checked.enums[of].path);
+        let value = Ident::new("value", Span::mixed_site().located_at(second.span()));
+        checks.extend(quote!(let _ = |#value: #second| -> #first { #value };));
     }
     if checks.is_empty() {
         return checks;

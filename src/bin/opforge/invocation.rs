@@ -1,20 +1,45 @@
 //! What `emit`, `compile` and `run` all take: an op, and its arguments other than tensors.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use opforge::__private::codegen::DType;
-use opforge::__private::codegen::front::syntax::MAX_FILE_BYTES;
-use opforge::text::{Arguments, Op};
+use opforge::__private::codegen::front::syntax::source::LIBRARY;
+use opforge::text::{Arguments, Op, Source};
 
 use crate::Result;
 
 #[derive(clap::Args)]
-pub struct Invocation {
-    /// Rust source; items other than ops, enums and option structs are ignored
+pub struct Origin {
+    /// Rust source, or `opforge::ops` for the standard ops
     file: PathBuf,
-    /// The op's name
+}
+
+impl Origin {
+    pub fn check(&self) -> Result<String> {
+        let source = match self.file == Path::new(LIBRARY) {
+            true => Source::standard()?,
+            false => Source::load(&self.file)?,
+        };
+        Ok(format!(
+            "{}: {} checked\n",
+            self.file.display(),
+            source.checked()
+        ))
+    }
+
+    fn op(&self, name: &str) -> opforge::Result<Op> {
+        match self.file == Path::new(LIBRARY) {
+            true => Op::standard(name),
+            false => Op::load(&self.file, name),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Invocation {
+    #[command(flatten)]
+    origin: Origin,
+    /// The op's path, as in m::f, or its bare name if no other op has it
     op: String,
     /// An argument that is not a tensor, as in k=3, stride=2,1 or mode=Reflect
     #[arg(long = "arg", value_name = "NAME=VALUE", value_parser = name_and_value)]
@@ -29,8 +54,7 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn op(&self) -> Result<Op> {
-        Ok(Op::parse(&read_source(&self.file)?, &self.op)
-            .map_err(|error| in_file(&self.file, &error))?)
+        Ok(self.origin.op(&self.op)?)
     }
 
     pub fn arguments<'a>(&self, op: &'a Op) -> Arguments<'a> {
@@ -53,32 +77,6 @@ impl Invocation {
             .filter(|(at, name)| !self.grads[..*at].contains(name));
         firsts.map(|(_, name)| name.as_str()).collect()
     }
-}
-
-pub fn read_source(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| in_file(path, &error))?;
-    if bytes.len() > MAX_FILE_BYTES {
-        let limit = format!(
-            "the file is larger than the limit of {} MiB",
-            MAX_FILE_BYTES >> 20
-        );
-        return Err(in_file(path, &limit).into());
-    }
-    Ok(String::from_utf8(bytes).map_err(|error| in_file(path, &error))?)
-}
-
-/// Joins a message that starts with a line and column as `file:line:column`.
-pub fn in_file(path: &Path, message: &dyn ToString) -> String {
-    let message = message.to_string();
-    let gap = if message.starts_with(|first: char| first.is_ascii_digit()) {
-        ""
-    } else {
-        " "
-    };
-    format!("{}:{gap}{message}", path.display())
 }
 
 pub fn name_and_value(text: &str) -> std::result::Result<(String, String), String> {

@@ -6,23 +6,18 @@ mod invocation;
 mod run;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use opforge::__private::runtime::text::parse_file;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Checks, compiles and runs the ops in a Rust source file.
+/// Checks, compiles and runs the ops in a Rust source file, and the standard ops.
 #[derive(Parser)]
 #[command(name = "opforge", version)]
 enum Command {
-    /// Check every op in a file
-    Check {
-        /// Rust source; items other than ops, enums and option structs are ignored
-        file: PathBuf,
-    },
+    /// Check every op in a file and in its modules
+    Check(invocation::Origin),
     /// Print an op's CUDA C and launch geometry; needs no GPU
     Emit(emit::Options),
     /// Compile an op's kernels into the disk cache; needs NVRTC, but no GPU
@@ -37,12 +32,7 @@ impl Command {
     /// Gives what to print.
     fn execute(self) -> Result<String> {
         match self {
-            Self::Check { file } => {
-                let source = invocation::read_source(&file)?;
-                let decls =
-                    parse_file(&source).map_err(|error| invocation::in_file(&file, &error))?;
-                Ok(format!("{}: {} checked\n", file.display(), decls.len()))
-            }
+            Self::Check(origin) => origin.check(),
             Self::Emit(options) => emit::emit(&options),
             Self::Compile(options) => emit::compile(&options),
             Self::Run(options) => run::run(&options).map(|()| String::new()),

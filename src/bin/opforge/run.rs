@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::ParamKind;
@@ -10,10 +10,10 @@ use opforge::__private::runtime::call::RawCall;
 use opforge::__private::runtime::raw::RawTensor;
 use opforge::Device;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use crate::Result;
-use crate::invocation::{Invocation, in_file};
+use crate::invocation::Invocation;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,7 +40,8 @@ pub fn run(options: &Options) -> Result<()> {
     let op = options.invocation.op()?;
     let grads = options.invocation.grads();
     let bytes = fs::read(&options.input).map_err(|error| in_file(&options.input, &error))?;
-    let file = SafeTensors::deserialize(&bytes).map_err(|error| in_file(&options.input, &error))?;
+    let file = SafeTensors::deserialize(&bytes)
+        .map_err(|error| unreadable(&options.input, &bytes, &error))?;
     let device = match options.device {
         None => Device::best()?,
         Some(DeviceKind::Cpu) => Device::cpu(),
@@ -88,6 +89,30 @@ pub fn run(options: &Options) -> Result<()> {
         names,
         &outputs.iter().chain(&gradients).collect::<Vec<_>>(),
     )
+}
+
+fn in_file(path: &Path, error: &std::io::Error) -> String {
+    format!("{}: {error}", path.display())
+}
+
+/// The format has no magic number, so the reader's own error says little about another format.
+fn unreadable(path: &Path, bytes: &[u8], error: &SafeTensorError) -> String {
+    let why = match bytes {
+        [] => "it is empty".into(),
+        // Eight bytes give the length of the header, which is a JSON object.
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => format!("it is cut short or damaged ({error})"),
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "it is a zip archive or a pickle, as \
+            `torch.save` writes; save the tensors with `safetensors.torch.save_file`"
+            .into(),
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer; fetch the file with `git lfs pull`".into()
+        }
+        _ if bytes.starts_with(b"\x93NUMPY") => {
+            "it is a NumPy array; save it with `safetensors.numpy.save_file`".into()
+        }
+        _ => "it does not start with the format's header".to_owned(),
+    };
+    format!("{} is not a safetensors file: {why}", path.display())
 }
 
 fn run_on<'a>(device: &'a Device, mut call: RawCall<'a>) -> opforge::Result<Vec<RawTensor>> {

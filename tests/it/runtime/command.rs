@@ -83,7 +83,7 @@ fn an_error_has_status_one_and_leaves_no_file() {
         ("run ops.rs pick --in in --out out --arg by", "no `=`"),
         (
             "run ops.rs pick --in ops.rs --out out --arg by=2",
-            "ops.rs: ",
+            "ops.rs is not a safetensors file",
         ),
         ("run ops.rs peck --in in --out out", "no tensor op `peck`"),
         ("run gone.rs pick --in in --out out", "gone.rs: "),
@@ -111,6 +111,59 @@ fn check_points_at_the_mistake() {
     .unwrap();
     let error = folder.opforge("check bad.rs").unwrap_err();
     assert!(error.contains("bad.rs:4:14: "), "{error}");
+}
+
+#[test]
+fn other_formats_are_named() {
+    let folder = Folder::new([0, 0]);
+    let whole = folder.read("in").unwrap();
+    for (contents, words) in [
+        (&b"PK\x03\x04\0\0\x08\x08\0\0\0\0"[..], "`torch.save`"),
+        (
+            b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.",
+            "`torch.save`",
+        ),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"\x93NUMPY\x01\0v\0{'descr'", "NumPy"),
+        (b"GGUF\x03\0\0\0\0\0", "header"),
+        (b"", "empty"),
+        (&whole[..20], "cut short"),
+        (&whole[..whole.len() - 1], "cut short"),
+    ] {
+        fs::write(folder.0.path().join("other"), contents).unwrap();
+        let error = folder.opforge("run ops.rs pick --in other --out out --arg by=2");
+        let error = error.unwrap_err();
+        assert!(error.contains("other is not a safetensors file"), "{error}");
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn ops_in_modules_are_checked_and_named() {
+    let folder = Folder::new([0, 0]);
+    let write = |name, text: &str| fs::write(folder.0.path().join(name), text).unwrap();
+    write("lib.rs", &format!("mod ops; mod m {{ {OPS} }}"));
+    assert_eq!(
+        folder.opforge("check lib.rs").unwrap(),
+        "lib.rs: 2 checked\n"
+    );
+    let line = "run lib.rs m::pick --in in --out out --arg by=2 --device cpu";
+    folder.opforge(line).unwrap();
+    write("ops.rs", &OPS.replace("by * x", "by * y"));
+    let error = folder.opforge("check lib.rs").unwrap_err();
+    assert!(error.starts_with("error: ops.rs:4:14: "), "{error}");
+}
+
+#[test]
+fn standard_ops_go_by_name() {
+    let folder = Folder::new([0, 0]);
+    let line = "run opforge::ops flip --in in --out out --arg axis=0 --device cpu";
+    folder.opforge(line).unwrap();
+    let file = folder.read("out").unwrap();
+    let file = SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(file.tensor("out").unwrap().data(), bytes(&[3.0, 2.0, 1.0]));
+    let line = "emit opforge::ops conv2d --shape img=1,3,8,8 --shape filters=4,3,3,3 --arg pad=1,1";
+    assert!(folder.opforge(line).unwrap().contains("__global__"));
 }
 
 #[test]

@@ -30,6 +30,7 @@ mod disk_cache;
 mod faults;
 mod graphs;
 mod layouts;
+mod names;
 mod recompiles;
 mod setup;
 mod streams;

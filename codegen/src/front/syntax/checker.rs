@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use proc_macro2::Span;
+use proc_macro2::{Span, TokenTree};
 use quote::ToTokens;
 use rustc_hash::FxHashMap;
 use syn::ext::IdentExt;
@@ -54,6 +54,10 @@ pub(super) fn name_of(ident: &Ident) -> String {
 pub(super) fn last_name(path: &Path) -> String {
     let last = path.segments.last();
     last.map_or_else(String::new, |segment| name_of(&segment.ident))
+}
+
+pub(super) fn is_punct(token: &TokenTree, punct: char) -> bool {
+    matches!(token, TokenTree::Punct(found) if found.as_char() == punct)
 }
 
 pub(super) fn counted(count: usize, one: &str, many: &str) -> String {

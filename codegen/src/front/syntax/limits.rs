@@ -5,8 +5,11 @@ use syn::{Error, Result};
 
 pub(super) use crate::front::decl::MAX_NESTING;
 
-/// The longest source text that [`super::parse_file`] takes.
+/// The longest source text, with the files of its modules.
 pub const MAX_FILE_BYTES: usize = 16 << 20;
+pub(super) const MAX_FILES: usize = 4096;
+/// How often a module or an import may be consulted. Globs can make each name a search of them all.
+pub(super) const MAX_LOOKUPS: usize = 1 << 22;
 /// The height of an expression's tree, in which `a + b + c` counts each operator.
 pub(super) const MAX_HEIGHT: usize = 1024;
 pub(super) const MAX_ARRAY_LEN: usize = 64;

@@ -1,16 +1,17 @@
 //! The front end: parses and checks `#[op]` items, for the macro and for text alike.
 //!
 //! An item is checked alone. What it assumes about other items comes out as [`Expectation`]s and
-//! [`Match`]es, which the macro hands to rustc and [`parse_file`] settles within the file.
+//! [`Match`]es, which the macro hands to rustc and [`source`] settles for text.
 
 mod builtins;
 mod calls;
 mod checker;
 mod control;
-mod file;
 mod limits;
 mod shapes;
 mod signature;
+pub mod source;
+mod splits;
 mod statements;
 mod tensors;
 mod types;
@@ -23,10 +24,10 @@ use syn::{Error, Ident, Path, Result};
 use crate::front::decl::interface::{Kind, Part};
 use crate::front::decl::tree::{Item, Link};
 pub use checker::{type_ident, ungroup_type};
-pub use file::{SyntaxError, parse_file};
 pub use limits::MAX_FILE_BYTES;
 pub use shapes::TensorSyntax;
 pub use signature::strip_option;
+pub use source::{SyntaxError, parse_file};
 
 /// One checked item, with the tokens by which it refers to others.
 pub struct Checked {
@@ -35,6 +36,8 @@ pub struct Checked {
     pub links: Vec<Path>,
     /// One for each of [`Item::enums`].
     pub enums: Vec<EnumUse>,
+    /// Pairs of places in `enums`, which are spelled differently but must be one enum.
+    pub same_enums: Vec<[usize; 2]>,
     /// What the item offers to others.
     pub interface: Vec<Offer>,
     pub expectations: Vec<Expectation>,
@@ -102,7 +105,8 @@ impl Attribute {
 /// Parses an item, unless it is past a limit. Call this within [`with_large_stack`].
 pub fn parse_item(tokens: TokenStream) -> Result<syn::Item> {
     limits::check_tokens(tokens.clone())?;
-    syn::parse2(tokens)
+    syn::parse2(tokens.clone())
+        .map_err(|error| splits::size_that_is_no_name(tokens).unwrap_or(error))
 }
 
 /// Checks a function or an option struct. Call this within [`with_large_stack`].

@@ -362,6 +362,7 @@ impl Checker {
             item: self.item,
             links: self.links,
             enums: self.enums,
+            same_enums: self.types.same_enums.into_iter().collect(),
             interface,
             matches: self.matches,
         }

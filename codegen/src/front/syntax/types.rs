@@ -1,6 +1,7 @@
 //! The types of the language, and their unification. Unknowns arise from helpers' parameters and
 //! from other items, whose signatures the checker cannot see.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use crate::front::decl::Elem;
@@ -98,6 +99,8 @@ pub(super) struct Unifier {
     unknowns: Vec<Unknown>,
     /// Steps left. Tuples of tuples can double in size with each `let`.
     fuel: usize,
+    /// The enums that were unified for their last names, though their paths differ.
+    pub same_enums: BTreeSet<[usize; 2]>,
 }
 
 impl Unifier {
@@ -105,6 +108,7 @@ impl Unifier {
         Self {
             unknowns: Vec::new(),
             fuel: 1 << 20,
+            same_enums: BTreeSet::new(),
         }
     }
 
@@ -175,7 +179,12 @@ impl Unifier {
             (Ty::Unknown(id), other) | (other, Ty::Unknown(id)) => self.solve(id, other),
             (Ty::Int, Ty::Int) | (Ty::Real, Ty::Real) | (Ty::Bool, Ty::Bool) => true,
             (Ty::Opaque(a), Ty::Opaque(b)) | (Ty::Options(a), Ty::Options(b)) => a == b,
-            (Ty::Enum(a, _), Ty::Enum(b, _)) => a == b,
+            (Ty::Enum(a, one), Ty::Enum(b, other)) => {
+                if a == b && one != other {
+                    self.same_enums.insert([one.min(other), one.max(other)]);
+                }
+                a == b
+            }
             (Ty::Tuple(a), Ty::Tuple(b)) => {
                 a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| self.unify(a, b))
             }

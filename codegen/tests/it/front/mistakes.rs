@@ -229,6 +229,20 @@ fn between_items() {
 }
 
 #[test]
+fn in_the_sizes_of_a_split() {
+    for (sizes, words) in [
+        ("(»2, P)", "write `let size = 2;`"),
+        ("(P, »2)", "write `let size = 2;`"),
+        ("(»L / P, _)", "write `let size = L / P;`"),
+        ("(_, »(P - 1))", "write `let size = (P - 1);`"),
+        ("(»P.min(2), _)", "only names"),
+    ] {
+        let signature = "#[op] fn f(x: [f32; [L]], P: usize) -> [f32; [L]]";
+        check(&format!("{signature} {{ |(a, b): {sizes}| 0.0 }}"), words);
+    }
+}
+
+#[test]
 fn other_items_are_ignored() {
     let source = "use std::fmt; const K: usize = 3; fn plain() { loop {} } enum Data { Some(u8) }
         #[derive(Debug)] struct Unit; #[opforge::op] pub(crate) fn one() -> i64 { 1 }";
