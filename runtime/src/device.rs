@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaStream;
 
-use crate::cuda::{self, Stream};
+use crate::cuda::{self, Captures, Stream};
 use crate::{Error, Result};
 
 /// The CPU, or one stream of a GPU.
@@ -55,7 +55,7 @@ impl Device {
                 "there is no GPU {ordinal}: the driver sees {count}"
             )));
         }
-        let device = Self::from_stream(CudaContext::new(ordinal)?.new_stream()?)?;
+        let device = Self::from_stream(cuda::open_stream(ordinal)?)?;
         devices.insert(ordinal, device.clone());
         Ok(device)
     }
@@ -63,20 +63,32 @@ impl Device {
     /// A GPU, on the caller's stream. One stream always gives the same device.
     ///
     /// The settings of the stream's context are left alone, but the context is kept alive for the
-    /// rest of the process. A device made from CUDA's per-thread stream works only on the thread
-    /// that made it.
+    /// rest of the process. The stream is kept only while the device or one of its tensors lives.
+    /// A device made from CUDA's per-thread stream works only on the thread that made it.
     ///
     /// # Errors
-    /// [`Error::Setup`] if NVRTC is missing or does not know the GPU.
+    /// [`Error::Setup`] if NVRTC is missing, or it, the driver and the GPU do not fit together.
     pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
         Ok(Self {
-            stream: Some(Stream::of(stream)?),
+            stream: Some(Stream::of(stream, Captures::Guarded)?),
+        })
+    }
+
+    /// As [`from_stream`](Self::from_stream), for a framework that captures graphs by itself: a
+    /// capture then takes first calls too, from any thread. This may be called during one.
+    ///
+    /// The device is cheap to make for each call, and its faults outlast it. Unless it has owned
+    /// tensors, it may also outlive a borrowed stream.
+    #[doc(hidden)]
+    pub fn from_framework_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        Ok(Self {
+            stream: Some(Stream::of(stream, Captures::Open)?),
         })
     }
 
     /// The stream of a GPU, for cudarc's own calls; `None` for the CPU.
     pub fn stream(&self) -> Option<&Arc<CudaStream>> {
-        self.stream.as_ref().map(|stream| &stream.cuda)
+        self.stream.as_ref().map(|stream| &*stream.cuda)
     }
 
     /// Waits for all the calls so far.
@@ -95,8 +107,14 @@ impl Device {
         self.stream.as_ref()?.take_fault().unwrap_or_else(Some)
     }
 
+    /// The same for all devices that can share a plan, for the life of the process.
+    pub(crate) fn context_id(&self) -> usize {
+        let stream = self.stream.as_ref();
+        stream.map_or(0, |stream| std::ptr::from_ref(stream.context).addr())
+    }
+
     /// Tells devices apart for as long as they live.
-    pub(crate) fn id(&self) -> usize {
+    fn id(&self) -> usize {
         self.stream
             .as_ref()
             .map_or(0, |stream| Arc::as_ptr(stream).addr())

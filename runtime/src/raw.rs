@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, SyncOnDrop};
 use opforge_codegen::DType;
 
 use crate::cuda::Buffer;
@@ -14,17 +14,23 @@ use crate::layout::Layout;
 use crate::{Device, Error, Result};
 
 /// A `CudaSlice` of any type. Its guards, dropped after a launch, keep cudarc's events right.
+///
+/// The slice's stream is the device's, but perhaps by way of another `CudaContext` object. cudarc
+/// asks the object whether to record events, so it is the slice's own that must be named.
 pub(crate) trait ForeignMemory: Send + Sync {
-    fn read<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
-    fn write<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
+    fn read(&self) -> (u64, SyncOnDrop<'_>);
+    fn write(&mut self) -> (u64, SyncOnDrop<'_>);
 }
 
 impl<T> ForeignMemory for CudaSlice<T> {
-    fn read<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        self.device_ptr(stream)
+    fn read(&self) -> (u64, SyncOnDrop<'_>) {
+        self.device_ptr(self.stream())
     }
 
-    fn write<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+    fn write(&mut self) -> (u64, SyncOnDrop<'_>) {
+        // SAFETY: the slice holds the `Arc` for as long as the guard borrows the slice, and the
+        // stream lies outside the slice's own bytes.
+        let stream = unsafe { &*Arc::as_ptr(self.stream()) };
         self.device_ptr_mut(stream)
     }
 }
@@ -102,14 +108,10 @@ impl RawView<'_> {
     }
 
     /// The address of the first element, for a view on a GPU.
-    pub(crate) fn address<'s>(
-        &'s self,
-        stream: &'s CudaStream,
-        guards: &mut Vec<SyncOnDrop<'s>>,
-    ) -> u64 {
+    pub(crate) fn address<'s>(&'s self, guards: &mut Vec<SyncOnDrop<'s>>) -> u64 {
         let base = match self.memory {
             Memory::Pooled(buffer) => buffer.address(),
-            Memory::Foreign(memory) => keep_guard(memory.read(stream), guards),
+            Memory::Foreign(memory) => keep_guard(memory.read(), guards),
             Memory::Host(_) | Memory::Absent => unreachable!("{ON_THE_CPU}"),
         };
         base + (self.layout.offset() * self.dtype.size()) as u64
@@ -124,9 +126,9 @@ impl RawView<'_> {
             gather(self.host_bytes()?, &self.layout, size, into);
             return Ok(values);
         };
-        stream.enter_to("read a tensor")?;
+        let _entered = stream.enter_to("read a tensor")?;
         let mut guards = Vec::new();
-        let address = self.address(&stream.cuda, &mut guards);
+        let address = self.address(&mut guards);
         // SAFETY: both copies stay within the layout's span, which is within the memory.
         let download = |into: &mut [u8]| unsafe { stream.download(address, into) };
         if self.layout.is_contiguous() {
@@ -179,14 +181,10 @@ impl RawViewMut<'_> {
 
 impl MemoryMut<'_> {
     /// The address at which the memory starts, on a GPU.
-    pub(crate) fn address<'s>(
-        &'s mut self,
-        stream: &'s CudaStream,
-        guards: &mut Vec<SyncOnDrop<'s>>,
-    ) -> u64 {
+    pub(crate) fn address<'s>(&'s mut self, guards: &mut Vec<SyncOnDrop<'s>>) -> u64 {
         match self {
             Self::Pooled(buffer) => buffer.address(),
-            Self::Foreign(memory) => keep_guard(memory.write(stream), guards),
+            Self::Foreign(memory) => keep_guard(memory.write(), guards),
             Self::Host(_) => unreachable!("{ON_THE_CPU}"),
         }
     }

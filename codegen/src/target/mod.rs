@@ -13,6 +13,8 @@ pub struct Target {
     pub threads_per_multiprocessor: u32,
     /// The most dynamic shared memory that a block can opt in to.
     pub shared_bytes: u32,
+    /// The most blocks that there is room for in a cluster, which a slice of a GPU may limit.
+    pub cluster_room: u32,
 }
 
 impl Target {
@@ -32,11 +34,16 @@ impl Target {
             multiprocessors,
             threads_per_multiprocessor,
             shared_bytes: shared_kib * 1024,
+            cluster_room: 8,
         }
     }
 
     /// The most blocks that can run as one cluster. Later, smaller chips do not promise eight.
     pub fn largest_cluster(self) -> i64 {
-        if (90..110).contains(&self.arch) { 8 } else { 1 }
+        if (90..110).contains(&self.arch) {
+            self.cluster_room.into()
+        } else {
+            1
+        }
     }
 }

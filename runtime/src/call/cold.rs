@@ -5,6 +5,7 @@ use std::sync::Arc;
 use opforge_codegen::front::bind::{self, Arg, Binding, TensorType, Vjp};
 use opforge_codegen::front::decl::Decl;
 use opforge_codegen::ir::{Node, Program};
+use opforge_codegen::plan::Request;
 use opforge_codegen::{DType, transform};
 
 use super::history::History;
@@ -13,7 +14,7 @@ use super::planning::{request, runnable};
 use super::requirements::Requirements;
 use super::{Argument, RawCall};
 use crate::cache::MemoryCache;
-use crate::cuda::LoadedPlan;
+use crate::cuda::{Context, Entered, LoadedPlan};
 use crate::layout::Layout;
 use crate::raw::RawView;
 use crate::threads::on_large_stack;
@@ -24,7 +25,7 @@ static SUMMARIES: MemoryCache<Vec<usize>, Summary> = MemoryCache::new(4096);
 
 /// All that a warm call needs.
 pub struct Ready {
-    /// Keeps the address in the key from being reused; a loaded plan does so for its device.
+    /// Keeps the address in the key from being reused.
     _decl: Arc<Decl>,
     pub outputs: Vec<(DType, Arc<Layout>)>,
     pub requirements: Requirements,
@@ -95,7 +96,7 @@ pub fn ready(
         .as_ref()
         .map(|stream| stream.enter())
         .transpose()?;
-    if entered.is_some_and(|entered| entered.capturing) {
+    if entered.as_ref().is_some_and(Entered::in_guarded_capture) {
         return Err(call.refuse(
             "a call cannot be captured into a graph the first time that it is made with these \
              shapes, layouts and integers: run or compile it before the capture",
@@ -112,16 +113,16 @@ pub fn ready(
             _ => given.iter().map(|output| output.layout).collect(),
         };
         let requirements = Requirements::new(&bound.program);
-        let executor = match entered {
+        let executor = match &entered {
             None => for_cpu(call, bound.program, &layouts, accumulate)?,
             Some(entered) => {
                 for (dtype, layout) in &outputs {
                     entered.check_size(layout.len().saturating_mul(dtype.size()))?;
                 }
-                let target = entered.stream.context.target;
-                let request = request(call, target, &layouts, key.alignments(), accumulate)?;
-                let plan = runnable(call, &bound.program, &request)?;
-                Executor::Gpu(Arc::new(LoadedPlan::new(entered, plan, call.decl.name())?))
+                let context = entered.stream.context;
+                let request =
+                    request(call, context.target, &layouts, key.alignments(), accumulate)?;
+                for_gpu(call, context, &bound.program, request)?
             }
         };
         Ok(Ready {
@@ -218,6 +219,23 @@ fn check_given(call: &RawCall, outputs: &[TensorType], given: &[Placement]) -> R
 
 pub fn prepare(op: &str, program: Program) -> Result<Program> {
     transform::prepare(program).map_err(|error| Error::call(op, error))
+}
+
+/// Only the driver knows whether a cluster fits, and only of a kernel that has been loaded.
+fn for_gpu(
+    call: &RawCall,
+    context: &'static Context,
+    program: &Program,
+    mut request: Request,
+) -> Result<Executor> {
+    while request.target.cluster_room > 0 {
+        let plan = runnable(call, program, &request)?;
+        if let Some(loaded) = LoadedPlan::new(context, plan, call.decl.name())? {
+            return Ok(Executor::Gpu(Arc::new(loaded)));
+        }
+        request.target.cluster_room /= 2;
+    }
+    Err(call.refuse("this GPU has no room for the clusters of blocks that its kernels need"))
 }
 
 fn for_cpu(

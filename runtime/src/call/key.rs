@@ -1,7 +1,7 @@
 //! Cache keys: all that a bound program or a plan depends on, as words.
 //!
 //! Every list is preceded by its length, so different calls cannot give the same words. Ops and
-//! devices appear by address, which is sound because each cached value keeps both alive.
+//! contexts appear by address: each cached value keeps its op alive, and a context is never freed.
 
 use std::sync::Arc;
 
@@ -51,7 +51,7 @@ pub fn for_plan(call: &RawCall, device: &Device, outputs: &[Placement], accumula
     let mut key = for_binding(call);
     let options = call.options;
     key.words.extend([
-        device.id(),
+        device.context_id(),
         accumulate.into(),
         options.tf32.into(),
         options.generic.map_or(2, usize::from),

@@ -112,10 +112,7 @@ impl<'a> RawCall<'a> {
         let entered = stream.enter()?;
         let mut guards = Vec::new();
         let mut addresses = Addresses::new();
-        addresses.extend(
-            self.inputs()
-                .map(|input| input.address(&stream.cuda, &mut guards)),
-        );
+        addresses.extend(self.inputs().map(|input| input.address(&mut guards)));
         key.align(&addresses);
         let ready = self.ready(key, device, &[], false)?;
         let input_count = addresses.len();
@@ -130,11 +127,11 @@ impl<'a> RawCall<'a> {
                 storage: Storage::Pooled(buffer),
             });
         }
-        // SAFETY: the plan's key holds this stream and the inputs' types, layouts and alignments;
+        // SAFETY: the plan's key holds this context and the inputs' types, layouts and alignments;
         // the outputs are new, contiguous and aligned, as a plan for no given outputs expects.
         unsafe {
             ready.gpu().launch(
-                entered,
+                &entered,
                 addresses.split_at(input_count).into(),
                 self.ints(),
                 self.reals(),
@@ -159,10 +156,7 @@ impl<'a> RawCall<'a> {
         let entered = stream.enter()?;
         let mut guards = Vec::new();
         let mut addresses = Addresses::new();
-        addresses.extend(
-            self.inputs()
-                .map(|input| input.address(&stream.cuda, &mut guards)),
-        );
+        addresses.extend(self.inputs().map(|input| input.address(&mut guards)));
         let input_count = addresses.len();
         let mut placements = Vec::with_capacity(outputs.len());
         for RawViewMut {
@@ -172,7 +166,7 @@ impl<'a> RawCall<'a> {
             ..
         } in outputs
         {
-            let start = memory.address(&stream.cuda, &mut guards);
+            let start = memory.address(&mut guards);
             addresses.push(start + (layout.offset() * dtype.size()) as u64);
             placements.push(Placement {
                 dtype: *dtype,
@@ -181,11 +175,11 @@ impl<'a> RawCall<'a> {
         }
         key.align(&addresses);
         let ready = self.ready(key, device, &placements, accumulate)?;
-        // SAFETY: the plan's key holds this stream and every tensor's type, layout and alignment.
+        // SAFETY: the plan's key holds this context and every tensor's type, layout and alignment.
         // The outputs are borrowed exclusively, and none overlaps itself.
         unsafe {
             ready.gpu().launch(
-                entered,
+                &entered,
                 addresses.split_at(input_count).into(),
                 self.ints(),
                 self.reals(),
@@ -229,10 +223,10 @@ impl<'a> RawCall<'a> {
         let Some(stream) = &device.stream else {
             return Ok(Vec::new());
         };
-        stream.enter()?;
+        let _entered = stream.enter()?;
         Ok(self
             .inputs()
-            .map(|input| input.address(&stream.cuda, &mut Vec::new()))
+            .map(|input| input.address(&mut Vec::new()))
             .collect())
     }
 

@@ -1,40 +1,37 @@
 //! Device memory from the context's pool, allocated and freed in the order of one stream.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{CUresult, CUstream};
 use cudarc::driver::{DriverError, result};
 
 use super::stream::{Entered, Stream};
-use crate::{Error, Result};
+use crate::Result;
 
 pub struct Buffer {
     stream: Arc<Stream>,
     /// Zero for an empty buffer.
     address: u64,
     bytes: usize,
-    /// Allocated by a node of a graph.
-    captured: bool,
+    /// The capture whose graph allocates it.
+    capture: Option<u64>,
 }
 
 impl Entered<'_> {
-    fn exhausted(self, bytes: usize) -> Error {
-        let device = self.stream.to_string();
-        Error::OutOfMemory { device, bytes }
-    }
-
     /// Refuses more than the whole device holds.
-    pub fn check_size(self, bytes: usize) -> Result<()> {
+    pub fn check_size(&self, bytes: usize) -> Result<()> {
         match bytes > self.stream.context.memory_bytes {
-            true => Err(self.exhausted(bytes)),
+            true => Err(self.stream.context.exhausted(bytes)),
             false => Ok(()),
         }
     }
 
     /// Memory with arbitrary contents.
-    pub fn allocate(self, bytes: usize) -> Result<Buffer> {
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let (context, cuda) = (self.stream.context, &self.stream.cuda);
         self.check_size(bytes)?;
+        self.check_captor()?;
         let address = match bytes {
             0 => 0,
             // SAFETY: the pool and the stream are live, and of the current context.
@@ -44,7 +41,7 @@ impl Entered<'_> {
                 Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                     // SAFETY: the pool is live; it gives up only what is not in use.
                     _ = unsafe { result::mem_pool::trim_to(context.pool, 0) };
-                    return Err(self.exhausted(bytes));
+                    return Err(context.exhausted(bytes));
                 }
                 address => address?,
             },
@@ -53,18 +50,47 @@ impl Entered<'_> {
             stream: Arc::clone(self.stream),
             address,
             bytes,
-            captured: self.capturing,
+            capture: self.capture,
         })
     }
 }
 
-impl Stream {
-    /// Frees the buffers that were dropped during a capture.
-    pub(super) fn free_deferred(&self) {
-        let mut deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
-        for address in deferred.drain(..) {
+/// Buffers that were dropped where their stream could not free them: during a capture, or on
+/// another thread than a per-thread stream's.
+#[derive(Default)]
+pub struct Deferred {
+    addresses: Mutex<Vec<u64>>,
+    /// Spares a warm call the lock.
+    any: AtomicBool,
+}
+
+impl Deferred {
+    fn push(&self, address: u64) {
+        let mut addresses = self
+            .addresses
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        addresses.push(address);
+        self.any.store(true, Relaxed);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.any.load(Relaxed)
+    }
+
+    /// `stream` is of the current context, is not being captured, and comes after every use.
+    pub(super) fn free_on(&self, stream: CUstream) {
+        if self.is_empty() {
+            return;
+        }
+        let mut addresses = self
+            .addresses
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        self.any.store(false, Relaxed);
+        for address in addresses.drain(..) {
             // SAFETY: its buffer has been dropped, and nothing else frees it.
-            _ = unsafe { result::free_async(address, self.cuda.cu_stream()) };
+            _ = unsafe { result::free_async(address, stream) };
         }
     }
 }
@@ -75,7 +101,8 @@ impl Buffer {
     }
 
     pub fn clear(&mut self) -> Result<()> {
-        let stream = self.stream.enter()?.stream;
+        let entered = self.stream.enter()?;
+        let stream = entered.stream;
         if self.bytes > 0 {
             // SAFETY: the range is this buffer's own.
             unsafe {
@@ -87,12 +114,8 @@ impl Buffer {
 
     pub fn upload(&mut self, contents: &[u8]) -> Result<()> {
         assert_eq!(contents.len(), self.bytes);
-        let stream = self
-            .stream
-            .enter_to("copy from the host")?
-            .stream
-            .cuda
-            .cu_stream();
+        let entered = self.stream.enter_to("copy from the host")?;
+        let stream = entered.stream.cuda.cu_stream();
         if self.bytes > 0 {
             // SAFETY: the sizes match, and the wait keeps `contents` borrowed until it has been
             // read, which for pinned memory is after the copy call returns.
@@ -110,18 +133,14 @@ impl Drop for Buffer {
         if self.bytes == 0 {
             return;
         }
-        let stream = &self.stream;
-        if stream.belongs_to_another_thread() {
-            _ = stream.context.cuda.synchronize();
-        } else if stream.enter().is_ok_and(|entered| entered.capturing) && !self.captured {
-            let mut deferred = stream
-                .deferred
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner);
-            return deferred.push(self.address);
+        match self.stream.visit() {
+            // A graph may free only what it allocates itself.
+            Ok((_current, capture)) if capture.is_none() || capture == self.capture => {
+                // SAFETY: every use was queued on this stream. The call fails, with nothing to
+                // free, for the memory of a graph that was never launched.
+                _ = unsafe { result::free_async(self.address, self.stream.cuda.cu_stream()) };
+            }
+            _ => self.stream.deferred.push(self.address),
         }
-        // SAFETY: every use was queued on this stream, or has finished. The call fails, with
-        // nothing to free, for the memory of a graph that was never launched.
-        _ = unsafe { result::free_async(self.address, stream.cuda.cu_stream()) };
     }
 }

@@ -1,18 +1,21 @@
-//! What the streams of one CUDA context share: its limits, its memory pool and its kernels.
+//! What the streams of one CUDA context share: its limits, memory pool, kernels and ledger.
 
 use std::ffi::{CString, c_int};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
-use cudarc::driver::{CudaContext, DriverError, result};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use opforge_codegen::plan::{Launch, Target};
 
+use super::current::Current;
+use super::ledger::Ledger;
 use super::locate;
 use super::nvrtc::{Nvrtc, Version};
 use crate::cache::MemoryCache;
 use crate::{Error, Result, counters};
 
 const MAX_KERNELS: usize = 2048;
+const OLDEST_ARCH: u32 = 75;
 
 /// The number of GPUs; 0 if there is no driver. A driver that does not work is an error.
 pub fn gpu_count() -> Result<usize> {
@@ -40,17 +43,33 @@ pub fn driver_version() -> Result<Version> {
     Ok(Version(version / 1000, version % 1000 / 10))
 }
 
+/// A new stream of a GPU's primary context.
+pub fn open_stream(ordinal: usize) -> Result<Arc<CudaStream>> {
+    let _current = Current::keep()?;
+    let context = CudaContext::new(ordinal)?;
+    // With tracking on, cudarc waits for the whole context before an object's first stream.
+    // SAFETY: no slice is made while it is off.
+    unsafe { context.disable_event_tracking() };
+    let stream = context.new_stream();
+    // SAFETY: as above.
+    unsafe { context.enable_event_tracking() };
+    Ok(stream?)
+}
+
 /// Lives as long as the process, and so its pool does too.
 pub struct Context {
     pub cuda: Arc<CudaContext>,
     pub target: Target,
     pub memory_bytes: usize,
     pub pool: sys::CUmemoryPool,
+    /// For copies and frees that must stay out of the callers' streams. It is never captured.
+    pub(super) errands: sys::CUstream,
+    ledger: Mutex<Ledger>,
     nvrtc: &'static Nvrtc,
     kernels: MemoryCache<blake3::Hash, Kernel>,
 }
 
-// SAFETY: the driver allows a pool handle to be used from any thread, and from several at once.
+// SAFETY: the driver allows a pool or a stream to be used from any thread, and several at once.
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
@@ -68,25 +87,48 @@ impl Context {
     }
 
     fn new(cuda: &Arc<CudaContext>) -> Result<Self> {
-        cuda.bind_to_thread()?;
+        let _current = Current::set(cuda)?;
         let limit = |name| cuda.attribute(name).map(|value| value as u32);
         let (major, minor) = cuda.compute_capability()?;
+        let arch = (10 * major + minor) as u32;
+        if arch < OLDEST_ARCH {
+            return Err(Error::Setup(format!(
+                "GPU {} is sm_{arch}, and opforge needs sm_{OLDEST_ARCH} or later. Use \
+                 `Device::cpu()`, or hide the GPU with CUDA_VISIBLE_DEVICES",
+                cuda.ordinal()
+            )));
+        }
         let target = Target {
-            arch: (10 * major + minor) as u32,
             multiprocessors: limit(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             threads_per_multiprocessor: limit(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
             shared_bytes: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            ..Target::typical(arch)
         };
-        let nvrtc = Nvrtc::get()?;
+        let nvrtc = Nvrtc::for_driver(driver_version()?)?;
         nvrtc.target(target.arch, false)?;
         Ok(Self {
             cuda: Arc::clone(cuda),
             target,
             memory_bytes: cuda.total_mem()?,
             pool: create_pool(cuda)?,
+            errands: result::stream::create(result::stream::StreamKind::NonBlocking)?,
+            ledger: Mutex::default(),
             nvrtc,
             kernels: MemoryCache::new(MAX_KERNELS),
         })
+    }
+
+    pub(super) fn make_current(&self) -> Result<Current, DriverError> {
+        Current::set(&self.cuda)
+    }
+
+    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn exhausted(&self, bytes: usize) -> Error {
+        let device = format!("cuda:{}", self.cuda.ordinal());
+        Error::OutOfMemory { device, bytes }
     }
 
     /// The kernel of a launch: from memory, else from the disk cache, else from NVRTC.
@@ -106,7 +148,7 @@ impl Context {
     }
 
     fn load(&'static self, image: &[u8]) -> Result<Kernel, DriverError> {
-        self.cuda.bind_to_thread()?;
+        let _current = self.make_current()?;
         let mut kernel = Kernel {
             context: self,
             // SAFETY: the image is whole: it is NVRTC's own, or has passed its checksum.
@@ -179,9 +221,46 @@ unsafe impl Send for Kernel {}
 // SAFETY: as above; nothing changes a kernel once it is loaded.
 unsafe impl Sync for Kernel {}
 
+impl Kernel {
+    /// Whether the driver can place one of the launch's clusters, if it has any.
+    pub fn has_room(&self, launch: &Launch) -> Result<bool> {
+        if self.context.target.arch < 90 {
+            return Ok(true);
+        }
+        let _current = self.context.make_current()?;
+        let width = CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH;
+        // SAFETY: the function is loaded.
+        let width = unsafe { result::function::get_function_attribute(self.function, width) }?;
+        if width <= 1 {
+            return Ok(true);
+        }
+        let one_cluster = sys::CUlaunchConfig {
+            gridDimX: width as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: launch.block,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: self.context.errands,
+            attrs: std::ptr::null_mut(),
+            numAttrs: 0,
+        };
+        let mut count = 0;
+        // SAFETY: the function is loaded, and both pointers are to live values.
+        match unsafe { sys::cuOccupancyMaxActiveClusters(&mut count, self.function, &one_cluster) }
+        {
+            CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE => Ok(false),
+            status => Ok(status.result().map(|()| count > 0)?),
+        }
+    }
+}
+
 impl Drop for Kernel {
     fn drop(&mut self) {
-        if self.context.cuda.synchronize().is_ok() {
+        if let Ok(_current) = self.context.make_current()
+            && self.context.drain().is_ok()
+        {
             // SAFETY: no plan holds the function any more, and its launches have finished.
             _ = unsafe { result::module::unload(self.module) };
         }

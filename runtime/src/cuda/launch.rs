@@ -9,59 +9,64 @@ use opforge_codegen::plan::{Argument, Buffer as Place, Launch, Runnable};
 use smallvec::SmallVec;
 
 use super::context::Kernel;
+use super::resident::Resident;
 use super::stream::Entered;
-use super::{Buffer, fault};
+use super::{Buffer, Context, fault};
 use crate::{Result, threads};
 
 const IN_THE_KEY: &str = "a plan's key holds the kind of each argument";
 
+/// It serves every stream of its context.
 pub struct LoadedPlan {
     launches: Vec<(Arc<Kernel>, Launch)>,
     scratch_bytes: usize,
-    /// Also keeps the stream, and so its fault flag, alive.
-    tables: Buffer,
+    tables: Resident,
     fault_codes: Vec<u32>,
     pinned: AtomicBool,
 }
 
 impl LoadedPlan {
-    pub fn new(entered: Entered, mut plan: Runnable, op: &str) -> Result<Self> {
-        let context = entered.stream.context;
+    /// `None` if the GPU, or the part of it that the context has, cannot hold one of the plan's
+    /// clusters. Touches no caller's stream, and so may run during a capture.
+    pub fn new(context: &'static Context, mut plan: Runnable, op: &str) -> Result<Option<Self>> {
         let kernels = threads::map(&plan.launches, |launch| context.kernel(launch))?;
-        for launch in &mut plan.launches {
+        for (kernel, launch) in kernels.iter().zip(&mut plan.launches) {
+            if !kernel.has_room(launch)? {
+                return Ok(None);
+            }
             launch.source = String::new();
         }
-        let mut tables = entered.allocate(plan.tables.len())?;
-        tables.upload(&plan.tables)?;
-        if !plan.faults.is_empty() {
-            entered.stream.may_fault.store(true, Ordering::Release);
-        }
-        Ok(Self {
+        Ok(Some(Self {
             launches: kernels.into_iter().zip(plan.launches).collect(),
             scratch_bytes: plan.scratch_bytes,
-            tables,
+            tables: Resident::new(context, &plan.tables)?,
             fault_codes: (plan.faults.iter())
                 .map(|message| fault::code(op, message))
                 .collect(),
             pinned: AtomicBool::new(false),
-        })
+        }))
     }
 
     /// Queues the launches.
     ///
     /// # Safety
-    /// `entered` must be the stream that the plan was loaded for. The addresses must be of memory
+    /// `entered` must be a stream of the plan's context. The addresses must be of memory
     /// ordered on it, with the types, shapes, strides and alignments that the plan was made for,
     /// and no output may overlap another tensor. `ints` must meet the program's requirements.
     pub unsafe fn launch(
         self: &Arc<Self>,
-        entered: Entered,
+        entered: &Entered,
         [inputs, outputs]: [&[u64]; 2],
         ints: impl Iterator<Item = i64> + Clone,
         reals: impl Iterator<Item = f64> + Clone,
     ) -> Result<()> {
+        entered.check_captor()?;
+        let fault_flag = match self.fault_codes[..] {
+            [] => 0,
+            _ => entered.fault_flag()?,
+        };
         // A graph refers to the kernels and tables, and nothing tells us when it is destroyed.
-        if entered.capturing && !self.pinned.swap(true, Ordering::Relaxed) {
+        if entered.capture.is_some() && !self.pinned.swap(true, Ordering::Relaxed) {
             std::mem::forget(Arc::clone(self));
         }
         let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
@@ -74,12 +79,12 @@ impl LoadedPlan {
             Argument::Buffer(Place::Input(at)) => inputs[at],
             Argument::Buffer(Place::Output(at)) => outputs[at],
             Argument::Buffer(Place::Scratch(offset)) => scratch_address + offset as u64,
-            Argument::Buffer(Place::Table(offset)) => self.tables.address() + offset as u64,
+            Argument::Buffer(Place::Table(offset)) => self.tables.address + offset as u64,
             Argument::Int(at) => int(at) as u64,
             Argument::Real32(at) => (real(at) as f32).to_bits().into(),
             Argument::Real64(at) => real(at).to_bits(),
             Argument::Constant(value) => value as u64,
-            Argument::FaultFlag => entered.stream.fault_address,
+            Argument::FaultFlag => fault_flag,
             Argument::FaultCode(check) => self.fault_codes[check].into(),
         };
         for (kernel, launch) in &self.launches {

@@ -1,78 +1,112 @@
-//! Finds and opens the driver and NVRTC before cudarc asks for them, as it panics on a miss.
+//! Finds and opens the driver and NVRTC.
 //!
-//! cudarc opens a library by name alone. A library that is already open answers to its name,
-//! wherever its file is, so opening it here by path is what lets cudarc find it.
+//! The driver is opened before cudarc asks for it, as cudarc panics on a miss. NVRTC is not called
+//! through cudarc at all, which would take the first library of that name, whatever its version.
 
+use std::collections::HashSet;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::CUDA_VERSION;
 use libloading::Library;
 
+use super::Version;
 use crate::{Error, Result};
 
+/// In cudarc's order.
 const DRIVER_NAMES: &[&str] = match cfg!(windows) {
     true => &["nvcuda.dll"],
     false => &["libcuda.so", "libcuda.so.1"],
 };
 
-/// In cudarc's order. A build for CUDA 12 never tries 13.
-const NVRTC_NAMES: &[&str] = match (cfg!(windows), CUDA_VERSION >= 13000) {
-    (true, true) => &["nvrtc64_130_0.dll"],
-    (true, false) => &["nvrtc64_120_0.dll"],
-    (false, true) => &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"],
-    (false, false) => &["libnvrtc.so", "libnvrtc.so.12"],
+const NVRTC_NAMES: &[&str] = match cfg!(windows) {
+    true => &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"],
+    false => &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"],
 };
 
-/// Keeps a library open for the life of the process.
-fn open(path: impl AsRef<Path>) -> bool {
-    // SAFETY: only NVIDIA's libraries are named here, whose initialisers have no preconditions.
-    let library = unsafe { Library::new(path.as_ref().as_os_str()) };
-    library.map(std::mem::forget).is_ok()
+pub fn open(path: impl AsRef<Path>) -> Option<Library> {
+    // SAFETY: only NVIDIA's libraries are named here, whose initialisers and finalisers have no
+    // preconditions.
+    unsafe { Library::new(path.as_ref().as_os_str()) }.ok()
 }
 
-pub fn open_driver() -> Result<()> {
-    static FOUND: LazyLock<bool> = LazyLock::new(|| DRIVER_NAMES.iter().any(open));
-    if *FOUND {
-        return Ok(());
-    }
-    Err(Error::Setup(format!(
-        "no NVIDIA driver was found: tried {} on the loader path. Install the driver, or give \
-         this container access to the GPU",
-        DRIVER_NAMES.join(" and ")
-    )))
+pub fn open_driver() -> Result<&'static Library> {
+    static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| DRIVER_NAMES.iter().find_map(open));
+    DRIVER.as_ref().ok_or_else(|| {
+        Error::Setup(format!(
+            "no NVIDIA driver was found: tried {} on the loader path. Install the driver, or give \
+             this container access to the GPU",
+            DRIVER_NAMES.join(" and ")
+        ))
+    })
 }
 
-/// Opens NVRTC, and says where it was.
-pub fn open_nvrtc() -> Result<String> {
-    if let Some(name) = NVRTC_NAMES.iter().find(|name| open(name)) {
-        return Ok(format!("{name} on the loader path"));
-    }
-    let folders = install_folders(|name| env::var_os(name));
-    for folder in &folders {
-        let mut files = NVRTC_NAMES.iter().map(|name| folder.join(name));
-        if let Some(file) = files.find(|file| open(file)) {
-            // NVRTC opens its builtins by name at the first compile, and a wheel has no RUNPATH.
-            for prefix in ["libnvrtc-builtins.so", "nvrtc-builtins64"] {
-                for builtins in children(folder, prefix) {
-                    open(builtins);
-                }
-            }
-            return Ok(file.display().to_string());
+/// The places where NVRTC may be.
+pub struct Search {
+    /// The one file that the user allows.
+    chosen: Option<PathBuf>,
+    folders: Vec<PathBuf>,
+}
+
+impl Search {
+    pub fn new() -> Self {
+        let chosen = env::var_os("OPFORGE_NVRTC").filter(|file| !file.is_empty());
+        Self {
+            chosen: chosen.map(PathBuf::from),
+            folders: install_folders(|name| env::var_os(name)),
         }
     }
-    let places: String = folders
-        .iter()
-        .map(|at| format!(", {}", at.display()))
-        .collect();
-    Err(Error::Setup(format!(
-        "NVRTC was not found: tried {} on the loader path{places}. Install it with \
-         `pip install nvidia-cuda-nvrtc` (for a CUDA 12 driver, `nvidia-cuda-nvrtc-cu12`), or \
-         set CUDA_HOME to a CUDA toolkit",
-        NVRTC_NAMES.join(", ")
-    )))
+
+    /// Names for the loader to look up, and then files, each once.
+    pub fn candidates(&self) -> Vec<PathBuf> {
+        if let Some(file) = &self.chosen {
+            return vec![file.clone()];
+        }
+        let mut seen = HashSet::new();
+        let files = (self.folders.iter())
+            .flat_map(|folder| NVRTC_NAMES.iter().map(|name| folder.join(name)))
+            .filter(|file| file.canonicalize().is_ok_and(|real| seen.insert(real)));
+        NVRTC_NAMES.iter().map(PathBuf::from).chain(files).collect()
+    }
+
+    /// NVRTC opens its builtins by name at the first compile, and a wheel has no RUNPATH. A library
+    /// that is open answers to its name, wherever its file is.
+    pub fn open_builtins(&self, nvrtc: &Path, Version(major, minor): Version) {
+        let name = match cfg!(windows) {
+            true => format!("nvrtc-builtins64_{major}{minor}.dll"),
+            false => format!("libnvrtc-builtins.so.{major}.{minor}"),
+        };
+        let elsewhere = self.folders.iter().map(|folder| folder.join(&name));
+        let mut files = [nvrtc.with_file_name(&name)].into_iter().chain(elsewhere);
+        std::mem::forget(files.find_map(open));
+    }
+
+    pub fn not_found(&self) -> Error {
+        if let Some(file) = &self.chosen {
+            return Error::Setup(format!(
+                "OPFORGE_NVRTC is {}, which does not open as an NVRTC library",
+                file.display()
+            ));
+        }
+        let places: String = (self.folders.iter())
+            .map(|at| format!(", {}", at.display()))
+            .collect();
+        Error::Setup(format!(
+            "NVRTC was not found: tried {} on the loader path{places}. {INSTALL}",
+            NVRTC_NAMES.join(", ")
+        ))
+    }
+}
+
+pub const INSTALL: &str = "Install it with `pip install nvidia-cuda-nvrtc` (for a CUDA 12 driver, \
+    `nvidia-cuda-nvrtc-cu12`), or set CUDA_HOME to a CUDA toolkit";
+
+pub fn describe(candidate: &Path) -> String {
+    match candidate.components().count() {
+        1 => format!("{} on the loader path", candidate.display()),
+        _ => candidate.display().to_string(),
+    }
 }
 
 /// Where a toolkit, conda or pip would have put NVRTC; what the user has chosen comes first.
@@ -111,7 +145,7 @@ fn install_folders(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> 
         let versioned = children(Path::new("/usr/local"), "cuda-");
         folders.extend(versioned.iter().map(|root| root.join("lib64")));
     }
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     folders.retain(|folder| seen.insert(folder.clone()));
     folders
 }

@@ -2,15 +2,19 @@
 
 mod buffer;
 mod context;
+mod current;
 mod fault;
 mod launch;
+mod ledger;
+mod library;
 mod locate;
 mod nvrtc;
+mod resident;
 mod stream;
 
 pub(crate) use buffer::Buffer;
-pub(crate) use context::Context;
+pub(crate) use context::{Context, open_stream};
 pub use context::{driver_version, gpu_count};
 pub(crate) use launch::LoadedPlan;
 pub use nvrtc::{Nvrtc, Origin, Version};
-pub(crate) use stream::Stream;
+pub(crate) use stream::{Captures, Entered, Stream};

@@ -1,17 +1,20 @@
 //! From CUDA C to an image that the driver loads, by way of the disk cache.
 
-use std::ffi::{CString, c_char};
+use std::cmp::Reverse;
 use std::fmt;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
 use opforge_codegen::plan::Launch;
 
-use super::locate;
+use super::driver_version;
+use super::library::Library;
+use super::locate::{self, INSTALL, Search};
 use crate::cache::{DiskCache, Kind};
 use crate::{Error, Result, counters};
+
+const OLDEST: Version = Version(12, 0);
 
 /// A CUDA version, as major and minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,13 +33,14 @@ pub enum Origin {
     DiskCache,
 }
 
-/// The process's NVRTC. Holding one shows that the library is open.
+/// The process's NVRTC.
 #[derive(Debug)]
 pub struct Nvrtc {
     pub place: String,
     pub version: Version,
     /// The compute capabilities that it knows, as in `sm_90`.
     pub architectures: Vec<u32>,
+    library: Library,
 }
 
 impl Nvrtc {
@@ -45,47 +49,63 @@ impl Nvrtc {
         NVRTC.as_ref().map_err(Error::clone)
     }
 
-    fn open() -> Result<Self> {
-        let place = locate::open_nvrtc()?;
-        let mut version = Version(0, 0);
-        // SAFETY: both pointers are to live integers.
-        unsafe { sys::nvrtcVersion(&mut version.0, &mut version.1) }.result()?;
-        if version < Version(12, 0) {
+    /// The process's NVRTC, if this driver can load its kernels.
+    pub(super) fn for_driver(driver: Version) -> Result<&'static Self> {
+        if driver < OLDEST {
             return Err(Error::Setup(format!(
-                "NVRTC {version} ({place}) is too old: put version 12 or 13 ahead of it"
+                "the driver is for CUDA {driver}, and opforge needs {OLDEST} or later. Update it"
             )));
         }
-        let mut count = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result()?;
-        let mut architectures = vec![0_u32; count as usize];
-        // SAFETY: the vector has room for the count that NVRTC has just given.
-        unsafe { sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr().cast()) }.result()?;
-        Ok(Self {
-            place,
+        let nvrtc = Self::get()?;
+        if !loads(driver, nvrtc.version) {
+            return Err(Error::Setup(format!(
+                "the driver, for CUDA {driver}, cannot load kernels from NVRTC {} ({}). Update \
+                 the driver, or add NVRTC {}. {INSTALL}",
+                nvrtc.version, nvrtc.place, driver.0
+            )));
+        }
+        Ok(nvrtc)
+    }
+
+    /// The newest that the driver can load, and the first found among equals. Failing that, the
+    /// newest, which can still fill a cache for another machine.
+    fn open() -> Result<Self> {
+        let (search, driver) = (Search::new(), driver_version().ok());
+        let rank = |nvrtc: &Self| {
+            let loadable = driver.is_none_or(|driver| loads(driver, nvrtc.version));
+            (nvrtc.version >= OLDEST && loadable, nvrtc.version)
+        };
+        let found = search.candidates().into_iter();
+        let found = found.filter_map(|file| Some((Self::at(&file)?, file)));
+        let (best, file) = (found.min_by_key(|(nvrtc, _)| Reverse(rank(nvrtc))))
+            .ok_or_else(|| search.not_found())?;
+        if best.version < OLDEST {
+            return Err(Error::Setup(format!(
+                "NVRTC {} ({}) is too old: opforge needs version 12 or 13. {INSTALL}",
+                best.version, best.place
+            )));
+        }
+        search.open_builtins(&file, best.version);
+        Ok(best)
+    }
+
+    fn at(file: &Path) -> Option<Self> {
+        let library = Library::open(file)?;
+        let version = library.version().ok()?;
+        Some(Self {
+            place: locate::describe(file),
             version,
-            architectures,
+            architectures: match version < OLDEST {
+                true => Vec::new(),
+                false => library.architectures().ok()?,
+            },
+            library,
         })
     }
 
-    /// What to compile for: a cubin if NVRTC knows the GPU, since a driver refuses PTX from a
-    /// newer NVRTC; else PTX for the nearest older architecture.
+    /// What to compile for, as in `sm_90a` or `compute_80`.
     pub fn target(&self, arch: u32, arch_specific: bool) -> Result<String> {
-        match self
-            .architectures
-            .iter()
-            .filter(|&&known| known <= arch)
-            .max()
-        {
-            Some(&known) if known == arch && arch_specific => Ok(format!("sm_{arch}a")),
-            Some(&known) if known == arch => Ok(format!("sm_{arch}")),
-            Some(older) if !arch_specific => Ok(format!("compute_{older}")),
-            _ => Err(Error::Setup(format!(
-                "NVRTC {} cannot compile for sm_{arch}: it knows the architectures {:?}. Install \
-                 a version that knows this GPU",
-                self.version, self.architectures
-            ))),
-        }
+        target(self.version, &self.architectures, arch, arch_specific)
     }
 
     fn options(&self, launch: &Launch, arch: u32) -> Result<Vec<String>> {
@@ -121,7 +141,8 @@ impl Nvrtc {
         }
         let span = tracing::info_span!("compile", %key, arch, source_bytes = launch.source.len());
         let start = Instant::now();
-        let image = span.in_scope(|| compile(&launch.source, &self.options(launch, arch)?))?;
+        let options = self.options(launch, arch)?;
+        let image = span.in_scope(|| self.library.compile(&launch.source, &options))?;
         counters::COMPILES.add(1);
         counters::COMPILE_MICROS.add(start.elapsed().as_micros() as u64);
         if let Some(disk) = disk {
@@ -135,55 +156,22 @@ fn cache_key(version: Version, options: &[String], source: &str) -> blake3::Hash
     blake3::hash(format!("{version}\0{}\0{source}", options.join("\0")).as_bytes())
 }
 
-fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let source = CString::new(source).map_err(|error| Error::Compile(error.to_string()))?;
-    let program = Program(result::create_program(&source, Some(c"kernel.cu"))?);
-    // SAFETY: the program is live, and so is its source.
-    if let Err(error) = unsafe { result::compile_program(program.0, options) } {
-        let log = program.read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
-        let log = String::from_utf8_lossy(&log);
-        let log = log.trim_end_matches('\0').trim_end();
-        return Err(match error.0 {
-            sys::nvrtcResult::NVRTC_ERROR_COMPILATION => Error::Compile(log.to_owned()),
-            code => Error::Setup(format!("NVRTC failed with {code:?}: {log}")),
-        });
-    }
-    // A virtual architecture gives no cubin.
-    match program.read(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)? {
-        cubin if cubin.is_empty() => program.read(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
-        cubin => Ok(cubin),
-    }
+/// A driver takes the cubins of any NVRTC up to its own major version.
+fn loads(driver: Version, nvrtc: Version) -> bool {
+    nvrtc.0 <= driver.0
 }
 
-struct Program(sys::nvrtcProgram);
-
-type Getter<T> = unsafe fn(sys::nvrtcProgram, *mut T) -> sys::nvrtcResult;
-
-impl Program {
-    /// One of the program's products, given NVRTC's pair of functions for it.
-    fn read(&self, size: Getter<usize>, contents: Getter<c_char>) -> Result<Vec<u8>> {
-        let mut len = 0;
-        // SAFETY: the program is live, and the pointer is to a live integer.
-        unsafe { size(self.0, &mut len) }.result()?;
-        let mut bytes = vec![0_u8; len];
-        if len > 0 {
-            // SAFETY: the vector has the size that NVRTC has just given for this product.
-            unsafe { contents(self.0, bytes.as_mut_ptr().cast()) }.result()?;
-        }
-        Ok(bytes)
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is live, and is not used again.
-        _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
-    }
-}
-
-impl From<NvrtcError> for Error {
-    fn from(error: NvrtcError) -> Self {
-        Self::Setup(format!("NVRTC failed with {:?}", error.0))
+/// A cubin if NVRTC knows the GPU, since a driver refuses PTX from a newer NVRTC; else PTX for the
+/// nearest older architecture.
+fn target(nvrtc: Version, known: &[u32], arch: u32, arch_specific: bool) -> Result<String> {
+    match known.iter().filter(|&&each| each <= arch).max() {
+        Some(&same) if same == arch && arch_specific => Ok(format!("sm_{arch}a")),
+        Some(&same) if same == arch => Ok(format!("sm_{arch}")),
+        Some(older) if !arch_specific => Ok(format!("compute_{older}")),
+        _ => Err(Error::Setup(format!(
+            "NVRTC {nvrtc} cannot compile for sm_{arch}: it knows the architectures {known:?}. \
+             Install a version that knows this GPU"
+        ))),
     }
 }
 
@@ -193,19 +181,12 @@ mod tests {
 
     #[test]
     fn an_unknown_gpu_gets_older_ptx_or_an_error_naming_both() {
-        let compiler = Nvrtc {
-            place: String::new(),
-            version: Version(12, 4),
-            architectures: vec![75, 80, 90],
-        };
-        assert_eq!(compiler.target(80, false).unwrap(), "sm_80");
-        assert_eq!(compiler.target(90, true).unwrap(), "sm_90a");
-        assert_eq!(compiler.target(120, false).unwrap(), "compute_90");
+        let target = |arch, specific| target(Version(12, 4), &[75, 80, 90], arch, specific);
+        assert_eq!(target(80, false).unwrap(), "sm_80");
+        assert_eq!(target(90, true).unwrap(), "sm_90a");
+        assert_eq!(target(120, false).unwrap(), "compute_90");
         for (arch, arch_specific) in [(61, false), (120, true)] {
-            let message = compiler
-                .target(arch, arch_specific)
-                .unwrap_err()
-                .to_string();
+            let message = target(arch, arch_specific).unwrap_err().to_string();
             assert!(message.contains("12.4") && message.contains(&format!("sm_{arch}")));
         }
     }
@@ -224,7 +205,8 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn real_and_virtual_targets_and_mistakes() {
-        Nvrtc::get().unwrap();
+        let library = &Nvrtc::get().unwrap().library;
+        let compile = |source, options: &[String]| library.compile(source, options);
         let source = "extern \"C\" __global__ void kernel(int* x) { *x = 1; }";
         assert!(
             compile(source, &["-arch=sm_80".into()])

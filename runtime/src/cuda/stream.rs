@@ -1,90 +1,113 @@
 //! A GPU device: one stream, on which all its work and memory are ordered, and its fault flag.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::{CudaStream, result};
 
-use super::{Context, fault};
+use super::buffer::Deferred;
+use super::current::Current;
+use super::ledger::Handle;
+use super::{Context, fault, locate};
 use crate::{Error, Result};
 
+const PER_THREAD: usize = 2;
+
+/// Cheap to make and to drop: plans are its context's, and its faults are in the context's ledger.
 pub struct Stream {
     pub context: &'static Context,
-    pub cuda: Arc<CudaStream>,
+    pub cuda: ManuallyDrop<Arc<CudaStream>>,
     /// Set for CUDA's per-thread stream, whose handle means another stream on every other thread.
     owner: Option<ThreadId>,
-    /// Keeps the memory at `fault_address`.
-    _fault_flag: CudaSlice<u32>,
-    pub(super) fault_address: u64,
-    /// Whether any plan with a check has been loaded, and so whether the flag is worth reading.
-    pub(super) may_fault: AtomicBool,
-    /// Allocations dropped during a capture, in which they cannot be freed.
-    pub(super) deferred: Mutex<Vec<u64>>,
+    captures: Captures,
+    /// The fault flag's address. A stream gets one with the first launch that has a check.
+    flag: OnceLock<u64>,
+    pub(super) deferred: Deferred,
 }
 
-/// A stream whose context is current on this thread.
-#[derive(Clone, Copy)]
+/// What may be queued on a stream while it is being captured into a graph.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Captures {
+    /// Warm calls from one thread. A second thread is taken not to know of the capture.
+    Guarded,
+    /// First calls too, from any thread: for a framework that orders its own threads.
+    Open,
+}
+
+/// A stream whose context is current on this thread, until this is dropped.
 pub struct Entered<'a> {
     pub stream: &'a Arc<Stream>,
-    pub capturing: bool,
+    /// The id of the capture that the stream is in.
+    pub capture: Option<u64>,
+    _current: Current,
 }
 
 impl Stream {
-    /// The one `Stream` of a cudarc stream.
-    pub fn of(cuda: Arc<CudaStream>) -> Result<Arc<Self>> {
+    /// The one `Stream` of a cudarc stream. This is safe during a capture.
+    pub fn of(cuda: Arc<CudaStream>, captures: Captures) -> Result<Arc<Self>> {
         static STREAMS: Mutex<Vec<Weak<Stream>>> = Mutex::new(Vec::new());
-        let per_thread = cuda == cuda.context().per_thread_stream();
-        let owner = per_thread.then(|| thread::current().id());
+        let context = Context::of(cuda.context())?;
+        let owner = (cuda.cu_stream().addr() == PER_THREAD).then(|| thread::current().id());
         let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
         streams.retain(|stream| stream.strong_count() > 0);
         let mut live = streams.iter().filter_map(Weak::upgrade);
-        if let Some(known) = live.find(|known| known.cuda == cuda && known.owner == owner) {
+        let wanted = (&cuda, owner, captures);
+        if let Some(known) =
+            live.find(|known| (&*known.cuda, known.owner, known.captures) == wanted)
+        {
             return Ok(known);
         }
-        if cuda.capture_status()? != CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(during_capture("create a device"));
-        }
-        let context = Context::of(cuda.context())?;
-        let fault_flag = cuda.alloc_zeros(1)?;
-        let fault_address = fault_flag.device_ptr(&cuda).0;
         let stream = Arc::new(Self {
             context,
-            cuda,
+            cuda: ManuallyDrop::new(cuda),
             owner,
-            _fault_flag: fault_flag,
-            fault_address,
-            may_fault: AtomicBool::new(false),
-            deferred: Mutex::default(),
+            captures,
+            flag: OnceLock::new(),
+            deferred: Deferred::default(),
         });
         streams.push(Arc::downgrade(&stream));
         Ok(stream)
     }
 
-    pub(super) fn belongs_to_another_thread(&self) -> bool {
-        self.owner
-            .is_some_and(|owner| owner != thread::current().id())
+    fn handle(&self) -> Handle {
+        (self.cuda.cu_stream().addr(), self.owner)
     }
 
-    pub fn enter(self: &Arc<Self>) -> Result<Entered<'_>> {
-        if self.belongs_to_another_thread() {
+    /// Makes the context current, and gives the id of the capture that the stream is in.
+    pub(super) fn visit(&self) -> Result<(Current, Option<u64>)> {
+        if (self.owner).is_some_and(|owner| owner != thread::current().id()) {
             return Err(Error::Cuda(format!(
                 "{self} is the per-thread stream of another thread, and cannot be used here"
             )));
         }
+        Ok((self.context.make_current()?, capture_of(&self.cuda)?))
+    }
+
+    pub fn enter(self: &Arc<Self>) -> Result<Entered<'_>> {
+        let (current, capture) = self.visit()?;
+        // cudarc keeps the failures of its events for the next call to report.
+        self.cuda.context().check_err()?;
+        if capture.is_none() {
+            self.deferred.free_on(self.cuda.cu_stream());
+        }
         Ok(Entered {
             stream: self,
-            capturing: self.cuda.capture_status()? != CU_STREAM_CAPTURE_STATUS_NONE,
+            capture,
+            _current: current,
         })
     }
 
     /// Enters for an `action` that waits for the GPU, which would ruin a capture.
     pub fn enter_to(self: &Arc<Self>, action: &str) -> Result<Entered<'_>> {
-        match self.enter()? {
-            entered if entered.capturing => Err(during_capture(action)),
-            entered => Ok(entered),
+        let entered = self.enter()?;
+        match entered.capture {
+            Some(_) => Err(Error::Cuda(format!(
+                "cannot {action} while the stream is being captured into a graph"
+            ))),
+            None => Ok(entered),
         }
     }
 
@@ -93,10 +116,11 @@ impl Stream {
     }
 
     pub fn take_fault(self: &Arc<Self>) -> Result<Option<Error>> {
-        let fault = self.enter_to("take a fault")?.finish()?;
+        let entered = self.enter_to("take a fault")?;
+        let fault = entered.finish()?;
         if fault.is_some() {
             // SAFETY: the flag is four bytes of this stream's own.
-            unsafe { result::memset_d8_async(self.fault_address, 0, 4, self.cuda.cu_stream()) }?;
+            unsafe { result::memset_d8_async(entered.fault_flag()?, 0, 4, self.cuda.cu_stream()) }?;
         }
         Ok(fault)
     }
@@ -116,16 +140,62 @@ impl Stream {
 }
 
 impl Entered<'_> {
-    /// Waits for all work so far, and gives its fault.
-    fn finish(self) -> Result<Option<Error>> {
+    /// Whether the stream is in a capture that takes only warm calls from one thread.
+    pub fn in_guarded_capture(&self) -> bool {
+        self.capture.is_some() && self.stream.captures == Captures::Guarded
+    }
+
+    /// Comes before any work is queued, which in another thread's capture would not run.
+    pub(super) fn check_captor(&self) -> Result<()> {
         let stream = self.stream;
-        stream.free_deferred();
+        match self.capture.filter(|_| self.in_guarded_capture()) {
+            Some(capture) if !stream.context.ledger().claim(stream.handle(), capture) => {
+                Err(Error::Cuda(format!(
+                    "{stream:#} is being captured into a graph, and another thread has made calls \
+                     in that capture: give each thread a stream of its own"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The address to which the stream's kernels store a fault's code.
+    pub(super) fn fault_flag(&self) -> Result<u64> {
+        let stream = self.stream;
+        if let Some(&flag) = stream.flag.get() {
+            return Ok(flag);
+        }
+        let (handle, id) = (stream.handle(), self.id()?);
+        let mut ledger = stream.context.ledger();
+        let flag = match ledger.flag(handle, id) {
+            Some(flag) => flag,
+            None => ledger.new_flag(stream.context, handle, id)?,
+        };
+        Ok(*stream.flag.get_or_init(|| flag))
+    }
+
+    /// The driver's id of the stream, unless asking would ruin a capture.
+    fn id(&self) -> Result<Option<u64>> {
+        if self.capture.is_some() {
+            return Ok(None);
+        }
+        let mut id = 0;
+        // SAFETY: the stream is live, and the pointer is to a live integer.
+        unsafe { sys::cuStreamGetId(self.stream.cuda.cu_stream(), &mut id) }.result()?;
+        Ok(Some(id))
+    }
+
+    /// Waits for all work so far, and gives its fault.
+    fn finish(&self) -> Result<Option<Error>> {
+        let stream = self.stream;
+        let flag = match stream.flag.get() {
+            Some(&flag) => Some(flag),
+            None => stream.context.ledger().flag(stream.handle(), self.id()?),
+        };
         let mut code = [0_u32];
-        if stream.may_fault.load(Ordering::Acquire) {
+        if let Some(flag) = flag {
             // SAFETY: the flag is one `u32`, and the stream is drained before `code` is used.
-            unsafe {
-                result::memcpy_dtoh_async(&mut code, stream.fault_address, stream.cuda.cu_stream())
-            }?;
+            unsafe { result::memcpy_dtoh_async(&mut code, flag, stream.cuda.cu_stream()) }?;
         }
         // SAFETY: the stream is live, and its context is current.
         unsafe { result::stream::synchronize(stream.cuda.cu_stream()) }?;
@@ -133,13 +203,48 @@ impl Entered<'_> {
     }
 }
 
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // The flag is freed on this thread's stream, which is not ordered after the owner's.
-        if self.belongs_to_another_thread() {
-            _ = self.context.cuda.synchronize();
+/// The id of the capture that a stream of the current context is in; 0 for one that has failed.
+fn capture_of(stream: &CudaStream) -> Result<Option<u64>> {
+    // CUDA 13's bindings lack this form, and drivers before 12.3 lack the next.
+    type CaptureInfo = unsafe extern "C" fn(
+        CUstream,
+        *mut CUstreamCaptureStatus,
+        *mut u64,
+        Option<&mut sys::CUgraph>,
+        Option<&mut *const sys::CUgraphNode>,
+        Option<&mut usize>,
+    ) -> sys::CUresult;
+    const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the stream is live.
+    let mut status = unsafe { result::stream::is_capturing(stream.cu_stream()) }?;
+    let mut id = 0;
+    if status != NONE {
+        // SAFETY: that is the function's type, and the pointers are to live values.
+        unsafe {
+            let info = (locate::open_driver()?.get::<CaptureInfo>("cuStreamGetCaptureInfo_v2"))
+                .map_err(|error| Error::Setup(error.to_string()))?;
+            info(stream.cu_stream(), &mut status, &mut id, None, None, None).result()?;
         }
-        self.free_deferred();
+    }
+    Ok((status != NONE).then_some(id))
+}
+
+impl Drop for Stream {
+    /// Touches the stream only if memory is still to be freed, so a borrowed one may have gone.
+    fn drop(&mut self) {
+        // cudarc makes the context current to destroy a stream.
+        let _current = Current::keep();
+        if !self.deferred.is_empty() {
+            if let Ok((_current, None)) = self.visit() {
+                self.deferred.free_on(self.cuda.cu_stream());
+            } else if let Ok(_current) = self.context.make_current()
+                && self.context.drain().is_ok()
+            {
+                self.deferred.free_on(self.context.errands);
+            }
+        }
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.cuda) };
     }
 }
 
@@ -152,10 +257,4 @@ impl fmt::Display for Stream {
             None => write!(f, " (stream {:p})", self.cuda.cu_stream()),
         }
     }
-}
-
-fn during_capture(action: &str) -> Error {
-    Error::Cuda(format!(
-        "cannot {action} while the stream is being captured into a graph"
-    ))
 }

@@ -45,6 +45,7 @@ fn nvrtc() -> Result<String> {
         place,
         version,
         architectures,
+        ..
     } = Nvrtc::get()?;
     Ok(format!(
         "{version}, {place}; knows the architectures {architectures:?}"

@@ -67,3 +67,9 @@ pub fn answers(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
 pub fn answer(command: Command) -> String {
     answers([command]).remove(0)
 }
+
+/// Runs a test's body in a process of its own, where no other test calls or captures.
+pub fn alone(body: impl FnOnce() -> opforge::Result<()>) {
+    let child = Child::doing(|_| body().map(|()| "passed".into()));
+    assert_eq!(answer(child.command("")), "passed");
+}

@@ -34,6 +34,7 @@ mod names;
 mod recompiles;
 mod setup;
 mod streams;
+mod stubs;
 mod subjects;
 mod text;
 

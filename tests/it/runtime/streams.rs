@@ -1,11 +1,13 @@
 //! Threads, streams and devices, and memory that is the caller's.
 
+use std::sync::Arc;
 use std::thread;
 
-use opforge::{Device, Result, View, ViewMut};
+use opforge::cudarc::driver::{CudaContext, sys};
+use opforge::{Counters, Device, Result, Tensor, View, ViewMut, ops};
 
-use super::child::{Child, answer};
-use super::subjects::{conv, nearest, scale};
+use super::child::{Child, alone, answer};
+use super::subjects::{conv, nearest, quotient, scale};
 use super::{assert_refused, counting, own_stream};
 
 on_both_devices! {
@@ -76,7 +78,6 @@ fn gpu_streams_are_devices_of_their_own() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_per_thread_stream_is_refused_on_other_threads() {
-    // The drop on the other thread waits for the whole context, which would end others' captures.
     let child = Child::doing(|_| {
         let shared = Device::cuda(0)?;
         let device = Device::from_stream(shared.stream().unwrap().context().per_thread_stream())?;
@@ -107,4 +108,77 @@ fn gpu_memory_of_the_caller_is_ordered_by_its_events() -> Result<()> {
         assert!(other.clone_dtoh(&y)? == vec![2.0 * round as f32; LEN]);
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_memory_of_another_context_object_is_ordered_by_its_events() {
+    const LEN: usize = 1 << 26;
+    alone(|| {
+        // Both objects have the one default stream, but only the second tracks events.
+        let device = Device::from_stream(CudaContext::new(0)?.default_stream())?;
+        let context = CudaContext::new(0)?;
+        let (stream, other) = (context.default_stream(), context.new_stream()?);
+        let x = stream.clone_htod(&vec![1.0_f32; LEN])?;
+        let mut y = stream.alloc_zeros::<f32>(LEN)?;
+        for _ in 0..200 {
+            let input = View::from_cuda(&device, &x, &[LEN])?;
+            scale::call(&input, 1.0).add_into(&mut ViewMut::from_cuda(&device, &mut y, &[LEN])?)?;
+        }
+        assert_eq!(other.clone_dtoh(&y.slice(LEN - 1..))?, [200.0]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_fault_lasts_as_long_as_its_stream_and_plans_outlast_both() {
+    alone(|| {
+        let context = CudaContext::new(0)?;
+        let fault_on = |stream: Arc<_>| {
+            let device = || Device::from_stream(Arc::clone(&stream));
+            device()?.synchronize()?;
+            let ints = Tensor::from_slice(&device()?, &[0, 1], &[2])?;
+            quotient(&ints, &ints)?;
+            drop(ints);
+            assert_refused(device()?.synchronize(), &["quotient"]);
+            assert_eq!(Arc::strong_count(&stream), 1);
+            Ok::<_, opforge::Error>(())
+        };
+        // A new stream often has the handle of the one before.
+        for _ in 0..20 {
+            fault_on(context.new_stream()?)?;
+            let on_a_thread = || fault_on(context.per_thread_stream());
+            thread::scope(|scope| scope.spawn(on_a_thread).join().unwrap())?;
+        }
+        assert_eq!(Counters::read().plans, 1);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_slice_too_small_for_a_cluster_still_sums_long_rows() {
+    alone(|| {
+        let whole = CudaContext::new(0)?;
+        let gpu = whole.cu_device();
+        // SAFETY: every pointer is to a live value of its type, for which zeros are valid. The
+        // green context is never destroyed, and opforge keeps the object that stands for it.
+        let slice = unsafe {
+            let [mut all, mut part, mut rest]: [sys::CUdevResource; 3] = std::mem::zeroed();
+            let (mut description, mut green, mut context) = std::mem::zeroed();
+            let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
+            sys::cuDeviceGetDevResource(gpu, &mut all, kind).result()?;
+            // One group of two multiprocessors, without regard for clusters.
+            sys::cuDevSmResourceSplitByCount(&mut part, &mut 1, &all, &mut rest, 1, 2).result()?;
+            sys::cuDevResourceGenerateDesc(&mut description, &mut part, 1).result()?;
+            sys::cuGreenCtxCreate(&mut green, description, gpu, 1).result()?;
+            sys::cuCtxFromGreenCtx(&mut context, green).result()?;
+            CudaContext::from_raw_context(0, gpu, context)?
+        };
+        let device = Device::from_stream(slice.new_stream()?)?;
+        let x = Tensor::<f32>::zeros(&device, &[64, 1 << 16])?;
+        assert!(ops::softmax(&x, 1)?.to_vec()? == vec![0.5_f32.powi(16); 1 << 22]);
+        Ok(())
+    });
 }

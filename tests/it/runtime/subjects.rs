@@ -39,3 +39,9 @@ pub fn lookup<T: Float, I: Int>(table: [T; [V, D]], ids: [I; [L]]) -> [T; [L, D]
 pub fn quotient(x: [i32; [L]], divisor: [i32; [L]]) -> [i32; [L]] {
     |l| x[[l]] / divisor[[l]]
 }
+
+/// Its gradient reads a table.
+#[op]
+pub fn at_squares<T: Float>(x: [T; [L]]) -> [T; [L]] {
+    |l| x[[l * l % L]]
+}
