@@ -1,43 +1,41 @@
 //! What the runtime needs to start one kernel.
 
-use crate::front::decl::wire::{Wire, wire_enums, wire_structs};
+use serde::{Deserialize, Serialize};
+
 use crate::schedule::Buffer;
 
-wire_structs! {
-    pub struct Launch {
-        /// CUDA C that defines [`Launch::ENTRY`]. It must be compiled with `--fmad=false`.
-        pub source: String,
-        /// Whether the source needs the architecture's own extensions, as in `sm_90a`.
-        pub arch_specific: bool,
-        /// Never empty.
-        pub grid: [u32; 3],
-        pub block: u32,
-        /// Dynamic shared memory. Above 48 KiB the function must opt in.
-        pub shared_bytes: u32,
-        pub arguments: Vec<Argument>,
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// CUDA C that defines [`Launch::ENTRY`]. It must be compiled with `--fmad=false`.
+    pub source: String,
+    /// Whether the source needs the architecture's own extensions, as in `sm_90a`.
+    pub arch_specific: bool,
+    /// Never empty.
+    pub grid: [u32; 3],
+    pub block: u32,
+    /// Dynamic shared memory. Above 48 KiB the function must opt in.
+    pub shared_bytes: u32,
+    pub arguments: Vec<Argument>,
 }
 
 impl Launch {
     pub const ENTRY: &str = "opforge_kernel";
 }
 
-wire_enums! {
-    /// One kernel parameter. Each can be passed from an eight-byte little-endian slot.
-    #[derive(Copy, Eq, Hash)]
-    pub enum Argument {
-        Buffer(buffer: Buffer),
-        /// The launch-time integer at this position, as an `i64`.
-        Int(position: u32),
-        /// The launch-time real at this position, as an `f32`.
-        Real32(position: u32),
-        /// The launch-time real at this position, as an `f64`.
-        Real64(position: u32),
-        /// A constant of the plan; a four-byte parameter takes its low half.
-        Constant(value: i64),
-        /// The address of a `u32` to which a kernel stores a fault's code.
-        FaultFlag,
-        /// The non-zero `u32` code of the program's check at this position.
-        FaultCode(position: usize),
-    }
+/// One kernel parameter. Each can be passed from an eight-byte little-endian slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Argument {
+    Buffer(Buffer),
+    /// The launch-time integer at this position, as an `i64`.
+    Int(u32),
+    /// The launch-time real at this position, as an `f32`.
+    Real32(u32),
+    /// The launch-time real at this position, as an `f64`.
+    Real64(u32),
+    /// A constant of the plan; a four-byte parameter takes its low half.
+    Constant(i64),
+    /// The address of a `u32` to which a kernel stores a fault's code.
+    FaultFlag,
+    /// The non-zero `u32` code of the program's check at this position.
+    FaultCode(usize),
 }

@@ -3,21 +3,20 @@
 use std::io::{self, Write};
 
 use opforge_templates::TEMPLATES;
+use serde::{Deserialize, Serialize};
 
 use crate::emit::Launch;
-use crate::front::decl::wire::{Wire, wire_structs};
 use crate::ir::Program;
 use crate::plan::Plan;
 use crate::schedule::Request;
 
-wire_structs! {
-    pub struct Runnable {
-        pub launches: Vec<Launch>,
-        pub scratch_bytes: usize,
-        pub tables: Vec<u8>,
-        /// The message of each check.
-        pub faults: Vec<String>,
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Runnable {
+    pub launches: Vec<Launch>,
+    pub scratch_bytes: usize,
+    pub tables: Vec<u8>,
+    /// The message of each check.
+    pub faults: Vec<String>,
 }
 
 impl Runnable {
@@ -41,12 +40,10 @@ impl Runnable {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.write(&mut bytes);
-        bytes
+        postcard::to_allocvec(self).expect("every length is known")
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        Self::read(&mut bytes.iter())
+        postcard::from_bytes(bytes).ok()
     }
 }

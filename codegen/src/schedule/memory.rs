@@ -1,25 +1,23 @@
 //! Where each tensor of a plan lies.
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::{Layout, Request};
-use crate::front::decl::wire::{Wire, wire_enums};
 use crate::ir::{Graph, Program, Source, TensorId, ceil_div};
 
 /// Scratch tensors and tables start at multiples of this, as allocations do.
 const GRANULE: usize = 256;
 
-wire_enums! {
-    /// The address of a tensor's first element.
-    #[derive(Copy, Eq, Hash, PartialOrd, Ord)]
-    pub enum Buffer {
-        Input(position: usize),
-        Output(position: usize),
-        /// A byte offset into the scratch allocation.
-        Scratch(offset: usize),
-        /// A byte offset into the tables.
-        Table(offset: usize),
-    }
+/// The address of a tensor's first element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Buffer {
+    Input(usize),
+    Output(usize),
+    /// A byte offset into the scratch allocation.
+    Scratch(usize),
+    /// A byte offset into the tables.
+    Table(usize),
 }
 
 #[derive(Clone, Debug)]

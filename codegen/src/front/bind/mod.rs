@@ -2,6 +2,9 @@
 //!
 //! This is a partial evaluator. Every scalar is a node of the graph, whose builder folds constants,
 //! so sizes and settled branches come out as constants with no separate machinery.
+//!
+//! `vjp(..)` is a part of the language, and the rest of a body may read its result or differentiate
+//! it again. So binding calls `transform::vjp`, and `transform` knows nothing of the front end.
 
 mod arguments;
 mod binding;

@@ -5,14 +5,14 @@
 
 pub mod interface;
 pub mod tree;
-pub(crate) mod wire;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use serde::{Deserialize, Serialize};
+
 use crate::DType;
 use tree::{Axis, Body, Expr, ExprId, Formal, FormalType, Item, TensorSpec};
-use wire::{Wire, wire_enums, wire_structs};
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 32;
@@ -70,53 +70,52 @@ pub enum Value {
     Array(Vec<Value>),
 }
 
-wire_structs! {
-    pub struct TypeParam {
-        pub name: String,
-        pub bound: Bound,
-    }
-
-    /// The macro cannot see an enum's definition, so it lists only the variants that the op names.
-    pub struct Enum {
-        pub name: String,
-        pub variants: Vec<Variant>,
-    }
-
-    pub struct Variant {
-        pub name: String,
-        pub discriminant: i64,
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TypeParam {
+    pub name: String,
+    pub bound: Bound,
 }
 
-wire_enums! {
-    #[derive(Copy, Eq)]
-    pub enum Bound {
-        Float,
-        Int,
-        Element,
-    }
+/// The macro cannot see an enum's definition, so it lists only the variants that the op names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Enum {
+    pub name: String,
+    pub variants: Vec<Variant>,
+}
 
-    /// A declared element type.
-    #[derive(Copy, Eq)]
-    pub enum Elem {
-        /// A place among the op's type parameters.
-        Param(place: usize),
-        Fixed(dtype: DType),
-        /// Full precision; only for named tensors.
-        Real,
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variant {
+    pub name: String,
+    pub discriminant: i64,
+}
 
-    #[derive(Copy, Eq)]
-    pub enum ScalarType {
-        Usize,
-        /// `i64`, or a narrower integer type.
-        Int(dtype: DType),
-        F32,
-        F64,
-        Bool,
-        /// A place in [`Item::enums`] of the item that declares the parameter.
-        Enum(place: usize),
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Bound {
+    Float,
+    Int,
+    Element,
+}
+
+/// A declared element type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Elem {
+    /// A place among the op's type parameters.
+    Param(usize),
+    Fixed(DType),
+    /// Full precision; only for named tensors.
+    Real,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ScalarType {
+    Usize,
+    /// `i64`, or a narrower integer type.
+    Int(DType),
+    F32,
+    F64,
+    Bool,
+    /// A place in [`Item::enums`] of the item that declares the parameter.
+    Enum(usize),
 }
 
 impl Bound {
@@ -277,7 +276,7 @@ impl StaticDecl {
 
     pub fn get(&self) -> &Arc<Decl> {
         self.decl.get_or_init(|| {
-            let mut item = Item::read(&mut self.bytes.iter())
+            let mut item: Item = postcard::from_bytes(self.bytes)
                 .expect("the macro and this crate are of one version");
             let variants = item.enums.iter_mut().flat_map(|of| &mut of.variants);
             for (variant, &discriminant) in variants.zip(self.discriminants) {
