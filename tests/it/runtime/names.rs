@@ -83,6 +83,12 @@ as_in_rust! {
         mod d { #[opforge::op] pub fn h() -> i64 { 3 } }
         #[opforge::op] fn f(x: [f32; [L]]) -> [f32; [L]] { |i| h() as real }
     }
+    an_import_may_meet_itself_through_a_glob == [1.0, 1.0, 1.0] {
+        mod a { pub use super::b::h; }
+        mod b { pub use {super::c::*, d::*}; mod d { #[opforge::op] pub fn h() -> i64 { 1 } } }
+        mod c { pub use super::a::h; }
+        #[opforge::op] fn f(x: [f32; [L]]) -> [f32; [L]] { |i| c::h() as real }
+    }
     standard_enums_and_options == [1.0, 0.0, 1.0] {
         use opforge::{op, ops};
         type Mode = ops::PadMode;
@@ -143,7 +149,7 @@ fn a_wrong_name_is_shown_where_it_stands() {
         ("mod m { g=1 } use m::*; use »other::g; f=g()", "`other`"),
         ("use opforge::ops::flip; »flip=1", "declared twice"),
         (
-            "mod a { pub use super::b::g; } mod b { pub use super::a::»g; }",
+            "mod a { pub use super::b::»g; } mod b { pub use super::a::g; }",
             "`g`",
         ),
         ("fn g() {} f=»g()", "not declared with `#[op]`"),
@@ -202,6 +208,23 @@ fn an_op_is_named_by_its_path_or_a_unique_name() -> Result<()> {
     assert_refused(Op::parse(&source, "b::h"), &["no tensor op", "a::b::h"]);
     assert_refused(Op::parse("", "roll"), &["`opforge::ops::roll`"]);
     Op::parse("", "opforge::ops::roll").map(drop)
+}
+
+#[test]
+fn an_op_in_a_function_sees_the_names_around_it() -> Result<()> {
+    let source = expand(
+        "g=1 macro_rules! m { () => { no=lost() } } \
+         fn main() { g=2 run(|| { a=g() b=self::g() mod m { c=super::g() } }); m! { no=lost() } }",
+    );
+    assert_eq!(Source::parse(&source)?.checked(), 5);
+    for (name, value) in [("g", 1), ("main::g", 2), ("a", 2), ("b", 1), ("c", 1)] {
+        assert_eq!(
+            result_of(Op::parse(&source, name))?,
+            [value as f32; 3],
+            "{name}"
+        );
+    }
+    Ok(())
 }
 
 fn folder_of(files: &[(&str, &str)]) -> tempfile::TempDir {
@@ -288,14 +311,17 @@ fn sources_that_multiply_or_nest_without_end_are_refused() {
 fn modules_that_all_import_one_another_resolve() -> Result<()> {
     let module = |n| {
         format!(
-            "pub use m{n}::*; mod m{n} {{ pub use super::*; g{n}=g{}() }} ",
+            "pub use m{n}::*; mod m{n} {{ use crate::op; pub use super::*; g{n}=g{}() }} ",
             n / 2 + 200
         )
     };
     let ends: String = (200..300)
         .map(|n| format!("mod e{n} {{ g{n}={n} }} pub use e{n}::*; "))
         .collect();
-    let source = expand(&((0..200).map(module).collect::<String>() + &ends));
+    let unknown: String = (0..20)
+        .map(|n| format!("mod u{n} {{ pub use crate::lost; }} pub use u{n}::*; "))
+        .collect();
+    let source = expand(&((0..200).map(module).collect::<String>() + &ends + &unknown));
     assert_eq!(Source::parse(&source)?.checked(), 300);
     assert_eq!(result_of(Op::parse(&source, "g9"))?, [204.0; 3]);
     Ok(())

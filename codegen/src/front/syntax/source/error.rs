@@ -84,7 +84,7 @@ impl Mistake {
         };
         if let (Some(file), Some((_, span))) = (file, self.at) {
             (error.line, error.column) = (span.start().line, span.start().column + 1);
-            error.excerpt = excerpt(&file.text, span);
+            error.excerpt = excerpt(file.text(), span);
         }
         error
     }

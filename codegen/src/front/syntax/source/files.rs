@@ -21,7 +21,7 @@ pub(super) struct Files<'a> {
 #[derive(Default)]
 pub(super) struct File {
     pub path: Option<PathBuf>,
-    pub text: String,
+    text: String,
     identity: PathBuf,
     /// The file that has its `mod`.
     parent: Option<FileId>,
@@ -40,6 +40,13 @@ pub(super) enum Found {
     File(FileId, Folders),
     Missing(String),
     NoFolder(String),
+}
+
+impl File {
+    /// Without a byte order mark, which takes no column.
+    pub fn text(&self) -> &str {
+        self.text.trim_start_matches('\u{feff}')
+    }
 }
 
 impl Folders {
@@ -159,7 +166,7 @@ impl<'a> Files<'a> {
     }
 
     pub fn tokens(&self, file: FileId) -> Result<TokenStream> {
-        let text = &self.all[file].text;
+        let text = self.all[file].text();
         let parsed = match text.strip_prefix("#!/") {
             Some(script) => format!("// {script}").parse::<TokenStream>(),
             None => text.parse(),

@@ -1,9 +1,11 @@
 //! Cuts a module's tokens into items without parsing them, so that those which no op needs cost
 //! little and may hold any Rust.
 
+use std::collections::VecDeque;
 use std::iter::Peekable;
 
 use proc_macro2::{Delimiter, Group, Ident, Span, TokenStream, TokenTree};
+use rustc_hash::FxHashSet;
 
 use crate::front::syntax::checker::is_punct;
 
@@ -151,6 +153,47 @@ impl Item {
         };
         first.span().join(last.span())?.source_text()
     }
+}
+
+/// The outermost braces among `tokens`. Those of a macro hold no items until it is expanded.
+pub(super) fn blocks(tokens: &[TokenTree]) -> Vec<Group> {
+    let (mut blocks, mut pending) = (Vec::new(), VecDeque::from([tokens.to_vec()]));
+    while let Some(tokens) = pending.pop_front() {
+        for (place, token) in tokens.iter().enumerate() {
+            let is_of_macro = match &tokens[..place] {
+                [.., rules, _, _] if is_word(rules, "macro_rules") => true,
+                [.., TokenTree::Ident(_), bang] => is_punct(bang, '!'),
+                _ => false,
+            };
+            match token {
+                TokenTree::Group(_) if is_of_macro => {}
+                TokenTree::Group(group) if group.delimiter() == Delimiter::Brace => {
+                    blocks.push(group.clone());
+                }
+                TokenTree::Group(group) => pending.push_back(group.stream().into_iter().collect()),
+                _ => {}
+            }
+        }
+    }
+    blocks
+}
+
+/// Whether there is an attribute with one of `names` anywhere in `block`.
+pub(super) fn has_attribute(block: &Group, names: &FxHashSet<String>) -> bool {
+    let mut pending = vec![block.stream()];
+    while let Some(tokens) = pending.pop() {
+        let mut after_hash = false;
+        for token in tokens {
+            if let TokenTree::Group(group) = &token {
+                if after_hash && names.contains(&Attribute::read(group.span(), group).name) {
+                    return true;
+                }
+                pending.push(group.stream());
+            }
+            after_hash = is_punct(&token, '#');
+        }
+    }
+    false
 }
 
 impl Attribute {

@@ -37,6 +37,8 @@ pub(super) struct Tree<'a> {
 pub(super) struct Module {
     name: String,
     pub parent: Option<ModuleId>,
+    /// Whether it is only a pair of braces, such as a function's body, and sees the names around it.
+    pub is_block: bool,
     pub root: ModuleId,
     pub file: FileId,
     pub names: FxHashMap<String, Vec<Binding>>,
@@ -144,10 +146,23 @@ impl<'a> Tree<'a> {
         std::iter::successors(Some(module), |&module| self.modules[module].parent)
     }
 
+    /// What `self` means in `module`.
+    pub fn outside_blocks(&self, module: ModuleId) -> ModuleId {
+        let named = self
+            .ancestors(module)
+            .find(|&at| !self.modules[at].is_block);
+        named.expect("a root is no block")
+    }
+
+    /// What `super` means in `module`.
+    pub fn above(&self, module: ModuleId) -> Option<ModuleId> {
+        Some(self.outside_blocks(self.modules[self.outside_blocks(module)].parent?))
+    }
+
     /// The path of a module, from `crate` or `opforge`.
     pub fn path(&self, module: ModuleId) -> String {
         let names = self.ancestors(module).map(|at| &*self.modules[at].name);
-        let mut names: Vec<_> = names.collect();
+        let mut names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
         names.reverse();
         names.join("::")
     }
@@ -174,11 +189,40 @@ impl<'a> Tree<'a> {
                 self.import(module, item)?;
             }
         }
-        let mut children = Vec::new();
+        let (mut children, mut blocks) = (Vec::new(), Vec::new());
         for item in items {
+            if self.op_attribute(&item).is_none() && item.keyword() != "mod" {
+                let name = item.name().map(name_of).unwrap_or_default();
+                let each = items::blocks(&item.tokens).into_iter();
+                blocks.extend(each.map(|block| (name.clone(), block)));
+            }
             children.extend(self.declare(module, item));
         }
-        (children.iter()).try_for_each(|(child, item)| self.read_module(*child, item, at))
+        for (child, item) in &children {
+            self.read_module(*child, item, at)?;
+        }
+        for (name, block) in blocks {
+            if items::has_attribute(&block, &self.attribute_names) {
+                let child = self.add_child(module, name, true);
+                self.refuse_depth(child, block.span_open())?;
+                self.read_items(child, block.stream(), at)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn op_attribute(&self, item: &Item) -> Option<(Span, TokenStream)> {
+        let mut attributes = item.attributes.iter();
+        let op = attributes.find(|found| self.attribute_names.contains(&found.name))?;
+        Some((op.span, op.arguments()))
+    }
+
+    fn refuse_depth(&self, module: ModuleId, at: Span) -> Result<()> {
+        if self.ancestors(module).count() <= MAX_NESTING {
+            return Ok(());
+        }
+        let message = format!("the nesting of modules and blocks is limited to {MAX_NESTING}");
+        Err(self.mistake(module, at, message))
     }
 
     fn import(&mut self, module: ModuleId, item: &Item) -> Result<()> {
@@ -216,9 +260,7 @@ impl<'a> Tree<'a> {
     fn declare(&mut self, module: ModuleId, item: Item) -> Option<(ModuleId, Item)> {
         let scope = self.scope(module, &item.visibility);
         let (keyword, name) = (item.keyword(), item.name().cloned());
-        let mut attributes = item.attributes.iter();
-        let op = attributes.find(|found| self.attribute_names.contains(&found.name));
-        let op = op.map(|attribute| (attribute.span, attribute.arguments()));
+        let op = self.op_attribute(&item);
         let may_make_items = item.attributes.iter().any(|found| found.name != "doc");
         let define = |item, (span, arguments)| {
             Rc::new(Definition {
@@ -266,26 +308,28 @@ impl<'a> Tree<'a> {
     }
 
     fn add_module(&mut self, parent: ModuleId, name: &Ident, scope: Scope) -> ModuleId {
-        let module = self.modules.len();
+        let module = self.add_child(parent, name_of(name), false);
+        self.bind(parent, name, Meaning::Here(Def::Module(module)), scope);
+        module
+    }
+
+    fn add_child(&mut self, parent: ModuleId, name: String, is_block: bool) -> ModuleId {
         self.modules.push(Module {
-            name: name_of(name),
+            name,
             parent: Some(parent),
+            is_block,
             root: self.modules[parent].root,
             file: self.modules[parent].file,
             ..Module::default()
         });
-        self.bind(parent, name, Meaning::Here(Def::Module(module)), scope);
-        module
+        self.modules.len() - 1
     }
 
     fn read_module(&mut self, module: ModuleId, item: &Item, outer: &Folders) -> Result<()> {
         let ident = item.name().expect("a module is declared by its name");
         let (name, file) = (name_of(ident), self.modules[module].file);
         let refuse = |message| Mistake::new(file, ident.span(), message);
-        if self.ancestors(module).count() > MAX_NESTING {
-            let message = format!("the nesting of modules is limited to {MAX_NESTING}");
-            return Err(refuse(message));
-        }
+        self.refuse_depth(module, ident.span())?;
         let path = item.attribute("path").map(|attribute| {
             let message = "expected a string, as in `#[path = \"file.rs\"]`";
             (attribute.string()).ok_or_else(|| Mistake::new(file, attribute.span, message))
@@ -327,7 +371,7 @@ impl<'a> Tree<'a> {
         let step = |at: ModuleId, name: &Ident| match &*name_of(name) {
             "self" => at,
             "crate" => self.modules[at].root,
-            "super" => self.modules[at].parent.unwrap_or(at),
+            "super" => self.above(at).unwrap_or(at),
             name => (self.ancestors(module))
                 .find(|&m| self.modules[m].parent == Some(at) && self.modules[m].name == name)
                 .unwrap_or(at),

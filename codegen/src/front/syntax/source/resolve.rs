@@ -15,6 +15,10 @@ pub(super) struct Resolver<'t, 'a> {
     resolved: FxHashMap<usize, Result<Def>>,
     /// The imports that are being resolved. None of them can help to resolve itself.
     resolving: Vec<usize>,
+    /// The outermost of them that had to be passed over.
+    passed_over: usize,
+    /// The imports that led only back to those, until one of those is resolved.
+    dead_ends: FxHashSet<usize>,
     has_library: bool,
     lookups: usize,
 }
@@ -38,13 +42,15 @@ impl<'t, 'a> Resolver<'t, 'a> {
             tree,
             resolved: FxHashMap::default(),
             resolving: Vec::new(),
+            passed_over: usize::MAX,
+            dead_ends: FxHashSet::default(),
             has_library: false,
             lookups: 0,
         };
         resolver.settle_globs(0)?;
         for import in 0..count {
             if !resolver.tree.imports[import].doubtful
-                && let Err(mistake) = resolver.import(import)
+                && let Some(Err(mistake)) = resolver.import(import)
                 && !mistake.doubtful
             {
                 return Err(mistake);
@@ -69,7 +75,7 @@ impl<'t, 'a> Resolver<'t, 'a> {
         loop {
             let before = waiting.len();
             waiting.retain(|&import| {
-                let Ok(Def::Module(target)) = self.import(import) else {
+                let Some(Ok(Def::Module(target))) = self.import(import) else {
                     return true;
                 };
                 let import = &self.tree.imports[import];
@@ -101,9 +107,9 @@ impl<'t, 'a> Resolver<'t, 'a> {
             let is_last = place + 1 == route.names.len();
             let wanted = if is_last { wanted } else { "a module" };
             def = match (&*name.to_string(), place) {
-                ("self", 0) => def,
+                ("self", 0) => Def::Module(self.tree.outside_blocks(from)),
                 ("crate", 0) => Def::Module(self.tree.modules[from].root),
-                ("super", _) => Def::Module(self.tree.modules[module].parent.ok_or_else(|| {
+                ("super", _) => Def::Module(self.tree.above(module).ok_or_else(|| {
                     let message = "there is no `super` here: the source is taken as a crate's root";
                     refuse(self.tree, message.into()).doubtful_if(true)
                 })?),
@@ -114,12 +120,16 @@ impl<'t, 'a> Resolver<'t, 'a> {
         Ok(def)
     }
 
-    /// The first name of a path: one in the module, or else a crate.
+    /// The first name of a path: one in the blocks or the module around it, or else a crate.
     fn first(&mut self, from: ModuleId, name: &Ident, global: bool, wanted: &str) -> Result<Def> {
-        let found = match global {
-            true => Lookup::default(),
-            false => self.lookup(from, &name_of(name), Some(from))?,
-        };
+        let (mut found, mut next) = (Lookup::default(), Some(from).filter(|_| !global));
+        while let Some(module) = next.filter(|_| found.types.is_empty()) {
+            let has_value = found.has_value;
+            found = self.lookup(module, &name_of(name), Some(from))?;
+            found.has_value |= has_value;
+            let module = &self.tree.modules[module];
+            next = module.parent.filter(|_| module.is_block);
+        }
         if found.types.is_empty() && self.tree.crate_names.contains(&name_of(name)) {
             return Ok(Def::Module(OPFORGE));
         }
@@ -194,17 +204,22 @@ impl<'t, 'a> Resolver<'t, 'a> {
     /// Adds what `module` declares or imports by name, and says whether that hides its globs.
     fn own(&mut self, module: ModuleId, name: &str, by: Scope, found: &mut Lookup) -> Result<bool> {
         let bindings = self.tree.modules[module].names.get(name).cloned();
-        let (mut own, mut failure) = (None, None);
+        let (mut own, mut failure, mut is_hidden) = (None, None, false);
         for binding in bindings.unwrap_or_default() {
             self.count_lookup()?;
+            let is_visible = self.is_visible(binding.scope, by);
             let def = match binding.meaning {
-                Meaning::Here(def) => Ok(def),
-                Meaning::Import(import) if self.resolving.contains(&import) => continue,
+                Meaning::Here(def) => Some(Ok(def)),
+                // Wherever it leads, it only hides the globs.
+                Meaning::Import(_) if !is_visible => {
+                    is_hidden = true;
+                    None
+                }
                 Meaning::Import(import) => self.import(import),
             };
-            let is_visible = self.is_visible(binding.scope, by);
+            let Some(def) = def else { continue };
             match (def, own) {
-                (Err(mistake), _) => failure = failure.or(Some((mistake, is_visible))),
+                (Err(mistake), _) => failure = failure.or(Some(mistake)),
                 (Ok(Def::Value), _) => found.has_value |= is_visible,
                 (Ok(def), Some((other, _))) if def != other => {
                     let message = format!("`{name}` is declared twice");
@@ -218,28 +233,43 @@ impl<'t, 'a> Resolver<'t, 'a> {
         match (own, failure) {
             (Some((def, true)), _) if !found.types.contains(&def) => found.types.push(def),
             // It may be another crate's op, which no glob must stand in for.
-            (None, Some((mistake, true))) => return Err(mistake),
-            (None, None) => return Ok(false),
+            (None, Some(mistake)) => return Err(mistake),
+            (None, None) => return Ok(is_hidden),
             _ => {}
         }
         Ok(true)
     }
 
-    fn import(&mut self, place: usize) -> Result<Def> {
-        self.count_lookup()?;
+    /// `None` if it leads only back to an import that is waiting for it.
+    fn import(&mut self, place: usize) -> Option<Result<Def>> {
         if let Some(result) = self.resolved.get(&place) {
-            return result.clone();
+            return Some(result.clone());
         }
-        let import = self.tree.imports[place].clone();
-        if self.resolving.len() >= MAX_NESTING {
+        let waiting = self.resolving.iter().position(|&other| other == place);
+        if let Some(waiting) = waiting.or(self.dead_ends.contains(&place).then_some(0)) {
+            self.passed_over = self.passed_over.min(waiting);
+            return None;
+        }
+        let (import, depth) = (self.tree.imports[place].clone(), self.resolving.len());
+        if depth >= MAX_NESTING {
             let message = format!("a chain of imports is limited to {MAX_NESTING}");
-            return Err((self.tree).mistake(import.module, import.route.names[0].span(), message));
+            let span = import.route.names[0].span();
+            return Some(Err(self.tree.mistake(import.module, span, message)));
         }
+        let outer = std::mem::replace(&mut self.passed_over, usize::MAX);
         self.resolving.push(place);
-        let result = self.resolve(import.module, &import.route, "an item");
+        let result = (self.count_lookup())
+            .and_then(|()| self.resolve(import.module, &import.route, "an item"));
         self.resolving.pop();
+        let is_final = self.passed_over >= depth || result.is_ok();
+        self.passed_over = self.passed_over.min(outer);
+        if !is_final {
+            self.dead_ends.insert(place);
+            return None;
+        }
+        self.dead_ends.clear();
         self.resolved.insert(place, result.clone());
-        result
+        Some(result)
     }
 
     fn count_lookup(&mut self) -> Result<()> {

@@ -56,7 +56,8 @@ fn find(names: &mut Resolver<'_, '_>, name: &str) -> Result<usize> {
     let mut meant = follow(names, name)?;
     meant.retain(|&op| names.tree.ops[op].item.gives_tensors());
     if !matches!(meant[..], [op] if own.contains(&op)) {
-        meant.extend(own.iter().filter(|&&op| names.tree.ops[op].name == name));
+        let is_it = |op: usize| names.tree.ops[op].name == name || path(names, op) == name;
+        meant.extend(own.iter().filter(|&&op| is_it(op)));
         meant.sort_unstable();
         meant.dedup();
     }
