@@ -1,170 +1,140 @@
-//! Joins results to candle's graph.
-//!
-//! A custom op of candle's has at most three inputs and one output. So the op is run first, and
-//! each result is then adopted by a node of its own. Inputs past the third hang from a chain of
-//! further nodes, whose one-element tensors carry nothing but the order of the backward pass: the
-//! result's node computes all the gradients in one call, and leaves theirs for them to collect.
+//! Joins results to candle's graph: the op is run first, and each result then gets a node.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, LazyLock};
 
 use candle_core::op::BackpropOp;
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp3, Error, Layout, Result, Shape, Storage, Tensor,
-};
-use opforge::__private::codegen::DType;
+use candle_core::{Result, Tensor};
 use opforge::__private::runtime::call::Recipe;
 
-use crate::{recipe, storage};
+use crate::reuse::Use;
+use crate::storage::Value;
+use crate::{chain, recipe};
+
+/// Unless this is so, candle detaches every gradient but a variable's before it passes it on.
+static KEEPS_COTANGENTS: LazyLock<bool> = LazyLock::new(|| {
+    std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !value.is_empty() && value != "0")
+});
 
 pub fn apply(recipe: Recipe, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let results = recipe::run(&recipe, &inputs)?;
-    let tracked = (0..inputs.len())
-        .filter(|&place| inputs[place].track_op() && inputs[place].dtype().is_float());
-    let call = Arc::new(Applied {
-        tracked: tracked.collect(),
-        recipe,
-        inputs,
-    });
-    let adopt = |(output, (storage, shape)): (usize, (Storage, Shape))| {
-        if call.tracked.is_empty() || !storage.dtype().is_float() {
-            return Ok(Tensor::from_storage(
-                storage,
-                shape,
-                BackpropOp::none(),
-                false,
-            ));
+    let (values, summary) = recipe::run(&recipe, &inputs)?;
+    let recipe = Arc::new(recipe);
+    // Nothing is read of an empty tensor, but its variable still expects a gradient.
+    let any_empty = inputs.iter().any(|input| input.elem_count() == 0);
+    let result = |(value, output): (Value, usize)| {
+        let reaches = |place| any_empty || summary.gradient_sources[output].contains(&place);
+        let mut tracked = (0..inputs.len()).filter(|&place| is_tracked(&inputs[place]));
+        if !value.0.dtype().is_float() || !tracked.any(reaches) {
+            return Ok(untracked(value));
         }
-        let backward = Arc::new(Backward {
-            call: Arc::clone(&call),
-            output,
-            waiting: Mutex::default(),
+        // A variable has no history to let go of, and gets zeros.
+        let kept = (inputs.iter().enumerate()).map(|(place, input)| {
+            match reaches(place) || input.is_variable() {
+                true => input.clone(),
+                false => input.detach(),
+            }
         });
-        Node::build(&backward, 0, storage, shape)
+        adopt(value, Formula::new(&recipe, kept.collect(), output))
     };
-    results.into_iter().enumerate().map(adopt).collect()
+    values.into_iter().zip(0..).map(result).collect()
 }
 
-struct Applied {
-    recipe: Recipe,
+fn is_tracked(tensor: &Tensor) -> bool {
+    tensor.track_op() && tensor.dtype().is_float()
+}
+
+fn untracked((storage, shape): Value) -> Tensor {
+    Tensor::from_storage(storage, shape, BackpropOp::none(), false)
+}
+
+/// Gives one of the op's own results its node.
+fn adopt(value: Value, formula: Formula) -> Result<Tensor> {
+    let formula = Arc::new(formula);
+    let begin =
+        |input: &Tensor| (input.is_variable() && !*KEEPS_COTANGENTS).then(|| Use::begin(input));
+    let uses = formula.parents().map(|input| begin(input).transpose());
+    let uses = uses.collect::<Result<Vec<_>>>()?;
+    let parents: Vec<_> = (formula.parents().zip(&uses))
+        .map(|(input, used)| {
+            used.as_ref()
+                .and_then(Use::stand_in)
+                .unwrap_or(input)
+                .clone()
+        })
+        .collect();
+    chain::attach(value, &parents, move |cotangent| {
+        let stand_in = |at: usize| uses[at].as_ref().and_then(Use::stand_in);
+        let gradients = formula.gradients(cotangent, &|at| stand_in(at).is_none())?;
+        for (used, &place) in uses.iter().zip(&formula.tracked) {
+            if let Some(used) = used {
+                used.note_gradient(&formula, place, cotangent);
+            }
+        }
+        Ok(gradients)
+    })
+}
+
+/// How one result follows from tensors of candle's.
+pub struct Formula {
+    recipe: Arc<Recipe>,
     inputs: Vec<Tensor>,
+    output: usize,
     /// The places of the inputs that need gradients.
     tracked: Vec<usize>,
 }
 
-/// What the chain of one result shares.
-struct Backward {
-    call: Arc<Applied>,
-    output: usize,
-    /// Gradients for the rest of the chain; by thread, as two may go through one graph at once.
-    waiting: Mutex<HashMap<ThreadId, Vec<Tensor>>>,
-}
-
-/// Takes the tracked inputs from `first` on: all if there are at most three, else two and a node.
-struct Node {
-    backward: Arc<Backward>,
-    first: usize,
-    result: Mutex<Option<(Storage, Shape)>>,
-}
-
-impl Node {
-    fn build(
-        backward: &Arc<Backward>,
-        first: usize,
-        storage: Storage,
-        shape: Shape,
-    ) -> Result<Tensor> {
-        let call = &backward.call;
-        let rest = &call.tracked[first..];
-        // With fewer than three, the last is repeated, and gets its gradient once.
-        let input = |at: usize| &call.inputs[rest[at.min(rest.len() - 1)]];
-        let third = match rest.len() {
-            ..=3 => input(2).clone(),
-            _ => {
-                let link = storage::allocate(input(0).device(), DType::F32, &[])?;
-                Self::build(backward, first + 2, link, Shape::from(()))?
-            }
-        };
-        let node = Self {
-            backward: Arc::clone(backward),
-            first,
-            result: Mutex::new(Some((storage, shape))),
-        };
-        input(0).apply_op3(input(1), &third, node)
-    }
-
-    fn take_result(&self) -> Option<(Storage, Shape)> {
-        self.result
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-    }
-}
-
-impl CustomOp3 for Node {
-    fn name(&self) -> &'static str {
-        "opforge"
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        match self.take_result() {
-            Some((Storage::Cpu(storage), shape)) => Ok((storage, shape)),
-            _ => unreachable!("a node is applied once, on the device of its result"),
-        }
-    }
-
-    fn cuda_fwd(
-        &self,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-    ) -> Result<(CudaStorage, Shape)> {
-        match self.take_result() {
-            Some((Storage::Cuda(storage), shape)) => Ok((storage, shape)),
-            _ => unreachable!("a node is applied once, on the device of its result"),
-        }
-    }
-
-    fn bwd(
-        &self,
-        _: &Tensor,
-        _: &Tensor,
-        third: &Tensor,
-        _: &Tensor,
-        cotangent: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        let Backward {
-            call,
+impl Formula {
+    fn new(recipe: &Arc<Recipe>, inputs: Vec<Tensor>, output: usize) -> Self {
+        Self {
+            recipe: Arc::clone(recipe),
+            tracked: (0..inputs.len())
+                .filter(|&place| is_tracked(&inputs[place]))
+                .collect(),
+            inputs,
             output,
-            waiting,
-        } = &*self.backward;
-        let waiting = || waiting.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut gradients = match self.first {
-            0 => {
-                let inputs = call.inputs.iter().chain([cotangent]).cloned().collect();
-                let recipe = call.recipe.clone();
-                apply(recipe.gradients(&[*output], &call.tracked), inputs)?
-            }
-            _ => (waiting().remove(&thread::current().id()))
-                .ok_or_else(|| Error::msg("candle reached an op's inputs before its result"))?,
-        };
-        if gradients.len() > 3 {
-            waiting().insert(thread::current().id(), gradients.split_off(2));
-            gradients.push(third.zeros_like()?);
         }
-        let mut gradients = gradients.into_iter();
-        Ok((gradients.next(), gradients.next(), gradients.next()))
+    }
+
+    pub fn parents(&self) -> impl Iterator<Item = &Tensor> {
+        self.tracked.iter().map(|&place| &self.inputs[place])
+    }
+
+    /// The call that gives the gradients of the inputs at `places`.
+    fn backward(&self, places: &[usize], cotangent: &Tensor) -> (Arc<Recipe>, Vec<Tensor>) {
+        let recipe = Recipe::clone(&self.recipe).gradients(&[self.output], places);
+        let inputs = self.inputs.iter().chain([cotangent]).cloned();
+        (Arc::new(recipe), inputs.collect())
+    }
+
+    /// The formula of the gradient of the input at `place`.
+    pub fn derivative(&self, place: usize, cotangent: &Tensor) -> Self {
+        let (recipe, inputs) = self.backward(&[place], cotangent);
+        Self::new(&recipe, inputs, 0)
+    }
+
+    /// The gradient of each parent. candle's running sum keeps every tracked term alive, so one is
+    /// tracked only if its history can be asked for, and `may_track` allows it for that parent.
+    pub fn gradients(
+        &self,
+        cotangent: &Tensor,
+        may_track: &dyn Fn(usize) -> bool,
+    ) -> Result<Vec<Tensor>> {
+        let (recipe, inputs) = self.backward(&self.tracked, cotangent);
+        let (values, _) = recipe::run(&recipe, &inputs)?;
+        let gradient = |(at, (value, parent)): (usize, (_, &Tensor))| {
+            if !(may_track(at) && (parent.is_variable() || *KEEPS_COTANGENTS)) {
+                return Ok(untracked(value));
+            }
+            let formula = Self::new(&recipe, inputs.clone(), at);
+            let parents: Vec<_> = formula.parents().cloned().collect();
+            chain::attach(value, &parents, move |cotangent| {
+                formula.gradients(cotangent, &|_| true)
+            })
+        };
+        values
+            .into_iter()
+            .zip(self.parents())
+            .enumerate()
+            .map(gradient)
+            .collect()
     }
 }

@@ -2,7 +2,9 @@
 #![warn(missing_docs)]
 
 mod autograd;
+mod chain;
 mod recipe;
+mod reuse;
 mod storage;
 
 use candle_core::{DType, Error, Result, Tensor};
@@ -11,7 +13,7 @@ use opforge::__private::{Arguments, TensorOp};
 /// Runs the op `O`, and gives a candle tensor, or a tuple of them.
 ///
 /// `args` is the tuple of the op's arguments, with a `&Tensor` for each tensor. The results take
-/// part in `backward`, to any order, with the op's derived gradients.
+/// part in `backward`, with the op's derived gradients. For higher orders, see the crate's page.
 ///
 /// # Errors
 /// If a dtype, shape, device or argument does not fit; the message names the op. On the CPU, also

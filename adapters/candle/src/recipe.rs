@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use candle_core::{Error, Result, Shape, Storage, Tensor};
+use candle_core::{Error, Result, Shape, Tensor};
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::{Decl, Elem, ParamKind};
-use opforge::__private::runtime::call::{Argument, Recipe};
+use opforge::__private::runtime::call::{Argument, Recipe, Summary};
 
-use crate::{Settings, storage};
+use crate::Settings;
+use crate::storage::{self, Locks, Value};
 
 /// `places` says where among `args` the tensors go.
 pub fn new(
@@ -34,7 +35,7 @@ pub fn new(
 }
 
 /// Runs on the device of `tensors`.
-pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<Vec<(Storage, Shape)>> {
+pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<(Vec<Value>, Arc<Summary>)> {
     let refuse = |error: Error| Error::msg(format!("{}: {error}", recipe.decl.name()));
     let home = tensors
         .first()
@@ -49,21 +50,21 @@ pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<Vec<(Storage, Shape)>>
         ))));
     }
     let device = crate::device(home).map_err(refuse)?;
-    let locked: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
-    let views = locked
-        .iter()
-        .map(|(storage, layout)| storage::view(&device, storage, layout));
+    let locks = Locks::new(tensors);
+    let views = (tensors.iter().enumerate())
+        .map(|(place, tensor)| storage::view(&device, locks.storage(place), tensor.layout()));
     let call = recipe.call(views.collect::<Result<Vec<_>>>().map_err(refuse)?);
 
+    let summary = call.summary().map_err(Error::wrap)?;
     let mut results = Vec::new();
-    for output in call.output_types().map_err(Error::wrap)? {
+    for output in &summary.outputs {
         let storage = storage::allocate(home, output.dtype, &output.shape).map_err(refuse)?;
-        results.push((storage, Shape::from(output.shape)));
+        results.push((storage, Shape::from_dims(&output.shape)));
     }
     let outputs = results
         .iter_mut()
         .map(|(storage, shape)| storage::view_mut(&device, storage, shape.dims()));
     call.run_into(&mut outputs.collect::<Result<Vec<_>>>()?, false)
         .map_err(Error::wrap)?;
-    Ok(results)
+    Ok((results, summary))
 }

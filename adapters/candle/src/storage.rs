@@ -1,14 +1,51 @@
 //! candle's memory as opforge's views.
 
+use std::collections::BTreeMap;
+
 #[cfg(feature = "cuda")]
 use candle_core::CudaStorage;
 #[cfg(feature = "cuda")]
 use candle_core::cuda::CudaStorageSlice;
-use candle_core::{CpuStorage, Device, Error, Layout, Result, Storage};
+use candle_core::{CpuStorage, Device, Error, Layout, Result, Shape, Storage, StorageRef, Tensor};
 use opforge::__private::codegen::DType;
 use opforge::__private::runtime::raw::{RawView, RawViewMut};
 use opforge::__private::{untyped, untyped_mut};
 use opforge::{View, ViewMut};
+
+/// A contiguous result that is not yet a tensor.
+pub type Value = (Storage, Shape);
+
+/// Tells storages apart. It locks this one for a moment, so the thread must not hold it already.
+pub fn address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
+}
+
+/// One read lock for each storage of some tensors. A second would wait behind any writer that is
+/// waiting for the first.
+pub struct Locks<'a> {
+    addresses: Vec<usize>,
+    held: Vec<(usize, StorageRef<'a>)>,
+}
+
+impl<'a> Locks<'a> {
+    pub fn new(tensors: &'a [Tensor]) -> Self {
+        let addresses: Vec<_> = tensors.iter().map(address).collect();
+        // In one order on every thread, so that no two calls wait for each other.
+        let ordered: BTreeMap<_, _> = addresses.iter().copied().zip(tensors).collect();
+        let held =
+            (ordered.into_iter()).map(|(address, tensor)| (address, tensor.storage_and_layout().0));
+        Self {
+            held: held.collect(),
+            addresses,
+        }
+    }
+
+    /// The storage of the tensor at `place`.
+    pub fn storage(&self, place: usize) -> &Storage {
+        let at = (self.held).partition_point(|&(address, _)| address < self.addresses[place]);
+        &self.held[at].1
+    }
+}
 
 /// Matches `$value` against each type that both libraries have, as a variant of `$enum`.
 macro_rules! each_type {

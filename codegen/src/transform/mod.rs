@@ -16,7 +16,7 @@ mod share;
 mod tabulate;
 
 pub use build::convert;
-pub use differentiate::vjp;
+pub use differentiate::{gradient_sources, vjp};
 
 use crate::ir::{Node, Program, Source, Unary};
 

@@ -1,5 +1,6 @@
 //! The first call with a new key: bind, prepare, plan and load.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use opforge_codegen::front::bind::{self, Arg, Binding, TensorType, Vjp};
@@ -54,7 +55,9 @@ impl Ready {
 pub struct Summary {
     _decl: Arc<Decl>,
     pub outputs: Vec<TensorType>,
-    pub requirements: Requirements,
+    /// For each output, the places among the call's tensors that its gradient can reach.
+    pub gradient_sources: Vec<BTreeSet<usize>>,
+    pub(super) requirements: Requirements,
 }
 
 pub struct Bound {
@@ -74,6 +77,9 @@ pub fn summary(call: &RawCall) -> Result<Arc<Summary>> {
         Ok(Summary {
             _decl: Arc::clone(call.decl),
             outputs: bound.outputs,
+            gradient_sources: (bound.program.outputs.iter())
+                .map(|&output| transform::gradient_sources(&bound.program.graph, output))
+                .collect(),
             requirements: Requirements::new(&bound.program),
         })
     })

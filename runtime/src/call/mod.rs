@@ -13,6 +13,7 @@ mod recipe;
 mod requirements;
 mod typed;
 
+pub use cold::Summary;
 pub use listing::listing;
 pub use raw::{Argument, GradientStep, Options, RawCall};
 pub use recipe::Recipe;

@@ -7,7 +7,7 @@ use opforge_codegen::front::bind::TensorType;
 use opforge_codegen::front::decl::{Decl, Value};
 use smallvec::SmallVec;
 
-use super::cold::{self, Executor, Ready};
+use super::cold::{self, Executor, Ready, Summary};
 use super::key::{self, Placement};
 use crate::cpu::Failure;
 use crate::device::CPU;
@@ -80,9 +80,14 @@ impl<'a> RawCall<'a> {
 
     /// The types and shapes of the results. Nothing is compiled.
     pub fn output_types(&self) -> Result<Vec<TensorType>> {
+        Ok(self.summary()?.outputs.clone())
+    }
+
+    /// All that binding tells of the results.
+    pub fn summary(&self) -> Result<Arc<Summary>> {
         let summary = cold::summary(self)?;
         summary.requirements.test(self)?;
-        Ok(summary.outputs.clone())
+        Ok(summary)
     }
 
     /// Does all that the first [`run`](Self::run) would, short of running.

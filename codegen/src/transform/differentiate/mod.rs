@@ -5,6 +5,7 @@
 
 mod rules;
 mod shift;
+mod sources;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +19,7 @@ use super::product::factors;
 use super::scope::ragged_count;
 use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
+pub use sources::gradient_sources;
 
 /// The gradient of each `wanted` tensor, given pairs of an output and its cotangent.
 ///
