@@ -318,3 +318,21 @@ fn gpu_capture_of_a_framework_takes_first_calls_from_any_thread() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_works_after_a_capture_that_its_caller_ruined() -> Result<()> {
+    let device = own_stream()?;
+    let x = counting(&device, &[3])?;
+    let older = scale(&x, 2.0)?;
+    let ruined = capture(&device, || {
+        let doubled = scale(&x, 2.0)?;
+        assert!(device.stream().unwrap().synchronize().is_err());
+        assert!(scale(&x, 2.0).is_err());
+        drop((older, doubled));
+        Ok(())
+    });
+    assert!(ruined.is_err());
+    assert_eq!(scale(&x, 3.0)?.to_vec()?, [0.0, 3.0, 6.0]);
+    amid_a_capture(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, &device, || Ok(()))
+}

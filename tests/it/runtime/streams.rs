@@ -182,3 +182,32 @@ fn gpu_slice_too_small_for_a_cluster_still_sums_long_rows() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_streams_of_a_framework_may_be_null_or_go_before_their_devices() {
+    alone(|| {
+        let context = CudaContext::new(0)?;
+        let mut devices = Vec::new();
+        for round in 0..6 {
+            let stream = match round % 3 {
+                0 => context.default_stream(),
+                _ => context.new_stream()?,
+            };
+            // SAFETY: once the stream has gone, the device is only dropped.
+            let borrowed = unsafe { context.wrap_borrowed_stream(stream.cu_stream()) };
+            let device = Device::from_framework_stream(borrowed)?;
+            let call = || {
+                let ints = Tensor::from_slice(&device, &[3, 4], &[2])?;
+                quotient(&ints, &ints)?.to_vec()
+            };
+            assert_eq!(
+                thread::scope(|scope| scope.spawn(call).join().unwrap())?,
+                [1, 1]
+            );
+            devices.push(device);
+        }
+        assert_eq!(Counters::read().plans, 1);
+        Ok(())
+    });
+}

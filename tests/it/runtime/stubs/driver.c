@@ -6,7 +6,7 @@
 enum { INVALID_HANDLE = 400, INVALID_CLUSTER_SIZE = 912 };
 typedef struct { long context; int cluster; } Kernel;
 static __thread long current;
-static long handles = 16;
+static long handles = 16, pooled, captured_stream, captures;
 
 #define SUCCEEDS(name) int name(void) { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
@@ -15,20 +15,29 @@ static long handles = 16;
 SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSynchronize)
 SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamDestroy_v2) SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuThreadExchangeStreamCaptureMode)
-SUCCEEDS(cuMemPoolSetAttribute) SUCCEEDS(cuMemFreeAsync) SUCCEEDS(cuMemFree_v2)
+SUCCEEDS(cuMemPoolSetAttribute) SUCCEEDS(cuMemFree_v2)
 SUCCEEDS(cuMemsetD8Async) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoHAsync_v2)
 SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuModuleUnload)
 GIVES(cuDriverGetVersion, int, VERSION) GIVES(cuDeviceGetCount, int, 2)
 GIVES(cuDeviceTotalMem_v2, size_t, 1L << 34) GIVES(cuCtxGetCurrent, long, current)
 GIVES(cuStreamCreate, long, NEW_HANDLE) GIVES(cuEventCreate, long, NEW_HANDLE)
-GIVES(cuMemPoolCreate, long, NEW_HANDLE) GIVES(cuMemAllocFromPoolAsync, long, NEW_HANDLE)
-GIVES(cuMemAllocAsync, long, NEW_HANDLE) GIVES(cuMemAlloc_v2, long, NEW_HANDLE)
+GIVES(cuMemPoolCreate, long, NEW_HANDLE)
+GIVES(cuMemAlloc_v2, long, NEW_HANDLE)
 
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDevicePrimaryCtxRetain(long *context, int device) { *context = device + 1; return 0; }
 int cuCtxSetCurrent(long context) { current = context; return 0; }
-int cuStreamIsCapturing(long stream, int *status) { *status = 0; return 0; }
 int cuStreamGetId(long stream, long *id) { *id = stream; return 0; }
+
+/* The free memory falls by one with each allocation from a pool. */
+int cuMemAllocFromPoolAsync(long *address) { ++pooled; *address = NEW_HANDLE; return 0; }
+int cuMemFreeAsync(void) { --pooled; return 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { *total = 1000; *free = 1000 - pooled; return 0; }
+
+int cuStreamBeginCapture_v2(long stream) { captured_stream = stream; ++captures; return 0; }
+int cuStreamEndCapture(long stream, long *graph) { *graph = captured_stream = 0; return 0; }
+int cuStreamIsCapturing(long stream, int *status) { *status = stream && stream == captured_stream; return 0; }
+int cuStreamGetCaptureInfo_v2(long stream, int *status, long *id) { *id = captures; return 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     switch (attribute) {

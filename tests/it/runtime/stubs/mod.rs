@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::{fs, thread};
 
 use opforge::__private::runtime::cuda::Nvrtc;
+use opforge::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use opforge::cudarc::driver::{CudaContext, result};
 use opforge::{Counters, Device, Error, ops};
 use tempfile::TempDir;
@@ -219,4 +220,36 @@ fn the_threads_current_context_stays() {
         Ok("stayed".into())
     });
     assert_eq!(answer(Machine::with_a_gpu(90, 8).command(&child)), "stayed");
+}
+
+#[test]
+fn a_capture_leaves_nothing_behind() {
+    let child = Child::doing(|_| {
+        let device = Device::cuda(0)?;
+        let stream = device.stream().unwrap();
+        let free = || stream.context().mem_get_info().unwrap().0;
+        let x = counting(&device, &[3])?;
+        let mut older = scale(&x, 2.0)?;
+        let at_rest = free();
+        // Each round is another thread's, and drops the result of the one before.
+        let round = |older| {
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+            let newer = scale(&x, 2.0)?;
+            drop(older);
+            let intruder = thread::scope(|scope| scope.spawn(|| scale(&x, 2.0)).join().unwrap());
+            assert_says(&intruder.unwrap_err().to_string(), &["another thread"]);
+            assert_eq!(free(), at_rest - 1);
+            stream.end_capture(
+                CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH,
+            )?;
+            scale(&x, 2.0)?;
+            assert_eq!(free(), at_rest);
+            Ok::<_, Error>(newer)
+        };
+        for _ in 0..3 {
+            older = thread::scope(|scope| scope.spawn(|| round(older)).join().unwrap())?;
+        }
+        Ok("freed".into())
+    });
+    assert_eq!(answer(Machine::with_a_gpu(90, 8).command(&child)), "freed");
 }
