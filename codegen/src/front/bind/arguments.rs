@@ -61,27 +61,28 @@ impl Binder<'_> {
             reals: 0,
             baked,
         };
-        let mut given = params.iter().zip(&binding.args);
-        let mut args = Vec::new();
-        for formal in &decl.item.formals {
-            let count = match formal.ty {
-                FormalType::Options(link) => decl.links[link].params().len(),
-                _ => 1,
-            };
-            let mut fields = Vec::new();
-            for (param, arg) in given.by_ref().take(count) {
-                fields.push((
-                    param.name.clone(),
-                    self.argument(param, arg, &mut numbering)?,
-                ));
-            }
-            args.push(match formal.ty {
-                FormalType::Options(_) => Val::Options(fields.into()),
-                _ => fields.remove(0).1,
-            });
-        }
-        let results = self.run_tensor_op(args, &[])?;
+        let given = params.iter().zip(&binding.args);
+        let values = given.map(|(param, arg)| self.argument(param, arg, &mut numbering));
+        let values = values.collect::<Result<_>>()?;
+        let results = self.run_tensor_op(self.gather_options(values), &[])?;
         Ok(results.into_iter().map(|(id, _)| id).collect())
+    }
+
+    /// From one value for each of `Decl::params` to one for each parameter as written.
+    pub fn gather_options(&self, values: Vec<Val>) -> Vec<Val> {
+        let (decl, mut values) = (self.frame.decl, values.into_iter());
+        let formals = decl.item.formals.iter();
+        let args = formals.filter_map(|formal| match formal.ty {
+            FormalType::Options(link) => {
+                let names = decl.links[link]
+                    .params()
+                    .iter()
+                    .map(|field| field.name.clone());
+                Some(Val::Options(names.zip(&mut values).collect()))
+            }
+            _ => values.next(),
+        });
+        args.collect()
     }
 
     fn argument(&mut self, param: &Param, arg: &Arg, numbering: &mut Numbering<'_>) -> Result<Val> {

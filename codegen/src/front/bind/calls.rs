@@ -122,6 +122,9 @@ impl<'a> Binder<'a> {
             self.pass(args)?;
             return self.eval(value);
         }
+        if self.sizes_only {
+            return self.run_for_sizes(args);
+        }
         if !self.path.is_empty() {
             return self.refuse("an op that gives tensors can be called only at the top level");
         }
@@ -139,7 +142,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Gives the parameters of the running op their values.
-    fn pass(&mut self, args: Vec<Val>) -> Result<()> {
+    pub fn pass(&mut self, args: Vec<Val>) -> Result<()> {
         for (formal, arg) in self.frame.decl.item.formals.iter().zip(args) {
             if let FormalType::Scalar(ty, _) = formal.ty
                 && self.frame.is_callee
@@ -281,7 +284,7 @@ impl<'a> Binder<'a> {
         Ok(Val::Options(fields.into()))
     }
 
-    fn constant(&mut self, value: &Value) -> Val {
+    pub fn constant(&mut self, value: &Value) -> Val {
         match *value {
             Value::None => Val::None,
             Value::Int(int) | Value::Variant(int) => Val::Scalar(self.graph.int(int)),

@@ -12,12 +12,14 @@ mod builtins;
 mod calls;
 mod eval;
 mod faults;
+mod formulas;
 mod loops;
 mod shapes;
 mod state;
 mod tensors;
 
 pub use binding::{Arg, BindError, Binding, TensorType, Vjp};
+pub use formulas::{Formulas, formulas};
 
 use crate::DType;
 use crate::front::decl::Decl;

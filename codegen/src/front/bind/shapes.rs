@@ -146,7 +146,15 @@ impl<'a> Binder<'a> {
         Ok(shapes.into_iter().map(Shape::from).collect())
     }
 
-    fn new_name(&self, expr: ExprId) -> Option<Slot> {
+    /// How many axes a declared entry stands for; none for a group that is still new.
+    pub fn known_len(&self, axis: &Axis) -> usize {
+        match axis {
+            Axis::Group(slot, _) => self.group(*slot).map_or(0, |group| group.len()),
+            _ => 1,
+        }
+    }
+
+    pub fn new_name(&self, expr: ExprId) -> Option<Slot> {
         match *self.expr(expr) {
             Expr::Local(slot) if self.frame.slots[slot].is_none() => Some(slot),
             _ => None,
@@ -166,11 +174,7 @@ impl<'a> Binder<'a> {
     ) -> Result<()> {
         let sizes = self.graph.tensor(one.tensor).shape.clone();
         let (what, axes) = (&one.what, &one.spec.axes);
-        let known_len = |binder: &Self, axis: &Axis| match axis {
-            Axis::Group(slot, _) => binder.group(*slot).map_or(0, |group| group.len()),
-            _ => 1,
-        };
-        let least: usize = axes.iter().map(|axis| known_len(self, axis)).sum();
+        let least: usize = axes.iter().map(|axis| self.known_len(axis)).sum();
         let is_new =
             |axis: &Axis| matches!(axis, Axis::Group(slot, _) if self.local(*slot).is_err());
         let stretches = axes.iter().any(is_new);
@@ -194,10 +198,10 @@ impl<'a> Binder<'a> {
         for (entry, axis) in axes.iter().enumerate() {
             let after: usize = axes[entry + 1..]
                 .iter()
-                .map(|axis| known_len(self, axis))
+                .map(|axis| self.known_len(axis))
                 .sum();
-            if at + known_len(self, axis) + after > sizes.len() {
-                return wrong_rank(self, at + known_len(self, axis) + after, " or more");
+            if at + self.known_len(axis) + after > sizes.len() {
+                return wrong_rank(self, at + self.known_len(axis) + after, " or more");
             }
             let parts = match *axis {
                 Axis::Group(slot, end) => {

@@ -81,6 +81,8 @@ pub(super) struct Binder<'a> {
     pub inputs: Vec<TensorId>,
     pub steps: usize,
     pub depth: usize,
+    /// Whether a tensor is only its sizes, as for [`formulas`](super::formulas()).
+    pub sizes_only: bool,
 }
 
 impl<'a> Binder<'a> {
@@ -99,6 +101,7 @@ impl<'a> Binder<'a> {
             inputs: Vec::new(),
             steps: 0,
             depth: 0,
+            sizes_only: false,
         }
     }
 

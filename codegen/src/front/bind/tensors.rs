@@ -94,33 +94,7 @@ impl<'a> Binder<'a> {
     fn tensors(&mut self, expr: ExprId, wanted: &[Wanted<'a>]) -> Result<Vec<TensorId>> {
         let taken = match *self.expr(expr) {
             Expr::Block(ref statements, value) => self.top_level(statements).map(|()| value)?,
-            Expr::If(condition, then, otherwise) => {
-                let condition = self.typed(condition, Type::Bool)?;
-                if self.decide(condition)? {
-                    then
-                } else {
-                    otherwise
-                }
-            }
-            Expr::IfSome(option, ref pattern, then, otherwise) => {
-                if self.open_option(option, pattern)? {
-                    then
-                } else {
-                    otherwise
-                }
-            }
-            Expr::Match(on, ref arms) => {
-                let on = self.eval(on)?;
-                let mut place = 0;
-                while place + 1 < arms.len() {
-                    let chosen = self.chooses(self.scalar(&on)?, &arms[place])?;
-                    if self.decide(chosen)? {
-                        break;
-                    }
-                    place += 1;
-                }
-                arms[place].value
-            }
+            Expr::If(..) | Expr::IfSome(..) | Expr::Match(..) => self.branch_taken(expr)?,
             Expr::Items(ref items) => {
                 let each = items.iter().zip(wanted.chunks(1));
                 let each = each.map(|(&item, one)| Ok(self.tensors(item, one)?[0]));
@@ -150,6 +124,40 @@ impl<'a> Binder<'a> {
             _ => unreachable!("the checker allows no other tensor expression"),
         };
         self.deeper(|binder| binder.tensors(taken, wanted))
+    }
+
+    /// The branch that a choice between tensors takes.
+    pub fn branch_taken(&mut self, choice: ExprId) -> Result<ExprId> {
+        Ok(match *self.expr(choice) {
+            Expr::If(condition, then, otherwise) => {
+                let condition = self.typed(condition, Type::Bool)?;
+                if self.decide(condition)? {
+                    then
+                } else {
+                    otherwise
+                }
+            }
+            Expr::IfSome(option, ref pattern, then, otherwise) => {
+                if self.open_option(option, pattern)? {
+                    then
+                } else {
+                    otherwise
+                }
+            }
+            Expr::Match(on, ref arms) => {
+                let on = self.eval(on)?;
+                let mut place = 0;
+                while place + 1 < arms.len() {
+                    let chosen = self.chooses(self.scalar(&on)?, &arms[place])?;
+                    if self.decide(chosen)? {
+                        break;
+                    }
+                    place += 1;
+                }
+                arms[place].value
+            }
+            _ => unreachable!("this is no choice"),
+        })
     }
 
     fn decide(&self, condition: Id) -> Result<bool> {

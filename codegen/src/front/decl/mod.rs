@@ -35,6 +35,8 @@ pub struct Param {
     pub optional: bool,
     /// What a field of an option struct is unless the caller sets it.
     pub default: Option<Value>,
+    /// Whether it is the field of an option struct.
+    pub is_field: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -153,6 +155,7 @@ impl Decl {
                 kind,
                 optional: formal.optional,
                 default: item.default_of(formal),
+                is_field: item.body == Body::Fields,
             });
         }
         Decl {
@@ -164,6 +167,11 @@ impl Decl {
 
     pub fn name(&self) -> &str {
         &self.item.name
+    }
+
+    /// What [`link`](Self::link) was given.
+    pub fn parts(&self) -> (&Item, &[Arc<Decl>]) {
+        (&self.item, &self.links)
     }
 
     pub fn type_params(&self) -> &[TypeParam] {
