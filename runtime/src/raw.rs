@@ -40,6 +40,8 @@ pub(crate) enum Memory<'a> {
     Host(&'a [u8]),
     Pooled(&'a Buffer),
     Foreign(&'a (dyn ForeignMemory + 'static)),
+    /// An address on the view's device; see [`RawView::hosted`].
+    Hosted(u64),
     /// See [`RawView::placeholder`].
     Absent,
 }
@@ -102,6 +104,13 @@ impl RawView<'_> {
     pub(crate) fn host_bytes(&self) -> Result<&[u8]> {
         match self.memory {
             Memory::Host(bytes) => Ok(&bytes[self.layout.offset() * self.dtype.size()..]),
+            Memory::Hosted(_) if self.layout.is_empty() => Ok(bytemuck::cast_slice::<u64, _>(&[])),
+            Memory::Hosted(start) => {
+                let size = self.dtype.size();
+                let first = start as usize + self.layout.offset() * size;
+                // SAFETY: the maker of the view has vouched for these bytes.
+                Ok(unsafe { std::slice::from_raw_parts(first as _, self.layout.span() * size) })
+            }
             Memory::Absent => Err(Error::Layout("a placeholder has no elements".into())),
             _ => unreachable!("{ON_THE_CPU}"),
         }
@@ -112,6 +121,7 @@ impl RawView<'_> {
         let base = match self.memory {
             Memory::Pooled(buffer) => buffer.address(),
             Memory::Foreign(memory) => keep_guard(memory.read(), guards),
+            Memory::Hosted(start) => start,
             Memory::Host(_) | Memory::Absent => unreachable!("{ON_THE_CPU}"),
         };
         base + (self.layout.offset() * self.dtype.size()) as u64

@@ -5,6 +5,7 @@
 mod cold;
 pub mod glue;
 mod history;
+mod hosted;
 mod key;
 mod listing;
 mod planning;

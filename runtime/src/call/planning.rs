@@ -24,6 +24,15 @@ impl RawCall<'_> {
         Ok(solve(self, bound, &request)?.1)
     }
 
+    /// That plan in words.
+    pub fn explain(&self) -> Result<String> {
+        let (op, explanation) = (self.decl.name(), self.plan(None)?.explanation);
+        Ok(match self.device(&[])? {
+            device if device.stream().is_some() => format!("{op} on {device}:\n{explanation}"),
+            _ => format!("{op} runs on the CPU. On an sm_90 GPU it would be:\n{explanation}"),
+        })
+    }
+
     /// The plan of [`run_into`](Self::run_into), for outputs that start aligned.
     pub fn plan_into(&self, outputs: &[RawViewMut]) -> Result<Plan> {
         let layouts: Vec<&Layout> = outputs.iter().map(|output| &*output.layout).collect();

@@ -15,7 +15,7 @@ use crate::raw::{RawTensor, RawView, RawViewMut, Storage};
 use crate::{Device, Error, Result};
 
 /// Those of a call's tensors, which a warm call keeps on the stack.
-type Addresses = SmallVec<[u64; 12]>;
+pub(super) type Addresses = SmallVec<[u64; 12]>;
 
 /// What is given for one of `Decl::params`.
 #[derive(Clone)]
@@ -192,7 +192,7 @@ impl<'a> RawCall<'a> {
         }
     }
 
-    fn ready(
+    pub(super) fn ready(
         &self,
         key: key::Key,
         device: &Device,
@@ -204,7 +204,7 @@ impl<'a> RawCall<'a> {
         Ok(ready)
     }
 
-    fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
+    pub(super) fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
         let Executor::Cpu { executable, faults } = &ready.executor else {
             unreachable!("a plan's key holds its device");
         };
@@ -264,7 +264,7 @@ impl<'a> RawCall<'a> {
     }
 
     /// The real arguments, likewise.
-    fn reals(&self) -> impl Iterator<Item = f64> + Clone {
+    pub(super) fn reals(&self) -> impl Iterator<Item = f64> + Clone {
         self.scalars().filter_map(|scalar| match *scalar {
             Value::Real(real) => Some(real),
             _ => None,

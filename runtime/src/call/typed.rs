@@ -93,11 +93,7 @@ impl<'a, O: Outputs> Call<'a, O> {
     /// # Errors
     /// If the arguments do not fit the op.
     pub fn explain(&self) -> Result<String> {
-        let (op, explanation) = (self.raw.decl.name(), self.raw.plan(None)?.explanation);
-        Ok(match self.raw.device(&[])? {
-            device if device.stream().is_some() => format!("{op} on {device}:\n{explanation}"),
-            _ => format!("{op} runs on the CPU. On an sm_90 GPU it would be:\n{explanation}"),
-        })
+        self.raw.explain()
     }
 
     /// The CUDA C and launch geometry of the kernels that [`explain`](Self::explain) describes.

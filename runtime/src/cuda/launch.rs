@@ -19,7 +19,7 @@ const IN_THE_KEY: &str = "a plan's key holds the kind of each argument";
 /// It serves every stream of its context.
 pub struct LoadedPlan {
     launches: Vec<(Arc<Kernel>, Launch)>,
-    scratch_bytes: usize,
+    pub scratch_bytes: usize,
     tables: Resident,
     fault_codes: Vec<u32>,
     pinned: AtomicBool,
@@ -56,7 +56,24 @@ impl LoadedPlan {
     pub unsafe fn launch(
         self: &Arc<Self>,
         entered: &Entered,
+        addresses: [&[u64]; 2],
+        ints: impl Iterator<Item = i64> + Clone,
+        reals: impl Iterator<Item = f64> + Clone,
+    ) -> Result<()> {
+        let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
+        let scratch = scratch.transpose()?;
+        let scratch_address = scratch.as_ref().map_or(0, Buffer::address);
+        // SAFETY: the scratch is freed after the last launch, and the caller vouches for the rest.
+        unsafe { self.launch_with(entered, addresses, scratch_address, ints, reals) }
+    }
+
+    /// # Safety
+    /// As [`launch`](Self::launch), with `scratch_bytes` of such memory at `scratch_address`.
+    pub unsafe fn launch_with(
+        self: &Arc<Self>,
+        entered: &Entered,
         [inputs, outputs]: [&[u64]; 2],
+        scratch_address: u64,
         ints: impl Iterator<Item = i64> + Clone,
         reals: impl Iterator<Item = f64> + Clone,
     ) -> Result<()> {
@@ -69,9 +86,6 @@ impl LoadedPlan {
         if entered.capture.is_some() && !self.pinned.swap(true, Ordering::Relaxed) {
             std::mem::forget(Arc::clone(self));
         }
-        let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
-        let scratch = scratch.transpose()?;
-        let scratch_address = scratch.as_ref().map_or(0, Buffer::address);
         // Most integers are baked into the kernels, so only those that are asked for are looked up.
         let int = |at: u32| ints.clone().nth(at as usize).expect(IN_THE_KEY);
         let real = |at: u32| reals.clone().nth(at as usize).expect(IN_THE_KEY);
@@ -93,7 +107,7 @@ impl LoadedPlan {
             let mut pointers = SmallVec::<[*mut c_void; 32]>::new();
             pointers.extend(slots.iter_mut().map(|slot| std::ptr::from_mut(slot).cast()));
             // SAFETY: the plan lists one argument for each parameter, and keeps its kernels within
-            // the tensors that the caller vouches for. Scratch is freed after the last launch.
+            // the memory that the caller vouches for.
             unsafe {
                 result::launch_kernel(
                     kernel.function,

@@ -165,13 +165,22 @@ impl Entered<'_> {
         if let Some(&flag) = stream.flag.get() {
             return Ok(flag);
         }
-        let (handle, id) = (stream.handle(), self.id()?);
+        let (handle, id) = self.flag_owner()?;
         let mut ledger = stream.context.ledger();
         let flag = match ledger.flag(handle, id) {
             Some(flag) => flag,
             None => ledger.new_flag(stream.context, handle, id)?,
         };
         Ok(*stream.flag.get_or_init(|| flag))
+    }
+
+    /// A framework's streams share one flag: it moves work among them unseen, as when it replays a
+    /// graph, so its user could not tell which to ask.
+    fn flag_owner(&self) -> Result<(Handle, Option<u64>)> {
+        Ok(match self.stream.captures {
+            Captures::Guarded => (self.stream.handle(), self.id()?),
+            Captures::Open => ((usize::MAX, None), None),
+        })
     }
 
     /// The driver's id of the stream, unless asking would ruin a capture.
@@ -190,7 +199,10 @@ impl Entered<'_> {
         let stream = self.stream;
         let flag = match stream.flag.get() {
             Some(&flag) => Some(flag),
-            None => stream.context.ledger().flag(stream.handle(), self.id()?),
+            None => {
+                let (handle, id) = self.flag_owner()?;
+                stream.context.ledger().flag(handle, id)
+            }
         };
         let mut code = [0_u32];
         if let Some(flag) = flag {

@@ -1,0 +1,98 @@
+//! Calls in the memory of a framework that has its own allocator, and gives only addresses.
+
+use std::borrow::Cow;
+
+use opforge_codegen::DType;
+
+use super::raw::Addresses;
+use super::{RawCall, key};
+use crate::device::CPU;
+use crate::layout::Layout;
+use crate::raw::{Memory, MemoryMut, RawView, RawViewMut};
+use crate::{Device, Error, Result};
+
+impl<'a> RawView<'a> {
+    /// A view whose first element is at `address` on `device`.
+    ///
+    /// # Safety
+    /// Unless it is only planned for, every element must be live and unchanged while a call reads
+    /// it, and on a GPU be ordered on the device's stream.
+    pub unsafe fn hosted(
+        device: &'a Device,
+        dtype: DType,
+        address: u64,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        // Planning takes memory to start aligned, and learns of anything else from the offset.
+        let (size, excess) = (dtype.size(), address % 16);
+        if !(excess as usize).is_multiple_of(size) {
+            let message = format!("its address is not a multiple of {size}");
+            return Err(Error::Layout(message));
+        }
+        let most = isize::MAX as usize / size;
+        let layout = Layout::within(shape, strides, excess as usize / size, most)?;
+        Ok(Self {
+            device,
+            dtype,
+            capacity: layout.offset() + layout.span(),
+            layout: Cow::Owned(layout),
+            memory: Memory::Hosted(address - excess),
+        })
+    }
+}
+
+impl RawCall<'_> {
+    /// As [`run`](Self::run), but `allocate` gives the address of each result's contiguous memory,
+    /// and after those of any scratch. Returns how many results there are.
+    ///
+    /// # Safety
+    /// Each address must start new memory on the call's device, with room for the type and shape,
+    /// aligned for the type on the CPU and to 256 bytes on a GPU. It must be the call's alone until this
+    /// returns, and on a GPU until the work that is then on the stream has finished.
+    pub unsafe fn run_hosted<E: From<Error>>(
+        &self,
+        mut allocate: impl FnMut(DType, &[usize]) -> Result<u64, E>,
+    ) -> Result<usize, E> {
+        let device = self.device(&[])?;
+        let mut key = key::for_plan(self, device, &[], false);
+        let Some(stream) = &device.stream else {
+            let ready = self.ready(key, device, &[], false)?;
+            let mut views = Vec::new();
+            for (dtype, layout) in &ready.outputs {
+                let address = allocate(*dtype, layout.shape())?;
+                let bytes = match layout.len() * dtype.size() {
+                    0 => bytemuck::cast_slice_mut::<u64, _>(&mut []),
+                    // SAFETY: the caller vouches for the memory.
+                    len => unsafe { std::slice::from_raw_parts_mut(address as _, len) },
+                };
+                views.push(RawViewMut {
+                    device: &CPU,
+                    dtype: *dtype,
+                    layout: Cow::Borrowed(layout),
+                    memory: MemoryMut::Host(bytes),
+                    capacity: layout.len(),
+                });
+            }
+            self.run_on_cpu(&ready, &mut views)?;
+            return Ok(views.len());
+        };
+        let mut guards = Vec::new();
+        let inputs: Addresses = (self.inputs().map(|input| input.address(&mut guards))).collect();
+        key.align(&inputs);
+        let ready = self.ready(key, device, &[], false)?;
+        let outputs =
+            (ready.outputs.iter()).map(|(dtype, layout)| allocate(*dtype, layout.shape()));
+        let outputs = outputs.collect::<Result<Addresses, E>>()?;
+        let plan = ready.gpu();
+        let scratch = match plan.scratch_bytes {
+            0 => 0,
+            bytes => allocate(DType::U8, &[bytes])?,
+        };
+        let (entered, addresses) = (stream.enter()?, [&inputs[..], &outputs[..]]);
+        // SAFETY: the plan's key holds this context and the inputs' types, layouts and alignments,
+        // and the caller vouches for the rest.
+        unsafe { plan.launch_with(&entered, addresses, scratch, self.ints(), self.reals()) }?;
+        Ok(outputs.len())
+    }
+}
