@@ -1,0 +1,85 @@
+"""The callable that users hold."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opforge._autograd import step
+from opforge._native import Declaration
+from opforge._operator import operator_of
+
+# How to find an op again: a function and its arguments.
+Origin = Callable[["Op"], tuple[Callable[..., "Op"], tuple[Any, ...]]]
+
+
+class Op:
+    """An op, from `load`, `parse` or `opforge.ops`.
+
+    Parameters go by position or by name, and the fields of an option struct by name. So do these:
+    a type parameter, such as `T=torch.float16`; `device`, for a call with no tensor; and `allow_tf32`.
+    """
+
+    def __init__(self, declaration: Declaration, origin: Origin) -> None:
+        self._operator = operator_of(declaration)
+        self._parameters = self._operator.parameters
+        self._single = declaration.output_count == 1
+        self._path, self._origin = declaration.path, origin
+        self.__name__ = self.__qualname__ = declaration.name
+        self.__doc__ = f"{_prose(declaration.doc)}\n\n{declaration.signature}".strip()
+        self.__signature__ = self._parameters.signature(declaration.output_count)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Gives a tensor, or a tuple if the op has several outputs."""
+        results = self._operator.call((), self._parameters.bind(args, kwargs))
+        return results[0] if self._single else results
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Describes the GPU kernels of this call, and of its gradients if any tensor requires one. Nothing runs."""
+        return "\nIts gradients: ".join(self._describe(self._parameters.bind(args, kwargs), as_source=False))
+
+    def cuda_source(self, /, *args: Any, **kwargs: Any) -> str:
+        """The CUDA C of the kernels that `explain` describes, for reading."""
+        return "\n// Its gradients\n".join(self._describe(self._parameters.bind(args, kwargs), as_source=True))
+
+    @property
+    def operator(self) -> Any:
+        """The op in `torch.ops`, which takes `operands`."""
+        return self._operator.forward
+
+    def operands(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """A call's arguments as `operator` takes them: all by position."""
+        return tuple(self._parameters.bind(args, kwargs))
+
+    def _describe(self, operands: list[Any], as_source: bool) -> list[str]:
+        declaration = self._operator.declaration
+        device = operands[self._parameters.device]
+        if device is not None and device.type == "meta":
+            operands[self._parameters.device] = None
+        texts = [declaration.describe(operands, (), as_source)]
+        places, types = self._parameters.tensor_places(operands), declaration.result_types(operands)
+        wanted = [at for at, place in enumerate(places) if operands[place].requires_grad]
+        given = [place for place, (dtype, _) in enumerate(types) if dtype.is_floating_point]
+        if wanted and given and torch.is_grad_enabled():
+            operands += [torch.empty(types[place][1], dtype=types[place][0], device="meta") for place in given]
+            texts.append(declaration.describe(operands, step(given, wanted), as_source))
+        return texts
+
+    def __repr__(self) -> str:
+        return f"<op {self._path}{self.__signature__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._origin(self)
+
+    def __copy__(self) -> "Op":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Op":
+        return self
+
+
+def _prose(doc: str) -> str:
+    """A doc comment without its examples in Rust, and with its links as plain names."""
+    doc = re.sub(r"^```(rust)?\n.*?^```\n?", "", doc, flags=re.DOTALL | re.MULTILINE)
+    return re.sub(r"\[(`[^`]+`)\](\([\w:]+(\(\))?\))?", r"\1", doc).strip()
