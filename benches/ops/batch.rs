@@ -1,4 +1,4 @@
-//! The calls in a folder that `tests/pytorch/driver.py` wrote, and their tensors on a device.
+//! The calls in a folder that `driver.py` wrote, and their tensors on a device.
 
 use std::collections::HashMap;
 use std::fs;

@@ -1,5 +1,4 @@
-//! Runs, checks or times batches of calls of the standard ops, for `tests/pytorch/compare.py` and
-//! for `bench.py` beside this file.
+//! Checks or times batches of calls of the standard ops, for `bench.py` beside this file.
 
 mod batch;
 mod check;
@@ -25,23 +24,7 @@ use batch::{Batch, Loaded};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: ops run|check|time cpu|cuda FOLDER; \
-                     see tests/pytorch/compare.py and benches/ops/bench.py";
-
-/// The outputs and then the gradients, whose bytes are appended to `outputs`.
-fn results(batch: &Batch, call: &Value, device: &Device, outputs: &mut Vec<u8>) -> Result<Value> {
-    let mut described = Vec::new();
-    for pass in batch.load(call, device, 0)?.passes()? {
-        for tensor in pass.run()? {
-            let (view, start) = (tensor.view(), outputs.len());
-            outputs.extend(view.read::<u8>()?);
-            let (dtype, bytes) = (view.dtype().name(), [start, outputs.len()]);
-            described.push(json!({"dtype": dtype, "shape": view.shape(), "bytes": bytes}));
-        }
-    }
-    device.synchronize()?;
-    Ok(json!({"tensors": described}))
-}
+const USAGE: &str = "usage: ops check|time cpu|cuda FOLDER; see benches/ops/bench.py";
 
 fn run_into(pass: &RawCall, results: &mut [RawTensor]) -> Result<()> {
     let mut views: Vec<_> = results.iter_mut().map(RawTensor::view_mut).collect();
@@ -90,11 +73,8 @@ fn run() -> Result<()> {
         device.take_fault();
         result.unwrap_or_else(|error| json!({"error": error.to_string()}))
     };
-    let (calls, mut outputs) = (&batch.calls, Vec::new());
+    let calls = &batch.calls;
     let reports: Vec<Value> = match mode.as_str() {
-        "run" => (calls.iter())
-            .map(|call| reported(results(batch, call, device, &mut outputs)))
-            .collect(),
         "check" => threads::map(calls, |call| {
             Ok(reported(check::check(batch, call, device)))
         })?,
@@ -107,7 +87,6 @@ fn run() -> Result<()> {
         }
         _ => return Err(USAGE.into()),
     };
-    fs::write(folder.join("outputs.bin"), outputs)?;
     let reports = Value::from(reports).to_string();
     Ok(fs::write(folder.join("results.json"), reports)?)
 }

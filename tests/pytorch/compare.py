@@ -3,7 +3,7 @@
 
 The arguments are PyTorch's OpInfo samples and seeded random ones, in four float types. PyTorch
 computes on the CPU in f64 from the same rounded inputs. What it refuses, opforge must refuse.
-PROGRAM is what `cargo bench --bench ops --no-run` builds.
+It needs the Python package `opforge`.
 """
 
 import argparse
@@ -12,16 +12,19 @@ import os
 import sys
 import warnings
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
-import driver
+import opforge
 import opinfo
 import torch
 from references import REFERENCES, Args, documented_difference
 from seeded import GENERATORS, Dice
 from torch import Tensor
 
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 # Relative to an element plus the mean magnitude, and absolute for what cancels to nothing.
 TOLERANCES = {"f16": (2e-3, 3e-5), "bf16": (1.6e-2, 3e-5), "f32": (3e-5, 3e-5), "f64": (1e-10, 1e-10)}
 VERDICTS = ("agree", "both refuse", "documented", "MISMATCH")
@@ -43,7 +46,7 @@ def gather_cases(options: argparse.Namespace) -> tuple[list[Case], int]:
     samples, untranslated = opinfo.samples()
     cases = []
     for op in options.only or REFERENCES:
-        for dtype in TOLERANCES:
+        for dtype in Dice(f"{options.seed} {op}").sample(list(DTYPES), options.types):
             dice = Dice(f"{options.seed} {op} {dtype}")
             given = list(enumerate(samples.get(op, [])))
             chosen = dice.sample(given, min(len(given), options.samples))
@@ -52,19 +55,32 @@ def gather_cases(options: argparse.Namespace) -> tuple[list[Case], int]:
     return cases, untranslated
 
 
-def expect(case: Case) -> tuple[driver.Call, list[Tensor] | str]:
-    """The call for opforge, and PyTorch's outputs and gradients, or its reason for refusing."""
-    dtype = driver.DTYPES[case.dtype]
-    args = {name: arg.detach().to(dtype) if is_float(arg) else arg for name, arg in case.args.items()}
-    leaves = {name: arg.double().requires_grad_() for name, arg in args.items() if is_float(arg)}
-    try:
-        results = REFERENCES[case.op](**{**args, **leaves})
-    except (RuntimeError, IndexError, ValueError, AssertionError) as refusal:
-        return driver.Call(case.op, args, None, []), str(refusal)
+def evaluate(function: Callable[..., Any], case: Case, device: str, computed: torch.dtype) -> list[Tensor]:
+    """The outputs, and then the gradients of the first by every float argument."""
+    dtype = DTYPES[case.dtype]
+    tensors = {name: arg.detach().to(device) for name, arg in case.args.items() if torch.is_tensor(arg)}
+    leaves = {name: arg.to(dtype).to(computed).requires_grad_() for name, arg in tensors.items() if is_float(arg)}
+    results = function(**{**case.args, **tensors, **leaves})
     outputs = list(results) if isinstance(results, tuple) else [results]
-    cotangent = Dice(case.number).normal(*outputs[0].shape).to(dtype)
-    grads = torch.autograd.grad(outputs[0], list(leaves.values()), cotangent.double(), materialize_grads=True)
-    return driver.Call(case.op, args, cotangent, list(leaves)), [*outputs, *grads]
+    cotangent = Dice(case.number).normal(*outputs[0].shape).to(dtype).to(device, computed)
+    grads = torch.autograd.grad(outputs[0], list(leaves.values()), cotangent, materialize_grads=True)
+    return [tensor.cpu() for tensor in (*outputs, *grads)]
+
+
+def theirs(case: Case) -> list[Tensor] | str:
+    try:
+        return evaluate(REFERENCES[case.op], case, "cpu", torch.float64)
+    except (RuntimeError, IndexError, ValueError, AssertionError) as refusal:
+        return str(refusal)
+
+
+def ours(case: Case, device: str) -> list[Tensor] | str:
+    try:
+        results = evaluate(getattr(opforge.ops, case.op), case, device, DTYPES[case.dtype])
+        opforge.check_faults()
+    except (ValueError, opforge.Fault) as refusal:
+        return str(refusal)
+    return results
 
 
 def difference(got: Tensor, wanted: Tensor, dtype: str) -> str | None:
@@ -81,54 +97,58 @@ def difference(got: Tensor, wanted: Tensor, dtype: str) -> str | None:
     return f"differs in {int(wrong.sum())} of {len(wrong)}: element {first} is {got[first]}, not {wanted[first]}"
 
 
-def judge(case: Case, call: driver.Call, wanted: list[Tensor] | str, result: dict[str, Any]) -> tuple[str, str]:
+def judge(case: Case, wanted: list[Tensor] | str, got: list[Tensor] | str) -> tuple[str, str]:
     if isinstance(wanted, str):
-        return ("both refuse", "") if "error" in result else ("MISMATCH", f"only PyTorch refuses: {wanted[:150]}")
+        return ("both refuse", "") if isinstance(got, str) else ("MISMATCH", f"only PyTorch refuses: {wanted[:150]}")
     excused = documented_difference(case.op, case.args)
-    if "error" in result:
-        return ("documented", "") if excused == "refusal" else ("MISMATCH", f"only opforge refuses: {result['error']}")
-    names = ["out"] * (len(wanted) - len(call.grads)) + [f"grad of {name}" for name in call.grads]
-    for name, got, expected in zip(names, result["tensors"], wanted, strict=True):
-        if wrong := difference(got, expected, case.dtype):
+    if isinstance(got, str):
+        return ("documented", "") if excused == "refusal" else ("MISMATCH", f"only opforge refuses: {got}")
+    grads = [f"grad of {name}" for name, arg in case.args.items() if is_float(arg)]
+    for name, found, expected in zip(["out"] * (len(wanted) - len(grads)) + grads, got, wanted, strict=True):
+        if wrong := difference(found, expected, case.dtype):
             return ("documented", "") if excused and name.startswith(excused) else ("MISMATCH", f"{name} {wrong}")
     return "agree", ""
 
 
-def work(share: int) -> list[tuple[str, str]]:
-    cases = CASES[share :: OPTIONS.jobs]
-    expected = [expect(case) for case in cases]
-    results = driver.run(OPTIONS.program, "run", OPTIONS.device, [call for call, _ in expected])
-    return [judge(case, *pair, result) for case, pair, result in zip(cases, expected, results, strict=True)]
-
-
-def report(verdicts: list[list[tuple[str, str]]], untranslated: int) -> int:
+def work(options: argparse.Namespace, share: int) -> tuple[Counter[tuple[str, str]], int]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    # Every worker must draw the same samples.
+    torch.manual_seed(options.seed)
+    cases, untranslated = gather_cases(options)
     counts: Counter[tuple[str, str]] = Counter()
-    for share, outcomes in zip(range(OPTIONS.jobs), verdicts, strict=True):
-        for case, (verdict, why) in zip(CASES[share :: OPTIONS.jobs], outcomes, strict=True):
-            counts.update([(case.op, verdict), (case.source, verdict)])
-            if why:
-                shown = {name: list(arg.shape) if torch.is_tensor(arg) else arg for name, arg in case.args.items()}
-                print(f"{case.op} {case.dtype} {case.source} {case.number} {shown}: {why}")
-    print(f"{OPTIONS.device:34}" + "".join(f"{verdict:>13}" for verdict in VERDICTS))
-    for row in [*(OPTIONS.only or REFERENCES), "OpInfo", "random"]:
+    for case in cases[share :: options.jobs]:
+        verdict, why = judge(case, theirs(case), ours(case, options.device))
+        counts.update([(case.op, verdict), (case.source, verdict)])
+        if why:
+            shown = {name: list(arg.shape) if torch.is_tensor(arg) else arg for name, arg in case.args.items()}
+            print(f"{case.op} {case.dtype} {case.source} {case.number} {shown}: {why}", flush=True)
+    return counts, untranslated
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--samples", type=int, default=sys.maxsize, help="OpInfo samples per op and type (all)")
+    parser.add_argument("--random", type=int, default=25, help="random cases per op and type (25)")
+    parser.add_argument("--types", type=int, choices=range(1, 5), default=4, help="float types per op (4)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", action="append", choices=REFERENCES, metavar="OP")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    if unreferenced := set(opforge.ops.__all__) - set(REFERENCES):
+        sys.exit(f"these standard ops have no reference: {', '.join(sorted(unreferenced))}")
+    # Forking saves the imports, but CUDA does not survive it.
+    context = multiprocessing.get_context("fork" if options.device == "cpu" else "spawn")
+    with ProcessPoolExecutor(options.jobs, context) as workers:
+        shares, untranslated = zip(*workers.map(partial(work, options), range(options.jobs)))
+    counts = sum(shares, Counter())
+    print(f"{options.device:34}" + "".join(f"{verdict:>13}" for verdict in VERDICTS))
+    for row in [*(options.only or REFERENCES), "OpInfo", "random"]:
         print(f"{row:34}" + "".join(f"{counts[row, verdict]:13}" for verdict in VERDICTS))
-    print(f"{untranslated} OpInfo samples use a feature that opforge does not have")
+    print(f"{untranslated[0]} OpInfo samples use a feature that opforge does not have")
     return int(counts["OpInfo", "MISMATCH"] + counts["random", "MISMATCH"] > 0)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("program", type=Path, metavar="PROGRAM")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--samples", type=int, default=sys.maxsize, help="OpInfo samples per op and type (all)")
-    parser.add_argument("--random", type=int, default=25, help="random cases per op and type (25)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", action="append", choices=REFERENCES, metavar="OP")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    OPTIONS = parser.parse_args()
-    warnings.simplefilter("ignore")
-    # The workers inherit the cases by forking, which PyTorch's own threads would not survive.
-    torch.set_num_threads(1)
-    CASES, skipped = gather_cases(OPTIONS)
-    with multiprocessing.get_context("fork").Pool(OPTIONS.jobs) as workers:
-        sys.exit(report(workers.map(work, range(OPTIONS.jobs)), skipped))
+    sys.exit(main())

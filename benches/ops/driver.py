@@ -1,4 +1,4 @@
-"""Hands batches of calls to the program built from benches/ops, through files."""
+"""Hands batches of calls to the program built from this folder, through files."""
 
 import json
 import subprocess
@@ -38,16 +38,8 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def restore(entry: dict[str, Any], data: bytes) -> Tensor:
-    (start, end), dtype = entry["bytes"], DTYPES[entry["dtype"]]
-    if start == end:
-        return torch.empty(entry["shape"], dtype=dtype)
-    return torch.frombuffer(bytearray(data[start:end]), dtype=dtype).view(entry["shape"])
-
-
 def run(program: Path, mode: str, device: str, calls: list[Call]) -> list[dict[str, Any]]:
-    """For each call, its `error`, or else its `tensors` (mode "run"), its `runs` (mode "check"),
-    or its `times` and `plans` (mode "time")."""
+    """For each call, its `error`, or else its `runs` (mode "check"), or its `times` and `plans` (mode "time")."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with (folder / "inputs.bin").open("wb") as data:
@@ -62,7 +54,4 @@ def run(program: Path, mode: str, device: str, calls: list[Call]) -> list[dict[s
         (folder / "calls.json").write_text(json.dumps(entries))
         subprocess.run([str(program), mode, device, scratch], check=True)
         results: list[dict[str, Any]] = json.loads((folder / "results.json").read_text())
-        outputs = (folder / "outputs.bin").read_bytes()
-    for result in results:
-        result["tensors"] = [restore(entry, outputs) for entry in result.get("tensors", [])]
     return results
