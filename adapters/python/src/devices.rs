@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use opforge::__private::runtime::cuda::driver_version;
+use opforge::__private::runtime::cuda::{driver_version, use_bundled_nvrtc};
 use opforge::cudarc::driver::CudaContext;
 use opforge::{Device, Error};
 use pyo3::prelude::*;
@@ -64,7 +64,10 @@ impl Gpu {
     fn open(named: &Object<'_>) -> Result<Self> {
         let py = named.py();
         driver_version()?;
-        py.import("opforge._nvrtc")?.call_method0("open_bundled")?;
+        let bundled = py.import("opforge._nvrtc")?.call_method0("bundled")?;
+        if let Some(file) = bundled.extract()? {
+            use_bundled_nvrtc(file);
+        }
         // cudarc makes the context current, which would change PyTorch's current device.
         let guard = py.import("torch.cuda")?.call_method1("device", (named,))?;
         let ordinal = guard.getattr("idx")?.extract()?;

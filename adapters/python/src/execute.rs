@@ -30,10 +30,15 @@ pub fn run<'py>(operands: &Operands<'_, 'py>, steps: &[usize]) -> Result<Vec<Obj
     let mut call = recipe.call(views.collect::<Result<SmallVec<[_; 4]>>>()?);
     call.device = Some(&home.device);
     let named = home.named.as_unbound();
+    let on_current_gpu = match home.device.stream() {
+        Some(stream) => stream.context().ordinal() == torch::current_gpu(py)?,
+        None => false,
+    };
     let mut allocated = SmallVec::<[_; 4]>::new();
-    let allocate = |dtype: DType, shape: &[usize]| {
+    let allocate = |dtype: DType, shape: &[usize], strides: &[usize]| {
         let allocate = |py: Python<'_>| {
-            let (tensor, address) = torch::allocate(named.bind(py), dtype, shape)?;
+            let (tensor, address) =
+                torch::allocate(named.bind(py), on_current_gpu, (dtype, shape, strides))?;
             allocated.push(tensor.unbind());
             Ok::<_, Failure>(address)
         };

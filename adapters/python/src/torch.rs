@@ -42,16 +42,25 @@ pub fn to_dtype(dtype: &Bound<'_, PyAny>) -> PyResult<Option<DType>> {
 /// A contiguous tensor from PyTorch's allocator, and its address.
 pub fn allocate<'py>(
     device: &Bound<'py, PyAny>,
-    dtype: DType,
-    shape: &[usize],
+    on_current_gpu: bool,
+    (dtype, shape, strides): (DType, &[usize], &[usize]),
 ) -> PyResult<(Bound<'py, PyAny>, u64)> {
     static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static EMPTY_CUDA: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = device.py();
-    let options = PyDict::new(py);
-    options.set_item(intern!(py, "dtype"), from_dtype(py, dtype)?)?;
-    options.set_item(intern!(py, "device"), device)?;
-    let empty = EMPTY.import(py, "torch", "empty")?;
-    let tensor = empty.call((PyTuple::new(py, shape)?,), Some(&options))?;
+    let (dtype, shape) = (from_dtype(py, dtype)?, PyTuple::new(py, shape)?);
+    let tensor = if on_current_gpu {
+        // What Inductor's code calls. It takes a third of the time of `torch.empty`.
+        let empty = EMPTY_CUDA.import(py, "torch._C._dynamo.guards", "_empty_strided_cuda")?;
+        empty.call1((shape, PyTuple::new(py, strides)?, dtype))?
+    } else {
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), dtype)?;
+        options.set_item(intern!(py, "device"), device)?;
+        EMPTY
+            .import(py, "torch", "empty")?
+            .call((shape,), Some(&options))?
+    };
     let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
     Ok((tensor, address))
 }
@@ -61,4 +70,12 @@ pub fn current_stream(py: Python<'_>, ordinal: usize) -> PyResult<usize> {
     static STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let stream = STREAM.import(py, "torch._C", "_cuda_getCurrentRawStream")?;
     stream.call1((ordinal,))?.extract()
+}
+
+pub fn current_gpu(py: Python<'_>) -> PyResult<usize> {
+    static DEVICE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    DEVICE
+        .import(py, "torch._C", "_cuda_getDevice")?
+        .call0()?
+        .extract()
 }

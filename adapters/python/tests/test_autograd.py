@@ -68,8 +68,8 @@ def test_a_fourth_derivative(ops, device):
     assert_close(fourth(lambda x: ops.gate(x, x)), fourth(lambda x: (x * x).tanh()))
 
 
-def test_only_the_gradients_that_are_needed_are_computed(ops, device):
-    x, gain, bias = torch.randn(2, 3, device=device), *torch.randn(2, 3, device=device)
+def test_only_the_gradients_that_are_needed_are_computed(ops):
+    x, gain, bias = torch.randn(2, 3), *torch.randn(2, 3)
     y = ops.gate(x, gain.clone().requires_grad_(), bias)
     given = []
     y.grad_fn.register_hook(lambda gradients, _: given.extend(g.shape for g in gradients if g is not None))
@@ -90,6 +90,8 @@ def test_gradients_come_in_the_inputs_type_and_from_any_cotangent(ops, device):
     x = torch.randn(3, device=device, requires_grad=True)
     cotangent = torch._neg_view(torch.ones(3, dtype=torch.float16, device=device))
     assert_close(torch.autograd.grad(ops.convert(x, T=torch.float16), x, cotangent)[0], -torch.ones_like(x))
+    rows = F.embedding(torch.tensor([1], device=device), ops.copy(x[:, None].expand(3, 2)), sparse=True)
+    assert torch.autograd.grad(rows.sum(), x)[0].tolist() == [0, 2, 0]
     empty = torch.zeros(0, 3, device=device)
     assert_close(torch.autograd.grad(ops.gate(empty, x).sum(), x)[0], torch.zeros_like(x))
 

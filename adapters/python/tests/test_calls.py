@@ -90,6 +90,8 @@ def test_the_declared_names_win(ops):
     x, places = torch.tensor([1.0, 2.0]), torch.tensor([1, 1])
     assert ops.inner.copy(x, device=1).tolist() == [2, 3]
     assert getattr(ops, "pass")(x, to=places, **{"from": places}).tolist() == [0, 4]
+    odd = opforge.parse("#[op] fn größe(r#in: [f32; [L]], λ: [f64; 2]) -> [f32; [L]] { |i| λ[1] * r#in[[i]] }").größe
+    assert odd.operator(*odd.operands(λ=(0, 3), **{"in": x})).tolist() == [3, 6]
 
 
 def test_meta_tensors_give_shapes_and_gradients(ops):

@@ -46,6 +46,8 @@ MISTAKES = [
     (lambda ops: ops.gate(IMG, IMG[0, 0].half()), ValueError, "gate: `gain` is f16, but `T` is f32"),
     (lambda ops: ops.gate(IMG.to("meta"), torch.ones(3, device="meta")), ValueError, "gate: `gain` has shape [3]"),
     (lambda ops: ops.ramp(3, torch.tensor(1.0), T=torch.half), TypeError, "ramp: `step` must be a float, not Tensor"),
+    (lambda ops: ops.ramp(3, 10**400, T=torch.half), ValueError, "ramp: `step` is too large for a float"),
+    (lambda ops: torch.vmap(ops.copy)(IMG[:0]), ValueError, "copy: `vmap` needs a batch that is not empty"),
     (lambda ops: ops.ramp(3, 1.0), ValueError, "ramp: no input settles the type `T`"),
     (lambda ops: ops.ramp(3, 1.0, T="f16"), TypeError, "ramp: `T` must be a torch.dtype, not str"),
     (lambda ops: ops.ramp(3, 1.0, T=torch.half, device="moon"), ValueError, "ramp: `device` cannot be 'moon'"),

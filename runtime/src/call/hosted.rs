@@ -43,8 +43,8 @@ impl<'a> RawView<'a> {
 }
 
 impl RawCall<'_> {
-    /// As [`run`](Self::run), but `allocate` gives the address of each result's contiguous memory,
-    /// and after those of any scratch. Returns how many results there are.
+    /// As [`run`](Self::run), but `allocate` is given each result's type, shape and contiguous
+    /// strides, and then any scratch's, and answers with an address. Returns how many results there are.
     ///
     /// # Safety
     /// Each address must start new memory on the call's device, with room for the type and shape,
@@ -52,7 +52,7 @@ impl RawCall<'_> {
     /// returns, and on a GPU until the work that is then on the stream has finished.
     pub unsafe fn run_hosted<E: From<Error>>(
         &self,
-        mut allocate: impl FnMut(DType, &[usize]) -> Result<u64, E>,
+        mut allocate: impl FnMut(DType, &[usize], &[usize]) -> Result<u64, E>,
     ) -> Result<usize, E> {
         let device = self.device(&[])?;
         let mut key = key::for_plan(self, device, &[], false);
@@ -60,7 +60,7 @@ impl RawCall<'_> {
             let ready = self.ready(key, device, &[], false)?;
             let mut views = Vec::new();
             for (dtype, layout) in &ready.outputs {
-                let address = allocate(*dtype, layout.shape())?;
+                let address = allocate(*dtype, layout.shape(), layout.strides())?;
                 let bytes = match layout.len() * dtype.size() {
                     0 => bytemuck::cast_slice_mut::<u64, _>(&mut []),
                     // SAFETY: the caller vouches for the memory.
@@ -81,13 +81,13 @@ impl RawCall<'_> {
         let inputs: Addresses = (self.inputs().map(|input| input.address(&mut guards))).collect();
         key.align(&inputs);
         let ready = self.ready(key, device, &[], false)?;
-        let outputs =
-            (ready.outputs.iter()).map(|(dtype, layout)| allocate(*dtype, layout.shape()));
+        let outputs = (ready.outputs.iter())
+            .map(|(dtype, layout)| allocate(*dtype, layout.shape(), layout.strides()));
         let outputs = outputs.collect::<Result<Addresses, E>>()?;
         let plan = ready.gpu();
         let scratch = match plan.scratch_bytes {
             0 => 0,
-            bytes => allocate(DType::U8, &[bytes])?,
+            bytes => allocate(DType::U8, &[bytes], &[1])?,
         };
         let (entered, addresses) = (stream.enter()?, [&inputs[..], &outputs[..]]);
         // SAFETY: the plan's key holds this context and the inputs' types, layouts and alignments,

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use libloading::Library;
 
@@ -42,6 +42,14 @@ pub fn open_driver() -> Result<&'static Library> {
     })
 }
 
+static BUNDLED_NVRTC: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the NVRTC of the framework that hosts opforge, which a search yet to come then takes
+/// unless the user has chosen another.
+pub fn use_bundled_nvrtc(file: PathBuf) {
+    _ = BUNDLED_NVRTC.set(file);
+}
+
 /// The places where NVRTC may be.
 pub struct Search {
     /// The one file that the user allows.
@@ -60,7 +68,7 @@ impl Search {
 
     /// Names for the loader to look up, and then files, each once.
     pub fn candidates(&self) -> Vec<PathBuf> {
-        if let Some(file) = &self.chosen {
+        if let Some(file) = self.chosen.as_ref().or(BUNDLED_NVRTC.get()) {
             return vec![file.clone()];
         }
         let mut seen = HashSet::new();
@@ -86,6 +94,12 @@ impl Search {
         if let Some(file) = &self.chosen {
             return Error::Setup(format!(
                 "OPFORGE_NVRTC is {}, which does not open as an NVRTC library",
+                file.display()
+            ));
+        }
+        if let Some(file) = BUNDLED_NVRTC.get() {
+            return Error::Setup(format!(
+                "{} does not open as an NVRTC library: set OPFORGE_NVRTC to one that does",
                 file.display()
             ));
         }

@@ -16,5 +16,6 @@ pub(crate) use buffer::Buffer;
 pub(crate) use context::{Context, open_stream};
 pub use context::{driver_version, gpu_count};
 pub(crate) use launch::LoadedPlan;
+pub use locate::use_bundled_nvrtc;
 pub use nvrtc::{Nvrtc, Origin, Version};
 pub(crate) use stream::{Captures, Entered, Stream};

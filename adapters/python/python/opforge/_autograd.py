@@ -61,7 +61,9 @@ class Tracked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        given = {place: cotangent for place, cotangent in enumerate(cotangents) if cotangent is not None}
+        # A sparse embedding hands back a sparse cotangent.
+        given = {place: one.to_dense() if one.is_sparse else one
+                 for place, one in enumerate(cotangents) if one is not None}
         wanted = [at for at, place in enumerate(ctx.places) if needed[_LEADING + place]]
         gradients = _extend(ctx, step(list(given), wanted), list(given.values())) if given and wanted else ()
         return tuple(_with([None] * len(needed), [_LEADING + ctx.places[at] for at in wanted], gradients))
@@ -94,6 +96,8 @@ class Transformed(Tracked):
     def vmap(info: Any, in_dims: Sequence[Any], operator: "Operator", run: Run, steps: Steps,
              *operands: Any) -> tuple[Results, int]:
         """One call for each entry of the batch."""
+        if not info.batch_size:
+            raise ValueError(f"{operator.parameters.op}: `vmap` needs a batch that is not empty")
         dims = {place: dim for place, dim in enumerate(in_dims[_LEADING:]) if isinstance(dim, int)}
         entries = zip(*(operands[place].unbind(dim) for place, dim in dims.items()))
         results = [run(steps, _with(operands, dims, entry)) for entry in entries]

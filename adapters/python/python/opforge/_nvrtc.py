@@ -1,23 +1,15 @@
-"""Opens the NVRTC that came with PyTorch, after which it answers to its name alone."""
+"""Finds the NVRTC that came with PyTorch, from pip or from conda."""
 
-import contextlib
-import ctypes
 import sys
 from pathlib import Path
 
 import torch
 
 
-def open_bundled() -> None:
+def bundled() -> Path | None:
     major = str(torch.version.cuda).partition(".")[0]
     package = Path(torch.__file__).parent
     sites = [package.parent, *(Path(site) for site in sys.path if Path(site).is_absolute())]
-    wheels = [site / "nvidia" / wheel / "lib" for site in sites for wheel in (f"cu{major}", "cuda_nvrtc")]
-    for folder in (package / "lib", *wheels, Path(sys.prefix, "lib")):
-        library = folder / f"libnvrtc.so.{major}"
-        # The runtime has a search of its own, and reports it if that fails too.
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(str(library))
-            for builtins in folder.glob(f"libnvrtc-builtins.so.{major}*"):
-                ctypes.CDLL(str(builtins))
-            return
+    wheels = [site / "nvidia" / wheel for site in sites for wheel in (f"cu{major}", "cuda_nvrtc")]
+    files = (root / "lib" / f"libnvrtc.so.{major}" for root in (package, *wheels, Path(sys.prefix)))
+    return next(filter(Path.is_file, files), None)

@@ -66,7 +66,10 @@ class Parameter:
             if isinstance(value, (torch.SymInt, torch.fx.Proxy)) or kind == "float" and type(value) is torch.SymFloat:
                 return value
             if isinstance(value, numbers.Integral if kind == "int" else numbers.Real):
-                return KINDS[kind][0](value)
+                try:
+                    return KINDS[kind][0](value)
+                except OverflowError:
+                    raise ValueError(f"{self.subject} is too large for a float") from None
         verb = "must be" if self.length is None else "must have items that are each"
         raise TypeError(f"{self.subject} {verb} {KINDS[kind][2]}, not {type(value).__name__}")
 
