@@ -68,8 +68,8 @@ impl DType {
     /// The real that reading gives after `value` is stored in this float type.
     pub fn round(self, value: f64) -> f64 {
         match self {
-            Self::F16 => f16::from_f64(value).to_f64(),
-            Self::BF16 => bf16::from_f64(value).to_f64(),
+            Self::F16 => f16::from_f32(rounded_to_odd(value)).to_f64(),
+            Self::BF16 => bf16::from_f32(rounded_to_odd(value)).to_f64(),
             Self::F32 => f64::from(value as f32),
             _ => value,
         }
@@ -85,6 +85,17 @@ impl DType {
             _ => value,
         }
     }
+}
+
+/// The neighbour with an odd last bit, unless `f32` holds the value. That bit stands for all that
+/// were dropped, so rounding to a much shorter type afterwards is as good as rounding once.
+fn rounded_to_odd(value: f64) -> f32 {
+    let near = value as f32;
+    if f64::from(near) == value || value.is_nan() {
+        return near;
+    }
+    let toward_zero = near.to_bits() - u32::from(f64::from(near).abs() > value.abs());
+    f32::from_bits(toward_zero | 1)
 }
 
 impl fmt::Display for DType {

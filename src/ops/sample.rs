@@ -60,10 +60,15 @@ pub struct RoiAlign {
 }
 
 /// The pixel at or before `position` (`tap` 0), or the one after it (`tap` 1). However far out the
-/// position is, the result stays just outside `0..len`.
+/// position is, the result stays just outside `0..len`, as it does for NaN.
 #[op]
 fn neighbour(position: real, tap: i64, len: i64) -> i64 {
-    (position.floor() as i64).clamp(-2, len) + tap
+    let whole = if position.is_nan() {
+        -2.0
+    } else {
+        position.floor()
+    };
+    (whole as i64).clamp(-2, len) + tap
 }
 
 #[op]
@@ -72,16 +77,27 @@ fn linear_weight(position: real, tap: i64) -> real {
     if tap == 0 { 1.0 - past } else { past }
 }
 
-/// As `clamp`, but with no gradient at the ends.
+/// A blend is NaN at a position that is, though it reads no pixel.
+#[op]
+fn unless_nan(down: real, across: real, blend: real) -> real {
+    blend
+        + if down.is_nan() || across.is_nan() {
+            NAN
+        } else {
+            0.0
+        }
+}
+
+/// As `clamp`, but with no gradient at the ends, and NaN gives 0.
 #[op]
 fn clip(position: real, len: i64) -> real {
     let last = (len - 1) as real;
-    if position <= 0.0 {
-        0.0
-    } else if position >= last {
+    if position >= last {
         last
-    } else {
+    } else if position > 0.0 {
         position
+    } else {
+        0.0
     }
 }
 
@@ -127,6 +143,9 @@ fn grid_position(coordinate: real, len: i64, border: Border, align_corners: bool
 /// zero for [`Interpolation::Nearest`] and where the border clips a point. There is no bicubic or
 /// three-dimensional form.
 ///
+/// With [`Border::Zeros`], a NaN coordinate gives 0 if nearest and NaN if bilinear, and an infinite
+/// one gives 0. The other borders take NaN for the first pixel.
+///
 /// ```
 /// use opforge::ops::{GridSample, grid_sample};
 /// # use opforge::{Device, Tensor};
@@ -159,15 +178,18 @@ pub fn grid_sample<T: Float>(
                 let col = neighbour(across.round_ties_even(), 0, W);
                 img.get([n, c, row, col]).unwrap_or(0.0)
             }
-            Interpolation::Bilinear => sum(0..2, 0..2, |i, j| {
-                let (row, col) = (neighbour(down, i, H), neighbour(across, j, W));
-                // An infinite position has no weights, but reads nothing either.
-                if 0 <= row && row < H && 0 <= col && col < W {
-                    linear_weight(down, i) * linear_weight(across, j) * img[[n, c, row, col]]
-                } else {
-                    0.0
-                }
-            }),
+            Interpolation::Bilinear => {
+                let blend = sum(0..2, 0..2, |i, j| {
+                    let (row, col) = (neighbour(down, i, H), neighbour(across, j, W));
+                    // An infinite position has no weights, but reads nothing either.
+                    if 0 <= row && row < H && 0 <= col && col < W {
+                        linear_weight(down, i) * linear_weight(across, j) * img[[n, c, row, col]]
+                    } else {
+                        0.0
+                    }
+                });
+                unless_nan(down, across, blend)
+            }
         }
     }
 }
@@ -211,7 +233,7 @@ pub fn roi_align<T: Float>(
     let image = |k| {
         let place = boxes[[k, 0]] as i64;
         assert!(
-            0 <= place && place < N,
+            0 <= place && place < N && !boxes[[k, 0]].is_nan(),
             "a box must name an image of the batch"
         );
         place.clamp(0, N - 1)
@@ -340,6 +362,7 @@ pub fn deform_conv2d<T: Float>(
                 0.0
             }
         });
+        let value = unless_nan(down, across, value);
         if let Some(mask) = mask {
             mask[[n, (g, i, j), y, x]] * value
         } else {

@@ -78,7 +78,8 @@ pub fn log_softmax<T: Float>(x: [T; [..A[axis], L, ..B]], axis: i64) -> [T; [..A
 
 /// Normalises each row of `x: [.., D]`: `out = (x − mean) / √(variance + eps) · weight + bias`.
 ///
-/// The variance divides by `D`. To normalise over several axes, reshape them into one.
+/// The variance divides by `D`. A constant row gives the bias, however large it is. To normalise
+/// over several axes, reshape them into one.
 ///
 /// ```
 /// use opforge::ops::layer_norm;
@@ -98,10 +99,21 @@ pub fn layer_norm<T: Float>(
     bias: Option<[T; [D]]>,
     eps: f64,
 ) -> [T; [..B, D]] {
-    |..b, d| {
+    // A rounded mean can be further from a row's elements than they are from each other. So they
+    // are measured from a pivot, and what is left of their mean is taken off after that.
+    let pivot: [real; [..B]] = |..b| {
+        let first = x.get([..b, 0]).unwrap_or(0.0);
         let mean = sum(0..D, |k| x[[..b, k]]) / D as real;
-        let variance = sum(0..D, |k| (x[[..b, k]] - mean).powi(2)) / D as real;
-        let unit = (x[[..b, d]] - mean) * (1.0 / (variance + eps).sqrt());
+        let gap = (mean - first).abs();
+        let is_apart = first.abs() / 65536.0 < gap && gap < INFINITY;
+        detach(if is_apart { mean } else { first })
+    };
+    |..b, d| {
+        let offset = |k| x[[..b, k]] - pivot[[..b]];
+        let rest = sum(0..D, |k| offset(k)) / D as real;
+        let variance = sum(0..D, |k| offset(k).powi(2)) / D as real - rest * rest;
+        let scale = 1.0 / (variance + eps).sqrt();
+        let unit = offset(d) * scale - rest * scale;
         let scaled = if let Some(weight) = weight {
             unit * weight[[d]]
         } else {

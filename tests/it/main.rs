@@ -9,3 +9,4 @@ mod scatter;
 mod schedules;
 mod snapshots;
 mod subject;
+mod values;

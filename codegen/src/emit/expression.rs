@@ -3,6 +3,7 @@
 use super::Printer;
 use crate::DType;
 use crate::emit::Argument;
+use crate::emit::precision::Shortcut;
 use crate::ir::{Comparison, Id, IntOp, Interval, Linear, Node, RealOp, Type, Unary};
 
 fn signed(wide: bool) -> &'static str {
@@ -236,7 +237,7 @@ impl Printer<'_> {
     }
 
     fn unary(&mut self, id: Id, op: Unary, x: Id) -> String {
-        let quick = self.quick.contains(&id);
+        let quick = self.shortcuts.contains_key(&id);
         let function = match op {
             Unary::Neg => return format!("-({})", self.text(x)),
             Unary::Detach => return self.text(x),
@@ -265,14 +266,21 @@ impl Printer<'_> {
     }
 
     fn real_op(&mut self, id: Id, op: RealOp, a: Id, b: Id) -> String {
+        let shortcut = self.shortcuts.get(&id).copied();
         match op {
             RealOp::Add => self.infix(a, "+", b),
             RealOp::Sub => self.infix(a, "-", b),
             RealOp::Mul => self.infix(a, "*", b),
-            RealOp::Div if self.quick.contains(&id) => self.call("quick", "quick_div", &[a, b]),
-            RealOp::Div => self.infix(a, "/", b),
-            RealOp::Min if self.quick.contains(&id) => self.call("extrema", "quick_min", &[a, b]),
-            RealOp::Max if self.quick.contains(&id) => self.call("extrema", "quick_max", &[a, b]),
+            RealOp::Div => match shortcut {
+                Some(Shortcut::Quick) => self.call("quick", "quick_div", &[a, b]),
+                Some(Shortcut::SharedDivision) => match self.g.node(b) {
+                    Node::Unary(Unary::Sqrt, _) => self.call("shared_div", "moderate_div", &[a, b]),
+                    _ => self.call("shared_div", "shared_div", &[a, b]),
+                },
+                None => self.infix(a, "/", b),
+            },
+            RealOp::Min if shortcut.is_some() => self.call("extrema", "quick_min", &[a, b]),
+            RealOp::Max if shortcut.is_some() => self.call("extrema", "quick_max", &[a, b]),
             RealOp::Min => self.call("extrema", "real_min", &[a, b]),
             RealOp::Max => self.call("extrema", "real_max", &[a, b]),
             RealOp::Pow => self.library("pow", &[a, b]),

@@ -11,7 +11,7 @@ mod transfer;
 
 use std::collections::BTreeSet;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use tera::Context;
 
 pub use fragment::FragmentPrinter;
@@ -23,16 +23,17 @@ use crate::ir::{Graph, Id, Var};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::schedule::{Memory, Request};
 use parameters::Parameters;
+use precision::Shortcut;
 use transfer::Transfer;
 
-/// The launch of a kernel. `quick` holds the nodes that may use approximate instructions.
+/// The launch of a kernel.
 pub fn emit(
     kernel: &Kernel,
     memory: &mut Memory,
     request: &Request,
-    quick: FxHashSet<Id>,
+    shortcuts: FxHashMap<Id, Shortcut>,
 ) -> Result<Launch, String> {
-    let mut printer = Printer::new(kernel, memory, request, quick);
+    let mut printer = Printer::new(kernel, memory, request, shortcuts);
     printer.declare_ids();
     printer.body();
 
@@ -56,7 +57,7 @@ struct Printer<'a> {
     kernel: &'a Kernel,
     g: &'a Graph,
     parameters: Parameters,
-    quick: FxHashSet<Id>,
+    shortcuts: FxHashMap<Id, Shortcut>,
     /// The C expression for each value that is in scope.
     texts: FxHashMap<Id, String>,
     /// The encoding in which a value was read, so that a move need not convert it.
@@ -80,13 +81,13 @@ impl<'a> Printer<'a> {
         kernel: &'a Kernel,
         memory: &mut Memory,
         request: &Request,
-        quick: FxHashSet<Id>,
+        shortcuts: FxHashMap<Id, Shortcut>,
     ) -> Self {
         Printer {
             kernel,
             g: &kernel.graph,
             parameters: Parameters::new(kernel, memory, request.generic),
-            quick,
+            shortcuts,
             texts: FxHashMap::default(),
             bits: FxHashMap::default(),
             unnamed: FxHashMap::default(),

@@ -1,10 +1,38 @@
-//! Where quicker instructions cannot be seen, as in results that are rounded to 16 bits.
+//! Where quicker instructions cannot be seen.
+//!
+//! What a value's users need of it flows upstream, through a kernel and from one kernel to those
+//! before it. A result that is rounded to 16 bits hides an error of a few units of `f32`, but only
+//! if every step on the way keeps that error relative: products do, and differences do not.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::DType;
-use crate::ir::{Graph, Id, Node, Program, RealOp, TensorId, Type, Unary};
-use crate::kernel::{Accumulator, Kernel, Space, Statement, flattened};
+use crate::ir::{Graph, Id, Node, Program, RealOp, ReduceOp, Source, TensorId, Type, Unary};
+use crate::kernel::{Kernel, Space, Statement, flattened};
+
+/// From this many uses, the work on a divisor is worth doing once.
+const FEWEST_SHARING: usize = 3;
+
+/// How closely a value must follow the formula.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// Within a few units of its own last place.
+    Rough,
+    /// It is kept at full width, or a later step may magnify its error: within the half unit of a
+    /// rounding, give or take a millionth, and so exact where the type holds the result.
+    Close,
+    /// It decides something, so every kernel that computes it must give the same bits.
+    Identical,
+}
+
+/// A quicker way to compute a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortcut {
+    /// An approximate instruction; or a maximum or minimum that may give either of two zeros.
+    Quick,
+    /// A division by way of a reciprocal in two parts, which meets [`Need::Close`].
+    SharedDivision,
+}
 
 /// The operands of a node for which a last-place error in them could become a whole step.
 pub fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
@@ -16,77 +44,243 @@ pub fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
     }
 }
 
-/// The tensors whose values must be computed with exact instructions.
-pub fn exact_tensors(program: &Program) -> FxHashSet<TensorId> {
+/// What each stored tensor's readers need of it. `accumulate` says that outputs are added to.
+pub fn needs_of_tensors(program: &Program, accumulate: bool) -> FxHashMap<TensorId, Need> {
     let graph = &program.graph;
-    let wide = |&output: &TensorId| graph.tensor(output).dtype.size() != 2;
-    let mut wanted: Vec<TensorId> = program.outputs.iter().copied().filter(wide).collect();
+    let tensors = program.live_tensors();
     let mut roots: Vec<Id> = program.checks.iter().map(|check| check.bad).collect();
-    for tensor in program.live_tensors() {
-        roots.extend(graph.tensor(tensor).source.roots());
+    let mut wanted = Vec::new();
+    for &tensor in &tensors {
+        let source = &graph.tensor(tensor).source;
+        roots.extend(source.roots());
+        // A scatter is a sum of its values.
+        if let Source::Scatter { value, .. } = *source {
+            wanted.push((value, Need::Close));
+        }
     }
-    let nodes = graph.reachable(&roots).into_iter();
-    let delicate: Vec<Id> = nodes.flat_map(|id| jumps_on(graph, id)).collect();
-    wanted.extend(graph.tensors_read(&delicate));
-    graph.dependency_order(&wanted).into_iter().collect()
+    let value_of = |tensor: TensorId| match graph.tensor(tensor).source {
+        Source::Map { value, .. } | Source::Scatter { value, .. } => Some(value),
+        _ => None,
+    };
+    let mut needs = FxHashMap::default();
+    for &output in &program.outputs {
+        let need = match graph.tensor(output).dtype.size() {
+            2 if !accumulate => Need::Rough,
+            _ => Need::Close,
+        };
+        needs.insert(output, need);
+        wanted.extend(value_of(output).map(|value| (value, need)));
+    }
+    let nodes = graph.reachable(&roots);
+    let read_by = |id: Id| match *graph.node(id) {
+        Node::Load(tensor, _) => Some((id, tensor)),
+        _ => None,
+    };
+    let reads: Vec<(Id, TensorId)> = nodes.iter().copied().filter_map(read_by).collect();
+    let copied = |&(id, tensor): &(Id, TensorId)| Some((id, vec![value_of(tensor)?]));
+    let copies = reads.iter().filter_map(copied).collect();
+    let of_nodes = Flow { graph, copies }.needs(&nodes, wanted);
+    for (id, tensor) in reads {
+        let need = needs.entry(tensor).or_insert(Need::Rough);
+        *need = of_nodes.get(&id).map_or(*need, |&more| more.max(*need));
+    }
+    needs
 }
 
-/// The nodes of a kernel that may use quicker instructions: approximate ones, or for a maximum or
-/// minimum, one that may give the wrong one of two zeros.
-pub fn quick_nodes(kernel: &Kernel, exact: &FxHashSet<TensorId>) -> FxHashSet<Id> {
+/// The nodes of a kernel that have a shortcut, given what is needed of the tensors that it writes.
+pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashMap<Id, Shortcut> {
     let graph = &kernel.graph;
-    let (mut computed, mut delicate, mut signed) = (Vec::new(), Vec::new(), Vec::new());
-    // Where each external's value comes from.
-    let mut sources: FxHashMap<Id, Vec<Id>> = FxHashMap::default();
-    let mut staged: FxHashMap<Space, Vec<Id>> = FxHashMap::default();
-    for statement in flattened(&kernel.body) {
+    let statements = flattened(&kernel.body);
+    let flow = Flow::of_kernel(graph, &statements);
+    let (mut computed, mut wanted, mut signed) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut loops, mut uses) = (Vec::new(), FxHashMap::<Id, usize>::default());
+    for statement in statements {
         match statement {
-            Statement::Let(id) => {
-                computed.push(*id);
-                delicate.extend(jumps_on(graph, *id));
-                if let Node::RealOp(RealOp::Div | RealOp::Pow, a, b) = *graph.node(*id) {
+            &Statement::Let(id) => {
+                computed.push(id);
+                if let Node::RealOp(op @ (RealOp::Div | RealOp::Pow), a, b) = *graph.node(id) {
                     signed.extend([a, b]);
+                    let repeats = |&var: &_| graph.mentions(a, var) && !graph.mentions(b, var);
+                    *uses.entry(b).or_default() += match op {
+                        RealOp::Div if loops.iter().any(repeats) => FEWEST_SHARING,
+                        _ => usize::from(op == RealOp::Div),
+                    };
                 }
             }
-            Statement::Write(place, values) => match place.space {
-                Space::Global(tensor) => {
+            Statement::Write(place, values) => {
+                if let Space::Global(tensor) = place.space {
+                    let need = stored.get(&tensor).copied().unwrap_or(Need::Identical);
+                    wanted.extend(values.iter().map(|&id| (id, need)));
                     signed.extend(values);
-                    delicate.extend(values.iter().filter(|_| exact.contains(&tensor)));
                 }
-                Space::Shared(_) => staged.entry(place.space).or_default().extend(values),
-            },
-            Statement::Read(place, elements) => {
-                let written = staged.get(&place.space).cloned().unwrap_or_default();
-                sources.extend(elements.iter().flatten().map(|&id| (id, written.clone())));
             }
-            Statement::Shuffle { result, value, .. } => {
-                sources.insert(*result, vec![*value]);
-            }
-            Statement::Loop { accumulators, .. } => {
-                let ends = |sum: &Accumulator| (sum.result, vec![sum.initial, sum.next]);
-                sources.extend(accumulators.iter().map(ends));
-            }
+            Statement::Loop { var, .. } => loops.push(*var),
             _ => {}
         }
     }
-    // The reals that flow into `pending`, short of those nodes that `stops`.
-    let upstream = |mut pending: Vec<Id>, stops: fn(&Node) -> bool| {
+    let (needs, signed) = (
+        flow.needs(&computed, wanted),
+        flow.with_visible_signs(signed),
+    );
+    let shortcut = |id: Id| match (graph.node(id), needs.get(&id).unwrap_or(&Need::Rough)) {
+        (Node::RealOp(RealOp::Min | RealOp::Max, ..), _) => {
+            (!signed.contains(&id)).then_some(Shortcut::Quick)
+        }
+        _ if graph.precision() != DType::F32 => None,
+        (_, Need::Rough) => Some(Shortcut::Quick),
+        (Node::RealOp(RealOp::Div, _, b), Need::Close) if uses[b] >= FEWEST_SHARING => {
+            Some(Shortcut::SharedDivision)
+        }
+        _ => None,
+    };
+    let found = computed.into_iter().map(|id| Some((id, shortcut(id)?)));
+    found.flatten().collect()
+}
+
+/// How reals flow through a program or a kernel.
+struct Flow<'a> {
+    graph: &'a Graph,
+    /// The reads and externals that each stand for one of some other values.
+    copies: FxHashMap<Id, Vec<Id>>,
+}
+
+impl<'a> Flow<'a> {
+    fn of_kernel(graph: &'a Graph, statements: &[&Statement]) -> Self {
+        let mut staged: FxHashMap<Space, Vec<Id>> = FxHashMap::default();
+        for statement in statements {
+            if let Statement::Write(place, values) = statement
+                && place.is_shared()
+            {
+                staged.entry(place.space).or_default().extend(values);
+            }
+        }
+        let mut copies = FxHashMap::default();
+        for statement in statements {
+            match statement {
+                Statement::Read(place, elements)
+                    if let Some(written) = staged.get(&place.space) =>
+                {
+                    copies.extend(elements.iter().flatten().map(|&id| (id, written.clone())));
+                }
+                Statement::Shuffle { result, value, .. } => {
+                    copies.insert(*result, vec![*value]);
+                }
+                Statement::Loop { accumulators, .. } => {
+                    for sum in accumulators {
+                        let ends = |id: Id| (id, vec![sum.initial, sum.next]);
+                        copies.extend([sum.current, sum.result].map(ends));
+                    }
+                }
+                _ => {}
+            }
+        }
+        Flow { graph, copies }
+    }
+
+    /// The reals from which a value is made.
+    fn inputs(&self, id: Id) -> Vec<Id> {
+        let mut inputs = match self.copies.get(&id) {
+            Some(originals) => originals.clone(),
+            None => self.graph.node(id).operands(),
+        };
+        inputs.retain(|&input| self.graph.ty(input) == Type::Real);
+        inputs
+    }
+
+    /// The need of each real among and upstream of `nodes`, unless it is the least.
+    fn needs(&self, nodes: &[Id], mut pending: Vec<(Id, Need)>) -> FxHashMap<Id, Need> {
+        let negative = self.possibly_negative(nodes);
+        for &id in nodes {
+            let need = self.own_need(id, negative.contains(&id));
+            pending.extend(self.inputs(id).into_iter().map(|input| (input, need)));
+        }
+        let mut needs = FxHashMap::default();
+        while let Some((id, need)) = pending.pop() {
+            if need > *needs.get(&id).unwrap_or(&Need::Rough) {
+                needs.insert(id, need);
+                pending.extend(self.inputs(id).into_iter().map(|input| (input, need)));
+            }
+        }
+        needs
+    }
+
+    /// What a node needs of its inputs, however little is needed of it.
+    fn own_need(&self, id: Id, may_be_negative: bool) -> Need {
+        use Unary::{Abs, Erf, Neg, Sqrt, Tanh};
+        let graph = self.graph;
+        match *graph.node(id) {
+            // No rounding makes or mends a NaN, or changes a sign.
+            Node::Compare(_, a, b) if a == b => Need::Rough,
+            Node::Compare(_, a, b) if graph.is_zero(a) || graph.is_zero(b) => Need::Close,
+            _ if !jumps_on(graph, id).is_empty() => Need::Identical,
+            Node::Unary(Neg | Abs | Sqrt | Tanh | Erf, _) => Need::Rough,
+            Node::Unary(..) | Node::RealOp(RealOp::Sub | RealOp::Pow, ..) => Need::Close,
+            // Each of a chain of squarings doubles the error.
+            Node::RealOp(RealOp::Mul, a, b) if a == b => Need::Close,
+            // Terms of one sign cannot cancel.
+            Node::RealOp(RealOp::Add, ..) | Node::MulAdd(..) if may_be_negative => Need::Close,
+            Node::Reduce(ref sum) if sum.op == ReduceOp::Sum && may_be_negative => Need::Close,
+            _ => Need::Rough,
+        }
+    }
+
+    /// The values that must not be negative for `id` not to be; `None` if that is not enough.
+    fn sign_inputs(&self, id: Id) -> Option<Vec<Id>> {
+        match *self.graph.node(id) {
+            _ if self.copies.contains_key(&id) => Some(self.inputs(id)),
+            Node::Real(bits) => (f64::from_bits(bits) >= 0.0).then(Vec::new),
+            Node::ToReal(x) => (self.graph.range(x).low >= 0).then(Vec::new),
+            Node::Unary(Unary::Exp | Unary::Abs | Unary::Sqrt | Unary::Sigmoid, _) => {
+                Some(Vec::new())
+            }
+            Node::RealOp(RealOp::Mul, a, b) if a == b => Some(Vec::new()),
+            Node::MulAdd(a, b, c) if a == b => Some(vec![c]),
+            Node::RealOp(RealOp::Sub, ..) => None,
+            Node::RealOp(..)
+            | Node::MulAdd(..)
+            | Node::Select(..)
+            | Node::Round(..)
+            | Node::Reduce(_) => Some(self.inputs(id)),
+            _ => None,
+        }
+    }
+
+    /// Those among and upstream of `nodes` that are not shown to be at least zero.
+    fn possibly_negative(&self, nodes: &[Id]) -> FxHashSet<Id> {
+        let mut users: FxHashMap<Id, Vec<Id>> = FxHashMap::default();
+        let mut pending = Vec::new();
+        for id in self.upstream(nodes.to_vec(), |_| false) {
+            match self.sign_inputs(id) {
+                Some(inputs) => {
+                    (inputs.into_iter()).for_each(|x| users.entry(x).or_default().push(id))
+                }
+                None => pending.push(id),
+            }
+        }
+        let mut negative = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            if negative.insert(id) {
+                pending.extend(users.remove(&id).unwrap_or_default());
+            }
+        }
+        negative
+    }
+
+    /// The values whose zeros could show their sign in one of `seen`.
+    fn with_visible_signs(&self, seen: Vec<Id>) -> FxHashSet<Id> {
+        self.upstream(seen, |node| {
+            matches!(node, Node::Unary(Unary::Exp | Unary::Abs, _))
+        })
+    }
+
+    /// The reals that flow into `pending`, short of those nodes that `stops`.
+    fn upstream(&self, mut pending: Vec<Id>, stops: fn(&Node) -> bool) -> FxHashSet<Id> {
         let mut found = FxHashSet::default();
         while let Some(id) = pending.pop() {
-            if graph.ty(id) == Type::Real && !stops(graph.node(id)) && found.insert(id) {
-                let source = sources.get(&id).cloned();
-                pending.extend(source.unwrap_or_else(|| graph.node(id).operands()));
+            if self.graph.ty(id) == Type::Real && !stops(self.graph.node(id)) && found.insert(id) {
+                pending.extend(self.inputs(id));
             }
         }
         found
-    };
-    let delicate = upstream(delicate, |_| false);
-    let signed = upstream(signed, |node| {
-        matches!(node, Node::Unary(Unary::Exp | Unary::Abs, _))
-    });
-    let quick = |id: &Id| match graph.node(*id) {
-        Node::RealOp(RealOp::Min | RealOp::Max, ..) => !signed.contains(id),
-        _ => graph.precision() == DType::F32 && !delicate.contains(id),
-    };
-    computed.into_iter().filter(quick).collect()
+    }
 }

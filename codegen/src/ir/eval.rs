@@ -52,8 +52,12 @@ impl Value {
     /// Appends the little-endian encoding of this value in `dtype`.
     pub fn encode(self, dtype: DType, bytes: &mut Vec<u8>) {
         let bits = match dtype {
-            DType::F16 => half::f16::from_f64(self.real()).to_bits().into(),
-            DType::BF16 => half::bf16::from_f64(self.real()).to_bits().into(),
+            DType::F16 => half::f16::from_f64(dtype.round(self.real()))
+                .to_bits()
+                .into(),
+            DType::BF16 => half::bf16::from_f64(dtype.round(self.real()))
+                .to_bits()
+                .into(),
             DType::F32 => (self.real() as f32).to_bits().into(),
             DType::F64 => self.real().to_bits(),
             _ => self.int() as u64,

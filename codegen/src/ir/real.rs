@@ -30,6 +30,20 @@ impl Graph {
         }
     }
 
+    /// `base` to a power, as a product of its repeated squares.
+    pub fn whole_power(&mut self, base: Id, power: u32) -> Id {
+        let (mut result, mut square) = (self.real(1.0), base);
+        for bit in 0..u32::BITS - power.leading_zeros() {
+            if bit > 0 {
+                square = self.real_op(RealOp::Mul, square, square);
+            }
+            if power >> bit & 1 == 1 {
+                result = self.real_op(RealOp::Mul, result, square);
+            }
+        }
+        result
+    }
+
     /// `a * b + c`, rounded once.
     pub fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
         match [a, b, c].map(|id| self.as_real(id)) {

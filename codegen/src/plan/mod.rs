@@ -42,15 +42,15 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
         steps,
     } = schedule(program, request)?;
     let graph = &program.graph;
-    let exact = precision::exact_tensors(&program);
+    let needs = precision::needs_of_tensors(&program, request.accumulate);
     let reads: Vec<Vec<TensorId>> = steps.iter().map(|(work, _)| work.reads(graph)).collect();
     let mut plan = Plan::default();
     let mut paragraphs = Vec::new();
     for (position, (work, choice)) in steps.iter().enumerate() {
         match (work, choice) {
             (Work::Group(group), Some(choice)) => {
-                let quick = precision::quick_nodes(&choice.kernel, &exact);
-                let launch = emit::emit(&choice.kernel, &mut memory, request, quick)?;
+                let shortcuts = precision::shortcuts(&choice.kernel, &needs);
+                let launch = emit::emit(&choice.kernel, &mut memory, request, shortcuts)?;
                 plan.launches.push(launch);
                 if specials.maps().is_empty() {
                     plan.choices = plan.choices.max(choice.candidates);

@@ -9,6 +9,8 @@ mod differentiate;
 mod hoist;
 mod inline;
 mod invert;
+mod magnitude;
+mod powers;
 mod product;
 mod scope;
 mod separate;
@@ -43,6 +45,7 @@ pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
     };
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
+    run("expanding powers", &total(powers::expand_powers))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
     run("inverting", &invert::invert)?;

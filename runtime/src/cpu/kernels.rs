@@ -2,7 +2,6 @@
 
 use std::hint::select_unpredictable as pick;
 
-use half::{bf16, f16};
 use opforge_codegen::DType;
 use opforge_codegen::ir::{Comparison, IntOp, Interval, RealOp, ReduceOp, Unary};
 
@@ -197,17 +196,18 @@ pub fn encode(precision: DType, dtype: DType) -> Option<Kernel> {
         _ if dtype == precision => return None,
         (DType::F16, DType::F32) => inlined!(float::encode_f16),
         (DType::BF16, DType::F32) => inlined!(float::encode_bf16),
-        (DType::F16, _) => scalar(|[x, ..]: [f64; 3]| match x.is_nan() {
-            true => float::encode_f16(float::narrow(x)),
-            false => f16::from_f64(x).to_bits(),
-        }),
-        (DType::BF16, _) => scalar(|[x, ..]: [f64; 3]| match x.is_nan() {
-            true => float::encode_bf16(float::narrow(x)),
-            false => bf16::from_f64(x).to_bits(),
-        }),
+        (DType::F16, _) => scalar(|[x, ..]: [f64; 3]| float::encode_f16(shortened(DType::F16, x))),
+        (DType::BF16, _) => {
+            scalar(|[x, ..]: [f64; 3]| float::encode_bf16(shortened(DType::BF16, x)))
+        }
         (DType::F32, _) => inlined!(float::narrow),
         _ => inlined!(float::widen),
     })
+}
+
+/// `x` rounded once, to a type that `f32` holds. A NaN keeps its bits.
+fn shortened(dtype: DType, x: f64) -> f32 {
+    float::narrow(if x.is_nan() { x } else { dtype.round(x) })
 }
 
 /// One step of a reduction in each lane, whose type is `lane`.

@@ -174,23 +174,10 @@ impl Binder<'_> {
     /// Small constant powers are products, which are quicker and exact in their gradients.
     fn powi(&mut self, base: Id, exponent: Id) -> Id {
         let graph = &mut self.graph;
-        let Some(power @ -16..=16) = graph.as_int(exponent) else {
-            let exponent = graph.to_real(exponent);
-            return graph.real_op(RealOp::Pow, base, exponent);
-        };
-        let one = graph.real(1.0);
-        let (mut result, mut square, mut rest) = (one, base, power.abs());
-        while rest > 0 {
-            if rest % 2 == 1 {
-                result = graph.real_op(RealOp::Mul, result, square);
-            }
-            square = graph.real_op(RealOp::Mul, square, square);
-            rest /= 2;
+        if let Some(power @ 0..=16) = graph.as_int(exponent) {
+            return graph.whole_power(base, power as u32);
         }
-        if power < 0 {
-            graph.real_op(RealOp::Div, one, result)
-        } else {
-            result
-        }
+        let exponent = graph.to_real(exponent);
+        graph.real_op(RealOp::Pow, base, exponent)
     }
 }

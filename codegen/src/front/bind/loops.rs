@@ -229,6 +229,11 @@ impl Binder<'_> {
             });
         }
         self.guard_counts(&mut over, body);
+        if op == ReduceOp::Sum {
+            let vars: Vec<Var> = over.iter().map(|&(var, _)| var).collect();
+            let terms = self.graph.points(&vars);
+            self.check_sum(body, terms, |graph, limb| graph.reduce(op, &over, limb));
+        }
         let result = self.graph.reduce(op, &over, body);
         Ok(if wants_place {
             self.place_of(result, &over, body)

@@ -14,6 +14,7 @@ mod eval;
 mod faults;
 mod formulas;
 mod loops;
+mod overflow;
 mod shapes;
 mod state;
 mod tensors;

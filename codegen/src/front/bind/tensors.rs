@@ -2,6 +2,7 @@
 
 use super::shapes::{Declared, product};
 use super::state::{Binder, Result, Shape, Val};
+use crate::DType;
 use crate::front::decl::tree::{AxisParam, Expr, ExprId, Index, Loop, Slot, Statement, TensorSpec};
 use crate::ir::{Comparison, Id, Source, TensorId, Type, Var};
 use crate::transform;
@@ -233,14 +234,25 @@ impl<'a> Binder<'a> {
             let index = self.graph.var(var);
             conditions.push(self.graph.compare(Comparison::Less, index, count));
         }
-        let source = Source::Scatter {
-            over: nest.over.iter().map(|&(var, _)| var).collect(),
-            guard: self.graph.all(conditions),
+        let over: Vec<Var> = nest.over.iter().map(|&(var, _)| var).collect();
+        let guard = self.graph.all(conditions);
+        let sums = |value: Id| Source::Scatter {
+            over: over.clone(),
+            guard,
             index: parts[2..].to_vec(),
-            value: parts[1],
+            value,
         };
+        if !dtype.is_float() && !shape.contains(&0) {
+            let vars: Vec<Var> = shape.iter().map(|&size| self.graph.new_var(size)).collect();
+            let target: Vec<Id> = vars.iter().map(|&var| self.graph.var(var)).collect();
+            self.check_sum(parts[1], self.graph.points(&over), |graph, limb| {
+                let limbs = graph.new_tensor("limbs", DType::I64, shape.clone(), sums(limb));
+                graph.load(limbs, &target)
+            });
+            self.flush_faults()?;
+        }
         let name = wanted.name.unwrap_or(self.frame.decl.name());
-        Ok(self.graph.new_tensor(name, dtype, shape, source))
+        Ok(self.graph.new_tensor(name, dtype, shape, sums(parts[1])))
     }
 
     pub fn entry(&mut self, index: &[Index], value: ExprId) -> Result<Val> {

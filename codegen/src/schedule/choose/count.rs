@@ -70,6 +70,7 @@ impl Rating {
             rating: Rating::default(),
             bases: FxHashSet::default(),
             packed: FxHashSet::default(),
+            divisors: FxHashSet::default(),
             arrivals: FxHashMap::default(),
         };
         counter.rating.warps = launched as f64 * warps_per_block as f64;
@@ -117,6 +118,7 @@ struct Counter<'a> {
     bases: FxHashSet<(Space, Id)>,
     /// Elements that were read in a narrow type and have not been converted yet.
     packed: FxHashSet<Id>,
+    divisors: FxHashSet<Id>,
     /// How many trips to memory each value comes after.
     arrivals: FxHashMap<Id, u32>,
 }
@@ -137,7 +139,16 @@ impl Counter<'_> {
                 Statement::Let(id) => {
                     let moves = matches!(graph.node(*id), Node::Select(..));
                     let unpacked = uses.iter().filter(|id| !moves && self.packed.remove(id));
-                    unpacked.count() as f64 + instructions(graph, *id)
+                    unpacked.count() as f64
+                        + match *graph.node(*id) {
+                            // The reciprocal of a divisor is worked out once.
+                            Node::RealOp(RealOp::Div, _, b)
+                                if !is_wide(graph, b) && !self.divisors.insert(b) =>
+                            {
+                                3.0
+                            }
+                            _ => instructions(graph, *id),
+                        }
                 }
                 Statement::Read(place, elements) => {
                     let size = self.kernel.dtype(place.space).size();

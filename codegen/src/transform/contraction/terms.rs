@@ -1,6 +1,7 @@
 //! Reading the term of a sum as a scale and two factors, however its declaration groups them.
 
 use crate::ir::{Graph, Id, Node, RealOp, Var};
+use crate::transform::product::{Factor, stays_in_range_without};
 
 /// Factors are shared nodes, so a chain of squarings would give 2^n of them; and all their
 /// groupings are tried.
@@ -35,7 +36,9 @@ pub(super) fn read(graph: &mut Graph, term: Id, outputs: &[Var], summed: &[Var])
     let scale = multiply(graph, &outside);
     if !outside.is_empty() && widest > 1 {
         // Without its scale, a factor may be a plain read.
-        widest -= 1;
+        let taken: Vec<Factor> = outside.iter().copied().map(Factor::times).collect();
+        let rest = multiply(graph, &inside);
+        widest -= i64::from(stays_in_range_without(graph, rest, &taken));
     }
     for mask in 1..(1_usize << inside.len()) / 2 {
         let factors = [0, 1].map(|side| {

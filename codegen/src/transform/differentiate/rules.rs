@@ -1,10 +1,12 @@
 //! The derivative of each kind of node.
+//!
+//! A rule works out the slope first and multiplies the adjoint by it last, as PyTorch's do, so that
+//! no step leaves the range where theirs keep it. Nothing is divided by way of a reciprocal.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, Unary};
 use crate::transform::build::{plus, times};
-use crate::transform::product::quotient;
 
 /// `value` where `when` holds, and exactly zero elsewhere, whatever `value` is there.
 #[derive(Clone, Copy, Debug)]
@@ -58,10 +60,6 @@ impl Adjoint {
     }
 
     fn times(self, graph: &mut Graph, slope: Id) -> Adjoint {
-        let slope = match *graph.node(slope) {
-            Node::RealOp(RealOp::Div, a, b) => quotient(graph, a, b),
-            _ => slope,
-        };
         let value = times(graph, self.value, slope);
         Adjoint { value, ..self }
     }
@@ -72,7 +70,7 @@ impl Adjoint {
     }
 
     fn over(self, graph: &mut Graph, divisor: Id) -> Adjoint {
-        let value = quotient(graph, self.value, divisor);
+        let value = graph.real_op(RealOp::Div, self.value, divisor);
         Adjoint { value, ..self }
     }
 
@@ -101,7 +99,7 @@ pub(super) fn shares(
         Node::Round(_, x) => vec![(x, adjoint)],
         Node::Unary(op, x) => vec![(x, unary(graph, op, x, id, adjoint))],
         Node::RealOp(RealOp::Mul, a, b) if a == b => {
-            vec![(a, adjoint.scaled(graph, 2.0).times(graph, a))]
+            vec![(a, adjoint.times(graph, a).scaled(graph, 2.0))]
         }
         Node::RealOp(op, a, b) => {
             let sides = [(a, b, true), (b, a, false)].into_iter();
@@ -137,7 +135,10 @@ fn unary(graph: &mut Graph, op: Unary, x: Id, y: Id, adjoint: Adjoint) -> Adjoin
             let off_the_kink = graph.compare(Comparison::Less, zero, y);
             return Adjoint { value, ..adjoint }.only_if(graph, off_the_kink);
         }
-        Unary::Sqrt => return adjoint.scaled(graph, 0.5).over(graph, y),
+        Unary::Sqrt => {
+            let twice = plus(graph, y, y);
+            return adjoint.over(graph, twice);
+        }
         Unary::Ln => return adjoint.over(graph, x),
         Unary::Ln1p => {
             let argument = plus(graph, one, x);
@@ -162,7 +163,8 @@ fn unary(graph: &mut Graph, op: Unary, x: Id, y: Id, adjoint: Adjoint) -> Adjoin
             let square = times(graph, x, x);
             let exponent = graph.unary(Unary::Neg, square);
             let bell = graph.unary(Unary::Exp, exponent);
-            return adjoint.scaled(graph, FRAC_2_SQRT_PI).times(graph, bell);
+            let height = graph.real(FRAC_2_SQRT_PI);
+            times(graph, height, bell)
         }
         Unary::Floor | Unary::Ceil | Unary::Round | Unary::RoundTiesEven | Unary::Detach => {
             unreachable!("a node that stops the gradient is never active")
@@ -185,7 +187,13 @@ fn binary(
         (RealOp::Sub, false) => adjoint.negated(graph),
         (RealOp::Mul, _) => adjoint.times(graph, other),
         (RealOp::Div, true) => adjoint.over(graph, other),
-        (RealOp::Div, false) => adjoint.over(graph, x).times(graph, y).negated(graph),
+        (RealOp::Div, false) => {
+            let slope = match graph.as_real(other) {
+                Some(1.0) => times(graph, y, y),
+                _ => graph.real_op(RealOp::Div, y, x),
+            };
+            adjoint.times(graph, slope).negated(graph)
+        }
         (RealOp::Min | RealOp::Max, _) => {
             let (low, high) = if op == RealOp::Max {
                 (x, other)
@@ -207,8 +215,8 @@ fn binary(
                 _ => graph.real_op(RealOp::Pow, x, lowered),
             };
             let is_constant = graph.compare(Comparison::Equal, other, zero);
-            let share = adjoint.times(graph, other).times(graph, power);
-            share.unless(graph, is_constant)
+            let slope = times(graph, other, power);
+            adjoint.times(graph, slope).unless(graph, is_constant)
         }
         // 0^x is constant for x >= 0, though ln 0 is infinite.
         (RealOp::Pow, false) => {
@@ -216,8 +224,8 @@ fn binary(
             let at_zero = graph.compare(Comparison::Equal, other, zero);
             let vanishes = graph.compare(Comparison::LessOrEqual, zero, x);
             let is_constant = graph.and(at_zero, vanishes);
-            let share = adjoint.times(graph, y).times(graph, logarithm);
-            share.unless(graph, is_constant)
+            let slope = times(graph, y, logarithm);
+            adjoint.times(graph, slope).unless(graph, is_constant)
         }
     }
 }

@@ -3,15 +3,15 @@
 //! Only the variables that the indices mention are sorted: the ids of a lookup, not ids × features.
 //! A target's sources are then one run of the sorted order, in their original order.
 
+use rustc_hash::FxHashMap;
+
 use super::problem::Problem;
 use super::{Solution, sum};
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, Type, Var};
 use crate::transform::PrepareError;
-use crate::transform::build::{
-    mentions_any, mentions_only, plus, stored_over, times, unflatten_vars,
-};
-use crate::transform::product::{factors, multiply};
+use crate::transform::build::{mentions_any, mentions_only, plus, stored_over, unflatten_vars};
+use crate::transform::product::{Factor, take_factors};
 use crate::transform::scope::as_count;
 
 /// Up to this many candidates for each target, testing them all is cheaper than sorting.
@@ -183,20 +183,23 @@ impl Runs {
         let vars = [&self.batch[..], &self.unknowns].concat();
         let pairs = unflatten_vars(graph, &self.unknowns, self.source);
         // A weight that all features share is computed once, not once for each.
-        let (shared, own): (Vec<_>, Vec<_>) =
-            factors(graph, problem.value)
-                .into_iter()
-                .partition(|factor| {
-                    mentions_any(graph, factor.id, &self.unknowns)
-                        && mentions_only(graph, factor.id, &vars)
-                });
-        if !shared.is_empty() && !own.is_empty() && graph.ty(problem.value) == Type::Real {
-            let weight = multiply(graph, Type::Real, &shared);
-            let weight = graph.substitute(weight, &pairs);
+        let (own, shared) =
+            take_factors(graph, problem.value, |graph: &mut Graph, factor: Factor| {
+                mentions_any(graph, factor.id, &self.unknowns)
+                    && mentions_only(graph, factor.id, &vars)
+            });
+        if graph.ty(own) == Type::Real && graph.as_real(own).is_none() {
             let ranked = [&self.batch[..], &[self.rank]].concat();
-            let weight = stored_over(graph, "sorted weights", &ranked, weight);
-            let rest = multiply(graph, Type::Real, &own);
-            problem.value = times(graph, weight, rest);
+            let stored = |weight: &Factor| {
+                let sorted = graph.substitute(weight.id, &pairs);
+                (
+                    weight.id,
+                    stored_over(graph, "sorted weights", &ranked, sorted),
+                )
+            };
+            let stored: FxHashMap<Id, Id> = shared.iter().map(stored).collect();
+            let read = |_: &mut Graph, id: Id| stored.get(&id).copied().unwrap_or(id);
+            problem.value = graph.rewrite(&[problem.value], read)[0];
         }
         problem.substitute(graph, &pairs);
         sum::plain(graph, problem)

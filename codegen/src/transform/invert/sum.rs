@@ -2,8 +2,8 @@
 
 use super::problem::Problem;
 use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Type, Var};
-use crate::transform::build::{mentions_any, times};
-use crate::transform::product::{Factor, factors, multiply};
+use crate::transform::build::mentions_any;
+use crate::transform::product::{Factor, factors, multiply, take_out_of_sum};
 use crate::transform::scope::as_count;
 
 /// A sum this short is unrolled, and a test of a stride's phase then folds away with its term.
@@ -23,14 +23,16 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
 
     // Where a guard may leave no term at all, an infinite factor must not reach the zero.
     let is_unguarded = graph.as_bool(problem.guard) == Some(true);
-    let ty = graph.ty(problem.value);
-    let parts = factors(graph, problem.value);
-    let (mut outside, inside): (Vec<Factor>, Vec<Factor>) = parts.iter().partition(|factor| {
-        !problem.is_open(graph, factor.id) && (is_unguarded || factor.is_weight(graph))
-    });
-    if !outside.is_empty() || parts.iter().any(|factor| factor.divides) {
-        problem.value = multiply(graph, ty, &inside);
-    }
+    let can_leave = |graph: &mut Graph, factor: Factor| {
+        let parts = match factor.divides {
+            true => vec![factor],
+            false => factors(graph, factor.id),
+        };
+        !problem.is_open(graph, factor.id)
+            && (is_unguarded || parts.iter().all(|part| part.is_weight(graph)))
+    };
+    let (inside, mut outside) = take_out_of_sum(graph, problem.value, can_leave);
+    problem.value = inside;
     problem.over = problem.unknowns_in(graph, &[problem.guard, problem.value]);
     let mut idle = over;
     idle.retain(|var| !problem.over.contains(var));
@@ -40,15 +42,11 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
         (problem.over.iter()).partition(|&&var| bound_of(graph, &problem, var).is_some());
     let levels = std::iter::once(whole).chain(counted.into_iter().map(|var| vec![var]));
     let sum = nest(graph, problem, &levels.collect::<Vec<_>>());
-    let scale = if ty == Type::Real {
-        let id = graph.to_real(repeats);
-        outside.push(Factor { id, divides: false });
-        multiply(graph, ty, &outside)
-    } else {
-        let factor = multiply(graph, ty, &outside);
-        graph.mul(factor, repeats)
-    };
-    let scaled = times(graph, scale, sum);
+    outside.push(Factor::times(match graph.ty(sum) {
+        Type::Real => graph.to_real(repeats),
+        _ => repeats,
+    }));
+    let scaled = multiply(graph, sum, &outside);
     graph.guarded(known, scaled)
 }
 

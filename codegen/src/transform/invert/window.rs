@@ -14,7 +14,7 @@ use crate::ir::{Comparison, Graph, Id, ReduceOp, Source, Type, Value, Var, floor
 use crate::transform::build::{
     is_known_exactly, mentioned, mentions_any, mentions_only, times, unflatten_vars,
 };
-use crate::transform::product::{factors, multiply};
+use crate::transform::product::{Factor, multiply, take_factors};
 
 /// The most points to enumerate, and the most entries in a table.
 const MOST_POINTS: i64 = 1 << 20;
@@ -67,13 +67,11 @@ fn enumerate(graph: &mut Graph, problem: &Problem, equation: usize) -> Option<Wi
     let mut rest = problem.clone();
     let filter = rest.take_conditions(graph, is_local);
     let ty = graph.ty(problem.value);
-    let (local, remote): (Vec<_>, Vec<_>) = (factors(graph, problem.value).into_iter())
-        .partition(|factor| ty == Type::Real && is_local(graph, factor.id));
-    let weight = multiply(graph, Type::Real, &local);
-    let value = match local[..] {
-        [] => problem.value,
-        _ => multiply(graph, ty, &remote),
-    };
+    let (value, local) = take_factors(graph, problem.value, |graph: &mut Graph, factor: Factor| {
+        ty == Type::Real && !factor.divides && is_local(graph, factor.id)
+    });
+    let one = graph.real(1.0);
+    let weight = multiply(graph, one, &local);
     let mut source_vars = mentioned(graph, &unknowns, &[rest.guard, value]);
     let solved = Vec::from_iter(solve_tap(graph, &mut source_vars, left, right));
     let [guard, value] = [rest.guard, value].map(|id| graph.substitute(id, &solved));
