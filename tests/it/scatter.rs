@@ -5,6 +5,11 @@ use opforge::__private::runtime::raw::RawView;
 use opforge::ops::{RoiAlign, roi_align};
 use opforge::text::Op;
 use opforge::{Device, Tensor, op};
+use opforge_codegen::front::bind::bind;
+use opforge_codegen::ir::Value;
+use opforge_codegen::ir::oracle::Arguments;
+use opforge_codegen::plan::{self, Layout, Request, Target};
+use opforge_codegen::transform;
 
 #[op]
 fn tally(ids: [i32; [B, K]], values: [f32; [B, K, D]], V: usize) -> [f32; [B, V, D]] {
@@ -31,8 +36,12 @@ const SIZES: [[usize; 4]; 9] = [
 ];
 
 /// The values are small integers, so every order of summation gives the same result.
-fn check_sums(device: &Device) -> opforge::Result<()> {
-    for [batches, count, features, targets] in SIZES {
+fn check_sums(
+    device: &Device,
+    sizes: &[[usize; 4]],
+    run: impl Fn(&Tensor<i32>, &Tensor<f32>, usize) -> opforge::Result<Vec<f32>>,
+) -> opforge::Result<()> {
+    for &[batches, count, features, targets] in sizes {
         let id = |at: usize| match at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32 {
             hash if hash % 11 == 0 => -1,
             hash if hash % 3 == 0 => targets as i32 - 1,
@@ -50,21 +59,80 @@ fn check_sums(device: &Device) -> opforge::Result<()> {
         }
         let ids = Tensor::from_slice(device, &ids, &[batches, count])?;
         let values = Tensor::from_slice(device, &values, &[batches, count, features])?;
-        let found = tally(&ids, &values, targets)?.to_vec()?;
+        let found = run(&ids, &values, targets)?;
         assert!(found == expected, "{values:?} into {targets} targets");
+    }
+    Ok(())
+}
+
+fn on_their_device(
+    ids: &Tensor<i32>,
+    values: &Tensor<f32>,
+    targets: usize,
+) -> opforge::Result<Vec<f32>> {
+    tally(ids, values, targets)?.to_vec()
+}
+
+fn interpreted(
+    arch: u32,
+    ids: &Tensor<i32>,
+    values: &Tensor<f32>,
+    targets: usize,
+) -> opforge::Result<Vec<f32>> {
+    let call = tally::call(ids, values, targets);
+    let raw = opforge::__private::raw_call(&call);
+    let program = transform::prepare(bind(raw.decl, &raw.binding()).unwrap()).unwrap();
+    let dense =
+        |shape: &[usize]| Layout::contiguous(&Vec::from_iter(shape.iter().map(|&n| n as i64)));
+    let request = Request {
+        target: Target::typical(arch),
+        inputs: vec![dense(ids.shape()), dense(values.shape())],
+        outputs: vec![dense(&call.shape()?)],
+        accumulate: false,
+        generic: false,
+        tf32: false,
+        choice: None,
+    };
+    let ids = ids.to_vec()?.into_iter().map(|id| Value::Int(id.into()));
+    let values = values.to_vec()?.into_iter().map(|x| Value::Real(x.into()));
+    let arguments = Arguments {
+        tensors: vec![ids.collect(), values.collect()],
+        ..Arguments::default()
+    };
+    let found = plan::interpret(&program, &request, &arguments).unwrap();
+    Ok(found.outputs[0].iter().map(|x| x.real() as f32).collect())
+}
+
+/// Several stretches in a tile; one; several tiles and digits; and enough tiles to scan their counts.
+#[test]
+fn the_interpreter_sums_each_value_at_its_id() -> opforge::Result<()> {
+    let small = [
+        [1, 17, 1, 5],
+        [61, 40, 1, 300],
+        [1, 2048, 2, 300],
+        [2, 2049, 1, 300],
+    ];
+    for (arch, sizes) in [75, 80, 90, 120]
+        .map(|arch| (arch, &small[..]))
+        .into_iter()
+        .chain([(90, &[[1, 2500, 1, 70_000], [1, 263_000, 1, 9]][..])])
+    {
+        check_sums(&Device::cpu(), sizes, |ids, values, targets| {
+            interpreted(arch, ids, values, targets)
+        })?;
     }
     Ok(())
 }
 
 #[test]
 fn the_cpu_sums_each_value_at_its_id() -> opforge::Result<()> {
-    check_sums(&Device::cpu())
+    check_sums(&Device::cpu(), &SIZES, on_their_device)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_sums_each_value_at_its_id() -> opforge::Result<()> {
-    check_sums(&Device::cuda(0)?)
+    check_sums(&Device::cuda(0)?, &SIZES, on_their_device)
 }
 
 #[test]

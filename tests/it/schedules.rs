@@ -2,7 +2,7 @@
 
 use opforge::__private::runtime::call::Options;
 use opforge::{Device, Result, f16};
-use opforge_codegen::plan::{self, Request, Target};
+use opforge_codegen::plan;
 use opforge_codegen::{DType, transform};
 
 use crate::subject::{Lying, Setting, Subject, reals};
@@ -30,22 +30,10 @@ fn sampled(choices: usize, turn: usize) -> impl Iterator<Item = Options> {
     })
 }
 
-fn request(subject: &Subject, dtype: DType, setting: Setting) -> Result<Request> {
-    let (call, lying) = (subject.planned(dtype)?, setting.lying);
-    let inputs = call.inputs().map(|x| lying.layout(x.dtype(), x.shape()));
-    let outputs = call.output_types()?.into_iter();
-    Ok(Request {
-        target: Target {
-            multiprocessors: MULTIPROCESSORS,
-            ..Target::typical(90)
-        },
-        inputs: inputs.collect(),
-        outputs: outputs.map(|y| lying.layout(y.dtype, &y.shape)).collect(),
-        accumulate: setting.accumulate,
-        generic: setting.options.generic == Some(true),
-        tf32: false,
-        choice: setting.options.choice,
-    })
+fn on_a_small_device() -> Setting {
+    let mut setting = Setting::default();
+    setting.options.multiprocessors = Some(MULTIPROCESSORS);
+    setting
 }
 
 fn assert_close(got: &[f64], expected: &[f64], added: f64, tolerance: f64, context: &str) {
@@ -72,11 +60,11 @@ fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
                 lying,
                 accumulate,
             };
-            let mut first = request(&subject, dtype, with(Options::default()))?;
+            let mut first = subject.request(dtype, with(Options::default()))?;
             first.choice = Some(0);
             let choices = plan::plan(&program, &first).unwrap().choices;
             for setting in sampled(choices, turn).map(with) {
-                let request = request(&subject, dtype, setting)?;
+                let request = subject.request(dtype, setting)?;
                 let explanation = plan::plan(&program, &request).unwrap().explanation;
                 let context = format!("{line}, {setting:?}\n{explanation}");
                 let results = match (gpu, dtype) {
@@ -165,7 +153,7 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
         subject.add_fractions();
         let (program, arguments) = subject.program(DType::F32)?;
         let program = transform::prepare(program).unwrap();
-        let mut request = request(&subject, DType::F32, Setting::default())?;
+        let mut request = subject.request(DType::F32, on_a_small_device())?;
         let [baked, generic] = [false, true].map(|generic| {
             request.generic = generic;
             plan::interpret(&program, &request, &arguments).unwrap()
@@ -190,7 +178,7 @@ fn check_extrema_of_sums(gpu: Option<&Device>) -> Result<()> {
             }
             let (program, arguments) = subject.program(DType::F32)?;
             let program = transform::prepare(program).unwrap();
-            let request = request(&subject, DType::F32, Setting::default())?;
+            let request = subject.request(DType::F32, on_a_small_device())?;
             let results = match gpu {
                 Some(gpu) => subject.run::<f32>(gpu, Setting::default())?,
                 None => reals(

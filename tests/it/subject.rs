@@ -12,7 +12,8 @@ use opforge_codegen::front::bind::bind;
 use opforge_codegen::front::decl::{Elem, ParamKind};
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{Program, Value};
-use opforge_codegen::plan::Layout;
+use opforge_codegen::plan::{self, Layout, Request, Target};
+use opforge_codegen::transform;
 
 const OPS: [&str; 2] = [
     include_str!("contraction/ops.txt"),
@@ -210,6 +211,48 @@ impl Subject {
         Ok(reals(&oracle::run(&program, &arguments).outputs))
     }
 
+    /// What the planner is asked for this call on a typical sm_90, or on an `older_arch` of any age.
+    pub fn request(&self, dtype: DType, setting: Setting) -> Result<Request> {
+        let (call, options) = (self.planned(dtype)?, setting.options);
+        let layout = |dtype, shape: &[usize]| setting.lying.layout(dtype, shape);
+        let outputs = call.output_types()?;
+        let mut target = Target::typical(options.older_arch.unwrap_or(90));
+        target.multiprocessors = options.multiprocessors.unwrap_or(target.multiprocessors);
+        Ok(Request {
+            target,
+            inputs: Vec::from_iter(call.inputs().map(|x| layout(x.dtype(), x.shape()))),
+            outputs: Vec::from_iter(outputs.iter().map(|y| layout(y.dtype, &y.shape))),
+            accumulate: setting.accumulate,
+            generic: options.generic.unwrap_or(false),
+            tf32: options.tf32,
+            choice: options.choice,
+        })
+    }
+
+    /// Describes the first result of the interpreted kernels that is not exactly as expected.
+    pub fn interpreted_mismatch(
+        &self,
+        dtype: DType,
+        setting: Setting,
+        expected: &[Vec<f64>],
+    ) -> Result<Option<String>> {
+        let (program, arguments) = self.program(dtype)?;
+        let program = transform::prepare(program).unwrap();
+        let start = f64::from(u8::from(setting.accumulate));
+        let rounded = |values: &Vec<f64>| values.iter().map(|x| dtype.round(x + start)).collect();
+        let expected: Vec<Vec<f64>> = expected.iter().map(rounded).collect();
+        let fault = match plan::interpret(&program, &self.request(dtype, setting)?, &arguments) {
+            Ok(found) => first_difference(&reals(&found.outputs), &expected),
+            Err(fault) => Some(fault),
+        };
+        Ok(fault.map(|fault| self.describe(dtype, setting, &fault)))
+    }
+
+    fn describe(&self, dtype: DType, setting: Setting, fault: &str) -> String {
+        let (line, tensors) = (self.line, self.tensors.len());
+        format!("{line} ({tensors} tensors) in {dtype}, {setting:?}: {fault}")
+    }
+
     pub fn run<T: Real>(&self, device: &Device, setting: Setting) -> Result<Vec<Vec<f64>>> {
         let lying = setting.lying;
         let (mut floats, mut integers) = (Vec::new(), Vec::new());
@@ -283,12 +326,7 @@ impl Subject {
         let rounded = |values: &Vec<f64>| values.iter().map(|x| T::of(x + start).into()).collect();
         let expected: Vec<Vec<f64>> = expected.iter().map(rounded).collect();
         let difference = first_difference(&self.run::<T>(device, setting)?, &expected);
-        Ok(difference.map(|difference| {
-            let (options, dtype) = (setting.options, dtype_of::<T>());
-            let (lying, accumulate) = (setting.lying, setting.accumulate);
-            let tensors = self.tensors.len();
-            format!("{} ({tensors} tensors) in {dtype}, {lying:?}, adding: {accumulate}, {options:?}: {difference}", self.line)
-        }))
+        Ok(difference.map(|difference| self.describe(dtype_of::<T>(), setting, &difference)))
     }
 }
 

@@ -184,6 +184,8 @@ impl Printer<'_> {
         {
             return self.divide(x, divisor, op == IntOp::Mod, wide);
         }
+        let is_natural = self.g.range(a).low >= 0 && self.g.range(b).low > 0;
+        let is_short = !wide && self.g.range(b).within(Interval::new(0, 31));
         let (a, b) = (self.sized(a, wide), self.sized(b, wide));
         let wrapping = |operator: &str| format!("({0}){a} {operator} ({0}){b}", unsigned(wide));
         let mut helper = |helper: &'static str, function: &str| {
@@ -194,6 +196,8 @@ impl Printer<'_> {
             IntOp::Add => wrapping("+"),
             IntOp::Sub => wrapping("-"),
             IntOp::Mul => wrapping("*"),
+            IntOp::Div if is_natural => wrapping("/"),
+            IntOp::Mod if is_natural => wrapping("%"),
             IntOp::Div => helper("any_div", "any_div"),
             IntOp::Mod => helper("any_div", "any_mod"),
             IntOp::Pow => helper("overflows", "int_pow"),
@@ -203,6 +207,7 @@ impl Printer<'_> {
             IntOp::BitOr => format!("{a} | {b}"),
             IntOp::BitXor => format!("{a} ^ {b}"),
             IntOp::Shl => format!("(u64){a} << ({b} & 63)"),
+            IntOp::Shr if is_short => format!("{a} >> {b}"),
             IntOp::Shr => format!("(i64){a} >> ({b} & 63)"),
         }
     }

@@ -1,8 +1,8 @@
 //! From the kernel IR to CUDA C. Decisions are made here; the templates only lay them out.
 
 mod expression;
-mod fragment;
 mod launch;
+mod matrix;
 mod parameters;
 pub mod precision;
 mod render;
@@ -11,19 +11,19 @@ mod transfer;
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tera::Context;
 
-pub use fragment::FragmentPrinter;
 pub use launch::{Argument, Launch};
-pub use render::render;
 
 use crate::DType;
 use crate::ir::{Graph, Id, Var};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::schedule::{Memory, Request};
+use matrix::Wrapper;
 use parameters::Parameters;
 use precision::Shortcut;
+use render::render;
 use transfer::Transfer;
 
 /// The launch of a kernel.
@@ -44,7 +44,7 @@ pub fn emit(
     let (blocks, threads) = kernel.geometry();
     Ok(Launch {
         source: render("kernel.cu", &context)?,
-        arch_specific: false,
+        arch_specific: printer.helpers.contains("wgmma"),
         grid: [blocks as u32, 1, 1],
         block: threads as u32,
         shared_bytes: kernel.shared_bytes() as u32,
@@ -62,6 +62,10 @@ struct Printer<'a> {
     texts: FxHashMap<Id, String>,
     /// The encoding in which a value was read, so that a move need not convert it.
     bits: FxHashMap<Id, (DType, String)>,
+    /// The word in which two 16-bit elements were read, so that a move need not take it apart.
+    words: FxHashMap<[Id; 2], String>,
+    /// The values whose text is a variable that can be assigned to.
+    variables: FxHashSet<Id>,
     /// Elements that were read, and are converted and named at their first use in a scope.
     unnamed: FxHashMap<Id, String>,
     /// Those that have been named so far, with the depth of the scope.
@@ -72,6 +76,7 @@ struct Printer<'a> {
     /// The 16-bit types that are converted two at a time.
     paired: BTreeSet<&'static str>,
     transfers: BTreeSet<Transfer>,
+    wrappers: Vec<Wrapper>,
     lines: Vec<String>,
     indent: usize,
 }
@@ -90,6 +95,8 @@ impl<'a> Printer<'a> {
             shortcuts,
             texts: FxHashMap::default(),
             bits: FxHashMap::default(),
+            words: FxHashMap::default(),
+            variables: FxHashSet::default(),
             unnamed: FxHashMap::default(),
             named: Vec::new(),
             var_names: FxHashMap::default(),
@@ -97,6 +104,7 @@ impl<'a> Printer<'a> {
             helpers: BTreeSet::new(),
             paired: BTreeSet::new(),
             transfers: BTreeSet::new(),
+            wrappers: Vec::new(),
             lines: Vec::new(),
             indent: 0,
         }
@@ -108,6 +116,7 @@ impl<'a> Printer<'a> {
         context.insert("entry", Launch::ENTRY);
         context.insert("threads", &self.kernel.geometry().1);
         context.insert("cluster", &self.kernel.cluster);
+        context.insert("resident", &self.kernel.resident.unwrap_or(0));
         context.insert("real", self.kernel.graph.precision().name());
         context.insert("ampere", &(request.target.arch >= 80));
         context.insert("helpers", &self.helpers);
@@ -117,6 +126,8 @@ impl<'a> Printer<'a> {
             let helpers: Vec<_> = kind.map(Transfer::helper).collect();
             context.insert_value(key, helpers.into());
         }
+        let wrappers: Vec<_> = self.wrappers.iter().map(Wrapper::helper).collect();
+        context.insert_value("wrappers", wrappers.into());
         context.insert("parameters", &self.parameters.declarations);
         context
     }
@@ -144,6 +155,10 @@ impl<'a> Printer<'a> {
             self.line(format!("const i32 {name} = {builtin};"));
             self.var_names.insert(var, name.into());
         }
+        for &(id, value) in &self.kernel.constants {
+            let name = self.parameters.lifted(self.c_type(id), value);
+            self.texts.insert(id, name);
+        }
     }
 
     fn body(&mut self) {
@@ -164,14 +179,13 @@ impl<'a> Printer<'a> {
     }
 
     fn shared_arrays(&mut self) -> Vec<String> {
-        let mut offset = 0;
+        self.parameters.follow_sizes(self.kernel.walkers.is_none());
         let mut lines = Vec::new();
         for (position, array) in self.kernel.shared.iter().enumerate() {
-            let (dtype, start) = (array.dtype, self.parameters.integer(offset, false));
+            let (dtype, start) = (array.dtype, self.parameters.integer(array.start, false));
             lines.push(format!(
                 "{dtype}* const shared{position} = ({dtype}*)(shared_memory + {start});"
             ));
-            offset += array.bytes();
         }
         lines
     }

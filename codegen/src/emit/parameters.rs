@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::DType;
 use crate::emit::Argument;
 use crate::ir::TensorId;
-use crate::kernel::{Kernel, Space, Statement, flattened};
+use crate::kernel::Kernel;
 use crate::schedule::{Buffer, Memory};
 
 /// Parameters must fit in 4 KiB. Past this many, constants are baked in after all.
@@ -13,6 +13,8 @@ const MOST_PARAMETERS: usize = 440;
 
 pub struct Parameters {
     generic: bool,
+    /// Whether the constants that come next follow from the sizes of tensors.
+    follows_sizes: bool,
     pub declarations: Vec<String>,
     pub arguments: Vec<Argument>,
     /// Each tensor's name, and whether the kernel writes it.
@@ -24,22 +26,13 @@ impl Parameters {
     pub fn new(kernel: &Kernel, memory: &mut Memory, generic: bool) -> Parameters {
         let mut parameters = Parameters {
             generic,
+            follows_sizes: true,
             declarations: Vec::new(),
             arguments: Vec::new(),
             tensors: FxHashMap::default(),
             named: FxHashMap::default(),
         };
-        let mut tensors: Vec<(TensorId, bool)> = Vec::new();
-        for statement in flattened(&kernel.body) {
-            if let Statement::Read(place, _) | Statement::Write(place, _) = statement
-                && let Space::Global(tensor) = place.space
-            {
-                tensors.push((tensor, matches!(statement, Statement::Write(..))));
-            }
-        }
-        tensors.sort_by_key(|&(tensor, written)| (tensor, !written));
-        tensors.dedup_by_key(|&mut (tensor, _)| tensor);
-        for (number, (tensor, written)) in tensors.into_iter().enumerate() {
+        for (number, (tensor, written)) in kernel.tensors().into_iter().enumerate() {
             let buffer = memory.buffer(&kernel.graph, tensor);
             let name = match buffer {
                 Buffer::Input(position) => format!("input{position}"),
@@ -85,9 +78,13 @@ impl Parameters {
         name
     }
 
+    pub fn follow_sizes(&mut self, follows: bool) {
+        self.follows_sizes = follows;
+    }
+
     /// Whether the next few constants would be parameters.
     pub fn lifts(&self) -> bool {
-        self.generic && self.arguments.len() < MOST_PARAMETERS
+        self.generic && self.follows_sizes && self.arguments.len() < MOST_PARAMETERS
     }
 
     /// A new parameter. Equal constants are not shared, for they may differ at another size.

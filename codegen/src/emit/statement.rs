@@ -2,8 +2,8 @@
 
 use super::Printer;
 use crate::emit::Argument;
-use crate::ir::{Id, Node, Var};
-use crate::kernel::{Accumulator, Statement, steps_at_once};
+use crate::ir::{Id, Node, Type, Var};
+use crate::kernel::{Accumulator, Lane, Statement};
 
 impl Printer<'_> {
     pub(super) fn statements(&mut self, statements: &[Statement]) {
@@ -12,7 +12,21 @@ impl Printer<'_> {
         }
     }
 
+    /// Whether a statement's constants may differ at other sizes of the tensors.
+    fn follows_sizes(&self, statement: &Statement) -> bool {
+        let Some(walkers) = &self.kernel.walkers else {
+            return true;
+        };
+        match *statement {
+            Statement::Let(id) if self.g.ty(id) == Type::Real => !walkers.is_empty(),
+            Statement::Let(id) => walkers.iter().any(|&var| self.g.mentions(id, var)),
+            Statement::Loop { var, .. } | Statement::Region { var, .. } => walkers.contains(&var),
+            _ => false,
+        }
+    }
+
     fn statement(&mut self, statement: &Statement) {
+        self.parameters.follow_sizes(self.follows_sizes(statement));
         match *statement {
             Statement::Let(id) if matches!(self.g.node(id), Node::Var(_) | Node::Int(_)) => {}
             Statement::Let(id) => {
@@ -21,14 +35,52 @@ impl Printer<'_> {
             }
             Statement::Read(ref place, ref elements) => self.read(place, elements),
             Statement::Write(ref place, ref values) => self.write(place, values),
+            Statement::Increment(ref place) => {
+                let test = self
+                    .guard(place)
+                    .map_or(String::new(), |on| format!("if ({on}) "));
+                let pointer = self.pointer(place);
+                self.line(format!("{test}atomicAdd({pointer}, 1);"));
+            }
+            Statement::Copy {
+                ref to,
+                ref from,
+                len,
+                reused,
+            } => self.copy(to, from, len, reused),
+            Statement::CommitCopies => self.call_line("copies", "commit_copies();".into()),
+            Statement::AwaitCopies { pending } => {
+                self.call_line("copies", format!("await_copies<{pending}>();"));
+            }
+            Statement::Publish => self.call_line("wgmma", "publish();".into()),
+            Statement::ReadMatrices {
+                ref row,
+                transposed,
+                ref elements,
+            } => self.read_matrices(row, transposed, elements),
+            Statement::Multiply(matrix, ref products) => self.multiply(matrix, products),
+            Statement::AwaitProducts { pending, ref sums } => self.await_products(pending, sums),
             Statement::Shuffle {
                 result,
                 value,
-                distance,
+                lane,
             } => {
                 let value = self.text(value);
-                self.constant(result, format!("__shfl_xor_sync(~0u, {value}, {distance})"));
+                let call = match lane {
+                    Lane::Across(distance) => format!("__shfl_xor_sync(~0u, {value}, {distance})"),
+                    Lane::At(lane) => format!("__shfl_sync(~0u, {value}, {})", self.text(lane)),
+                };
+                self.constant(result, call);
             }
+            Statement::Vote { result, condition } => {
+                let condition = self.text(condition);
+                self.constant(result, format!("__ballot_sync(~0u, {condition})"));
+            }
+            Statement::CountOnes { result, bits } => {
+                let bits = self.text(bits);
+                self.constant(result, format!("__popc({bits})"));
+            }
+            Statement::WarpBarrier => self.line("__syncwarp();".into()),
             Statement::Barrier if self.kernel.cluster > 1 => self.line("sync_cluster();".into()),
             Statement::Barrier => self.line("__syncthreads();".into()),
             Statement::Fault { check, when } => {
@@ -41,17 +93,18 @@ impl Printer<'_> {
             Statement::Loop {
                 var,
                 count,
+                unroll,
                 ref accumulators,
                 ref body,
-            } => self.repeat(var, count, accumulators, body),
+            } => self.repeat((var, count), unroll, accumulators, body),
             Statement::Region {
                 var,
                 value,
+                limit,
                 ref body,
             } => {
-                let (text, extent) = (self.text(value), self.g.extent(var));
+                let (text, limit) = (self.text(value), self.text(limit));
                 let ty = if self.is_wide(value) { "u64" } else { "u32" };
-                let limit = self.parameters.integer(extent, false);
                 self.line(format!("if (({ty}){text} < {limit}) {{"));
                 self.indent += 1;
                 let name = self.new_name("tile");
@@ -61,6 +114,12 @@ impl Printer<'_> {
                 self.close();
             }
         }
+    }
+
+    /// A line that calls a function from the section `helper` of the prelude.
+    fn call_line(&mut self, helper: &'static str, line: String) {
+        self.helpers.insert(helper);
+        self.line(line);
     }
 
     pub(super) fn constant(&mut self, id: Id, value: String) {
@@ -82,15 +141,24 @@ impl Printer<'_> {
         if wide { "i64" } else { "i32" }
     }
 
-    fn repeat(&mut self, var: Var, count: Id, accumulators: &[Accumulator], body: &[Statement]) {
+    fn repeat(
+        &mut self,
+        (var, count): (Var, Id),
+        unroll: i64,
+        accumulators: &[Accumulator],
+        body: &[Statement],
+    ) {
+        let follows_sizes = self.kernel.walkers.is_none();
+        let count = self.text(count);
+        self.parameters.follow_sizes(follows_sizes);
         for sum in accumulators {
             let (name, initial) = (self.new_name("total"), self.text(sum.initial));
             self.line(format!("{} {name} = {initial};", self.c_type(sum.current)));
             self.texts.insert(sum.result, name.clone());
             self.texts.insert(sum.current, name);
+            self.variables.extend([sum.current, sum.result]);
         }
-        let count = self.text(count);
-        self.line(format!("#pragma unroll {}", steps_at_once(body)));
+        self.line(format!("#pragma unroll {unroll}"));
         let (name, ty) = (self.new_name("step"), self.var_type(var));
         self.line(format!(
             "for ({ty} {name} = 0; {name} < {count}; ++{name}) {{"
@@ -98,10 +166,22 @@ impl Printer<'_> {
         self.indent += 1;
         self.var_names.insert(var, name);
         self.statements(body);
-        for sum in accumulators {
-            let (name, next) = (self.text(sum.current), self.text(sum.next));
-            self.line(format!("{name} = {next};"));
+        self.parameters.follow_sizes(follows_sizes);
+        let names = Vec::from_iter(accumulators.iter().map(|sum| self.text(sum.current)));
+        let mut updates = Vec::new();
+        for (sum, name) in accumulators.iter().zip(&names) {
+            let mut next = self.text(sum.next);
+            if next == *name {
+                continue;
+            }
+            // Another accumulator's value is set aside, as that may be updated first.
+            if names.contains(&next) {
+                let other = std::mem::replace(&mut next, self.new_name("v"));
+                self.line(format!("const auto {next} = {other};"));
+            }
+            updates.push(format!("{name} = {next};"));
         }
+        updates.into_iter().for_each(|update| self.line(update));
         self.close();
     }
 }

@@ -78,7 +78,7 @@ fn shared_unit(bytes: usize) -> &'static str {
 }
 
 impl Printer<'_> {
-    fn pointer(&mut self, place: &Place) -> String {
+    pub(super) fn pointer(&mut self, place: &Place) -> String {
         let mut text = match place.space {
             Space::Global(tensor) => self.parameters.tensor(tensor).to_owned(),
             Space::Shared(array) => format!("shared{array}"),
@@ -87,12 +87,13 @@ impl Printer<'_> {
             text += &format!(" + {}", self.text(place.base));
         }
         if place.offset != 0 {
+            (self.parameters).follow_sizes(self.kernel.walkers.is_none());
             text += &format!(" + {}", self.parameters.integer(place.offset, false));
         }
         text.replace("+ -", "- ")
     }
 
-    fn guard(&mut self, place: &Place) -> Option<String> {
+    pub(super) fn guard(&mut self, place: &Place) -> Option<String> {
         (self.g.as_bool(place.guard) != Some(true)).then(|| self.text(place.guard))
     }
 
@@ -126,6 +127,21 @@ impl Printer<'_> {
                 _ => format!("{name}.{}", ["x", "y", "z", "w"][word]),
             })
         };
+        self.unpack(elements, dtype, &word);
+    }
+
+    /// Notes how each element comes from the words that were read.
+    pub(super) fn unpack(
+        &mut self,
+        elements: &[Option<Id>],
+        dtype: DType,
+        word: &dyn Fn(usize) -> String,
+    ) {
+        for (at, pair) in elements.chunks(2).enumerate() {
+            if let (&[Some(low), Some(high)], 2) = (pair, dtype.size()) {
+                self.words.insert([low, high], word(at));
+            }
+        }
         for (position, &element) in elements.iter().enumerate() {
             let Some(element) = element else { continue };
             let (at, byte) = (position * dtype.size() / 4, position * dtype.size() % 4);
@@ -179,12 +195,15 @@ impl Printer<'_> {
     }
 
     /// The word that holds these elements, or the two words of one 64-bit element.
-    fn packed(&mut self, values: &[Id], dtype: DType) -> String {
+    pub(super) fn packed(&mut self, values: &[Id], dtype: DType) -> String {
         if let &[a, b] = values
             && dtype.size() == 2
         {
             self.helpers.extend(["halves", dtype.name()]);
             if self.is_moved(a, dtype) && self.is_moved(b, dtype) {
+                if let Some(word) = self.words.get(&[a, b]) {
+                    return word.clone();
+                }
                 return format!(
                     "pair({}, {})",
                     self.encoded(a, dtype),

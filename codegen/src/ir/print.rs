@@ -37,7 +37,8 @@ impl Graph {
         lines + &texts[&root]
     }
 
-    fn show_node<'a>(&self, id: Id, text: impl Fn(Id) -> &'a str) -> String {
+    /// One node, given the `text` of each operand.
+    pub fn show_node<'a>(&self, id: Id, text: impl Fn(Id) -> &'a str) -> String {
         let node = self.node(id);
         let operands: Vec<&str> = node.operands().into_iter().map(&text).collect();
         let call = |name: String| format!("{}({})", name.to_lowercase(), operands.join(", "));

@@ -1,5 +1,15 @@
 //! The kernel IR: what each thread of one launch does, statement by statement.
 
+mod interpret;
+mod print;
+mod statement;
+mod tile;
+mod verify;
+
+pub use interpret::Machine;
+pub use statement::{Accumulator, Factor, Lane, MatrixProduct, Statement, flattened};
+pub use tile::{Lines, Registers, SharedTile};
+
 use crate::DType;
 use crate::ir::{Graph, Id, TensorId, Var, ceil_div};
 use crate::target::VECTOR_BYTES;
@@ -15,20 +25,30 @@ pub struct Kernel {
     /// How many of the device's blocks make up one of these. They run as a cluster, in which each
     /// keeps a whole copy of the shared arrays.
     pub cluster: i64,
+    /// How many blocks must fit in one multiprocessor, which bounds a thread's registers.
+    pub resident: Option<i64>,
+    /// Externals that are parameters, and their values in this launch.
+    pub constants: Vec<(Id, i64)>,
+    /// If the kernel's tiles are the same at every size: the variables that walk its tensors. Only
+    /// the constants of expressions that mention one of them follow from the sizes.
+    pub walkers: Option<Vec<Var>>,
     pub shared: Vec<SharedArray>,
     pub body: Vec<Statement>,
 }
 
+/// Arrays may overlap. A write to one then spoils what the others hold there.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedArray {
     pub dtype: DType,
     pub len: i64,
+    /// In bytes, and a multiple of the widest access.
+    pub start: i64,
 }
 
 impl SharedArray {
-    /// Rounded up, so that every array starts aligned.
-    pub fn bytes(self) -> i64 {
-        ceil_div(self.len * self.dtype.size() as i64, VECTOR_BYTES) * VECTOR_BYTES
+    /// The first byte after it at which another can start.
+    pub fn end(self) -> i64 {
+        self.start + ceil_div(self.len * self.dtype.size() as i64, VECTOR_BYTES) * VECTOR_BYTES
     }
 }
 
@@ -49,108 +69,25 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn new(g: &mut Graph, space: Space, address: Id, guard: Id) -> Place {
+        let offset = g.as_linear(address).constant;
+        let base = g.offset(address, offset.wrapping_neg());
+        Place {
+            space,
+            base,
+            offset,
+            guard,
+        }
+    }
+
+    pub fn shifted(self, by: i64) -> Place {
+        let offset = self.offset + by;
+        Place { offset, ..self }
+    }
+
     pub fn is_shared(&self) -> bool {
         matches!(self.space, Space::Shared(_))
     }
-}
-
-/// A value that a loop updates. `current` and `result` are externals.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Accumulator {
-    pub initial: Id,
-    pub current: Id,
-    pub next: Id,
-    pub result: Id,
-}
-
-#[derive(Clone, Debug)]
-pub enum Statement {
-    /// Computes a node from its operands.
-    Let(Id),
-    /// One aligned access that defines an external for each element that is used.
-    Read(Place, Vec<Option<Id>>),
-    /// One aligned access.
-    Write(Place, Vec<Id>),
-    /// Defines `result` as the `value` of the lane whose number differs by an XOR with `distance`.
-    Shuffle {
-        result: Id,
-        value: Id,
-        distance: i64,
-    },
-    Barrier,
-    /// Reports the program's check at this position.
-    Fault {
-        check: usize,
-        when: Id,
-    },
-    Loop {
-        var: Var,
-        count: Id,
-        accumulators: Vec<Accumulator>,
-        body: Vec<Statement>,
-    },
-    /// Runs `body` with `var` set to `value`, if that is within the variable's extent.
-    Region {
-        var: Var,
-        value: Id,
-        body: Vec<Statement>,
-    },
-}
-
-impl Statement {
-    /// The values that the statement itself uses, not counting those that its body does.
-    pub fn uses(&self, graph: &Graph) -> Vec<Id> {
-        match self {
-            Statement::Let(id) => graph.node(*id).operands(),
-            Statement::Read(place, _) => vec![place.base, place.guard],
-            Statement::Write(place, values) => [&[place.base, place.guard], &values[..]].concat(),
-            Statement::Shuffle { value, .. } | Statement::Region { value, .. } => vec![*value],
-            Statement::Barrier => Vec::new(),
-            Statement::Fault { when, .. } => vec![*when],
-            Statement::Loop {
-                count,
-                accumulators,
-                ..
-            } => {
-                let ends = accumulators.iter().flat_map(|sum| [sum.initial, sum.next]);
-                ends.chain([*count]).collect()
-            }
-        }
-    }
-
-    /// The values that statements after this one can use.
-    pub fn defines(&self) -> Vec<Id> {
-        match self {
-            Statement::Let(result) | Statement::Shuffle { result, .. } => vec![*result],
-            Statement::Read(_, elements) => elements.iter().flatten().copied().collect(),
-            Statement::Loop { accumulators, .. } => {
-                accumulators.iter().map(|sum| sum.result).collect()
-            }
-            _ => Vec::new(),
-        }
-    }
-
-    pub fn body(&self) -> &[Statement] {
-        match self {
-            Statement::Loop { body, .. } | Statement::Region { body, .. } => body,
-            _ => &[],
-        }
-    }
-}
-
-/// Every statement at any depth, each before those in its body.
-pub fn flattened(statements: &[Statement]) -> Vec<&Statement> {
-    let mut all = Vec::with_capacity(statements.len());
-    for statement in statements {
-        all.push(statement);
-        all.extend(flattened(statement.body()));
-    }
-    all
-}
-
-/// How far the compiler is to unroll a loop. A short body gains, because its reads then overlap.
-pub fn steps_at_once(body: &[Statement]) -> i64 {
-    if flattened(body).len() <= 24 { 4 } else { 1 }
 }
 
 impl Kernel {
@@ -169,7 +106,7 @@ impl Kernel {
     }
 
     pub fn shared_bytes(&self) -> i64 {
-        self.shared.iter().map(|array| array.bytes()).sum()
+        (self.shared.iter()).fold(0, |bytes, array| bytes.max(array.end()))
     }
 
     pub fn dtype(&self, space: Space) -> DType {
@@ -177,5 +114,18 @@ impl Kernel {
             Space::Global(tensor) => self.graph.tensor(tensor).dtype,
             Space::Shared(array) => self.shared[array].dtype,
         }
+    }
+
+    /// The tensors that the kernel touches, sorted, and whether it writes each.
+    pub fn tensors(&self) -> Vec<(TensorId, bool)> {
+        let mut tensors = Vec::new();
+        for statement in flattened(&self.body) {
+            if let Some((tensor, _)) = statement.global_access() {
+                tensors.push((tensor, matches!(statement, Statement::Write(..))));
+            }
+        }
+        tensors.sort_by_key(|&(tensor, written)| (tensor, !written));
+        tensors.dedup_by_key(|&mut (tensor, _)| tensor);
+        tensors
     }
 }

@@ -1,19 +1,17 @@
 //! Kernels in which each block computes a box, staging its input or output in shared memory.
 
-use super::tiles::{Lanes, Point, Tiling, bind};
+use super::points::{Lanes, Point, Tiling, bind};
 use super::{Definition, Lowering};
 use crate::ir::{Graph, Id, IntOp, Interval, Substitution, TensorId, Type, Var, ceil_div, gcd};
 use crate::kernel::{Place, Space, Statement};
 use crate::schedule::access::Access;
-use crate::schedule::form::{Axis, Blocks, Drain, Schedule};
-use crate::target::VECTOR_BYTES;
+use crate::schedule::form::{Axis, Blocks, Drain, Loops};
+use crate::target::{LINE_BYTES, VECTOR_BYTES};
 
 /// Copies are unrolled this far, so that their reads are in flight together.
 const UNROLLED_COPIES: i64 = 8;
 /// Small tiles of computation are unrolled until a thread has about this many points.
 const UNROLLED_POINTS: i64 = 32;
-/// Aligned stores start at a multiple of this many bytes: a whole cache line.
-const LINE_BYTES: i64 = 128;
 
 /// A box of one tensor, in shared memory with zeros where it overhangs.
 pub struct StagedTile {
@@ -101,7 +99,7 @@ impl Lowering<'_> {
     pub(super) fn by_blocks(
         &mut self,
         g: &mut Graph,
-        schedule: &Schedule,
+        schedule: &Loops,
         blocks: &Blocks,
         thread: Var,
     ) -> Option<(Var, Vec<Statement>)> {
@@ -152,7 +150,7 @@ impl Lowering<'_> {
                 };
                 let value = this.value(g, sinks[0].value);
                 let slot = dot(g, staging.shift, &point.coordinates, &staging.strides);
-                let place = Self::place(g, staging.space, slot, point.valid);
+                let place = Place::new(g, staging.space, slot, point.valid);
                 Vec::from_iter(this.write(g, place, value))
             })
         });
@@ -258,7 +256,7 @@ impl Lowering<'_> {
             let value = this.load(g, tensor, &index);
             let zero = g.int(0);
             let slot = dot(g, zero, &local, &strides);
-            let place = Self::place(g, space, slot, point.valid);
+            let place = Place::new(g, space, slot, point.valid);
             Vec::from_iter(this.write(g, place, value))
         });
         Some(StagedTile {
@@ -290,7 +288,7 @@ impl Lowering<'_> {
         }
         let (zero, always) = (g.int(0), g.bool(true));
         let slot = dot(g, zero, &local, &tile.strides);
-        let place = Self::place(g, tile.space, slot, always);
+        let place = Place::new(g, tile.space, slot, always);
         Some(self.read(g, tensor, place, Some(tile.ready)))
     }
 
@@ -358,7 +356,7 @@ impl Lowering<'_> {
         let dtype = g.tensor(staging.tensor).dtype;
         let read = Definition::Read(from, Some(ready));
         let value = self.define(g, read, Type::of(dtype), Interval::of(dtype));
-        let to = Self::place(g, Space::Global(staging.tensor), address, from.guard);
+        let to = Place::new(g, Space::Global(staging.tensor), address, from.guard);
         Vec::from_iter(self.store(g, staging.tensor, to, value))
     }
 
@@ -388,7 +386,7 @@ impl Lowering<'_> {
                 &point.coordinates,
                 &staging.output_strides,
             );
-            let from = Self::place(g, staging.space, slot, valid);
+            let from = Place::new(g, staging.space, slot, valid);
             this.drain(g, staging, ready, from, address)
         })
     }
@@ -417,7 +415,7 @@ impl Lowering<'_> {
         let copy = |this: &mut Self, g: &mut Graph, slot: Id, conditions: &[Id]| {
             let valid = g.all(conditions.iter().copied());
             let address = g.add(line_start, slot);
-            let from = Self::place(g, staging.space, slot, valid);
+            let from = Place::new(g, staging.space, slot, valid);
             this.drain(g, staging, ready, from, address)
         };
         let between = |g: &mut Graph, low: Id, x: Id, end: Id| {

@@ -1,28 +1,34 @@
-//! From a group and its schedule to the kernel IR.
+//! From a schedule to the kernel IR.
 //!
 //! Expressions are first rebuilt in terms of block, thread and loop variables, so that the
 //! simplifier drops guards and shares work across a thread's tile. Reads, writes and loops become
-//! externals of the graph. `order` then turns that graph into statements.
+//! externals of the graph, and `order` turns that graph into statements. A group's kernel is ordered
+//! so as a whole. Products and sorts say what comes when, through `builder`.
 
 mod blocks;
-mod fragment;
+mod builder;
+mod matrix;
 mod order;
+mod pipeline;
+mod points;
+mod product;
 mod reduce;
+mod sort;
 mod teams;
 mod threads;
-mod tiles;
 mod vectors;
 mod walk;
 
 use rustc_hash::FxHashMap;
 
-pub use fragment::{Fragment, Stores};
+pub use product::lower as product;
+pub use sort::lower as sort;
 
 use crate::DType;
 use crate::ir::{Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
-use crate::kernel::{Kernel, Place, SharedArray, Space, Statement, flattened};
+use crate::kernel::{Kernel, Place, SharedArray, Space, Statement};
 use crate::schedule::Memory;
-use crate::schedule::form::{Form, Schedule};
+use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::{Destination, Group, Sink};
 
 /// A schedule that unrolls to more nodes than this would compile too slowly.
@@ -90,7 +96,7 @@ impl Definition {
 }
 
 /// The kernel, or `None` if the schedule does not fit the group or is too large.
-pub fn lower(graph: &Graph, memory: &Memory, group: &Group, schedule: &Schedule) -> Option<Kernel> {
+pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) -> Option<Kernel> {
     let mut graph = graph.clone();
     let g = &mut graph;
     let mut lowering = Lowering::new(g, memory, group, schedule.unroll);
@@ -104,24 +110,18 @@ pub fn lower(graph: &Graph, memory: &Memory, group: &Group, schedule: &Schedule)
         Form::Teams(teams) => teams.cluster,
         _ => 1,
     };
-    let fits = graph.extent(block) <= MOST_BLOCKS / cluster;
-    (fits && !diverges(&graph, thread, &body)).then_some(Kernel {
+    let kernel = Kernel {
         graph,
         block,
         thread,
         cluster,
+        resident: None,
+        constants: Vec::new(),
+        walkers: None,
         shared: lowering.shared,
         body,
-    })
-}
-
-/// Whether some threads could miss a barrier or a shuffle, by leaving a loop early.
-fn diverges(graph: &Graph, thread: Var, body: &[Statement]) -> bool {
-    let meets = |each: &&Statement| matches!(each, Statement::Barrier | Statement::Shuffle { .. });
-    flattened(body).into_iter().any(|statement| {
-        matches!(statement, Statement::Loop { count, .. } if graph.mentions(*count, thread))
-            && flattened(statement.body()).iter().any(meets)
-    })
+    };
+    (kernel.blocks() <= MOST_BLOCKS / cluster && !kernel.diverges()).then_some(kernel)
 }
 
 struct Lowering<'a> {
@@ -242,17 +242,6 @@ impl<'a> Lowering<'a> {
         self.define(g, definition, Type::Bool, Interval::FULL)
     }
 
-    fn place(g: &mut Graph, space: Space, address: Id, guard: Id) -> Place {
-        let offset = g.as_linear(address).constant;
-        let base = g.offset(address, offset.wrapping_neg());
-        Place {
-            space,
-            base,
-            offset,
-            guard,
-        }
-    }
-
     /// The place of an element, guarded by `guard` and by the tensor's bounds.
     fn element(&mut self, g: &mut Graph, tensor: TensorId, index: &[Id], guard: Id) -> Place {
         let inside = g.in_bounds(tensor, index);
@@ -269,7 +258,7 @@ impl<'a> Lowering<'a> {
             terms.push((if wild { g.clamp(at, 0, size - 1) } else { at }, stride));
         }
         let address = g.linear(&terms, 0);
-        Self::place(g, Space::Global(tensor), address, guard)
+        Place::new(g, Space::Global(tensor), address, guard)
     }
 
     /// Reads a place that holds elements of `tensor`.
@@ -335,7 +324,8 @@ impl<'a> Lowering<'a> {
     }
 
     fn new_shared(&mut self, dtype: DType, len: i64) -> Space {
-        self.shared.push(SharedArray { dtype, len });
+        let start = self.shared.last().map_or(0, |last| last.end());
+        self.shared.push(SharedArray { dtype, len, start });
         Space::Shared(self.shared.len() - 1)
     }
 
@@ -376,6 +366,6 @@ impl<'a> Lowering<'a> {
     }
 
     fn statements(&self, g: &Graph, roots: &[Id]) -> Option<Vec<Statement>> {
-        (!self.over_budget(g)).then(|| order::statements(self, g, roots, Default::default()))
+        (!self.over_budget(g)).then(|| order::statements(self, g, roots, &Default::default()))
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::vectors::{Vector, join};
 use super::{Definition, Lowering};
 use crate::ir::{Graph, Id, Node, Var};
-use crate::kernel::{Accumulator, Place, Space, Statement, flattened};
+use crate::kernel::{Accumulator, Lane, Place, Space, Statement, flattened};
 
 /// How many registers' worth of reads are issued before their values are used.
 const READ_AHEAD: usize = 40;
@@ -19,9 +19,9 @@ pub fn statements(
     lowering: &Lowering,
     g: &Graph,
     roots: &[Id],
-    given: FxHashSet<Id>,
+    given: &FxHashSet<Id>,
 ) -> Vec<Statement> {
-    Scope::build(lowering, g, roots, given)
+    Scope::build(lowering, g, roots, given.clone())
 }
 
 /// Externals that one statement defines or performs.
@@ -292,7 +292,7 @@ impl<'a> Scope<'a> {
             (None, Some(&Definition::Shuffle(value, distance))) => Statement::Shuffle {
                 result: id,
                 value,
-                distance,
+                lane: Lane::Across(distance),
             },
             (None, _) => Statement::Let(id),
         };
@@ -332,6 +332,8 @@ impl<'a> Scope<'a> {
         Statement::Loop {
             var,
             count,
+            // A short body gains, because its reads then overlap.
+            unroll: if flattened(&body).len() <= 24 { 4 } else { 1 },
             accumulators,
             body,
         }

@@ -1,12 +1,12 @@
 //! Kernels in which a team of threads shares the reductions and elements of each row.
 
+use super::points::{Lanes, Tiling, bind};
 use super::reduce::combine;
-use super::tiles::{Lanes, Tiling, bind};
 use super::{Definition, Lowering};
 use crate::DType;
 use crate::ir::{Graph, Id, IntOp, Interval, Reduce, ReduceOp, Type, Var, ceil_div};
-use crate::kernel::Statement;
-use crate::schedule::form::{Schedule, Teams};
+use crate::kernel::{Place, Statement};
+use crate::schedule::form::{Loops, Teams};
 use crate::schedule::group::Sink;
 use crate::target::WARP;
 
@@ -21,7 +21,7 @@ impl Lowering<'_> {
     pub(super) fn by_teams(
         &mut self,
         g: &mut Graph,
-        schedule: &Schedule,
+        schedule: &Loops,
         shape: Teams,
         thread: Var,
     ) -> Option<(Var, Vec<Statement>)> {
@@ -143,7 +143,7 @@ impl Lowering<'_> {
         let (warp, in_warp) = (g.div_by(thread, WARP), g.mod_by(thread, WARP));
         let slot = g.linear(&[(warp, abreast), (in_warp, 1)], 0);
         let writes = g.below(in_warp, abreast);
-        let place = Self::place(g, space, slot, writes);
+        let place = Place::new(g, space, slot, writes);
         let written = Vec::from_iter(self.write(g, place, value));
         let barrier = self.effect(g, Definition::Barrier(written));
 
@@ -155,7 +155,7 @@ impl Lowering<'_> {
         let mut total = None;
         for start in (0..warps * abreast).step_by(WARP as usize) {
             let slot = g.linear(&[(first, 1), (own, 1)], start);
-            let read = Definition::Read(Self::place(g, space, slot, always), Some(barrier));
+            let read = Definition::Read(Place::new(g, space, slot, always), Some(barrier));
             let part = self.define(g, read, ty, range);
             total = Some(total.map_or(part, |total| combine(g, op, total, part)));
         }

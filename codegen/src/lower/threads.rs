@@ -1,10 +1,10 @@
 //! Kernels in which each thread computes one tile by itself.
 
 use super::Lowering;
-use super::tiles::{Point, Tiling, bind};
+use super::points::{Point, Tiling, bind};
 use crate::ir::{Graph, Id, Var, ceil_div};
 use crate::kernel::Statement;
-use crate::schedule::form::{Axis, Schedule};
+use crate::schedule::form::{Axis, Loops};
 use crate::target::WARP;
 
 /// The tiles whose last coordinate starts at `start`.
@@ -76,7 +76,7 @@ impl Lowering<'_> {
     pub(super) fn by_threads(
         &mut self,
         g: &mut Graph,
-        schedule: &Schedule,
+        schedule: &Loops,
         run: Option<i64>,
         thread: Var,
     ) -> Option<(Var, Vec<Statement>)> {
@@ -108,6 +108,7 @@ impl Lowering<'_> {
             body.push(Statement::Region {
                 var,
                 value,
+                limit: g.int(g.extent(var)),
                 body: self.statements(g, &effects)?,
             });
             first += ceil_div(region.threads(), WARP).checked_mul(WARP)?;

@@ -1,7 +1,7 @@
 //! The order and the tiles in which a team walks a row.
 
 use super::Lowering;
-use super::tiles::{Point, Tiling, bind};
+use super::points::{Point, Tiling, bind};
 use crate::ir::{Comparison, Graph, Id, Var, gcd};
 use crate::schedule::access::Access;
 use crate::schedule::form::{Axis, SHORTEST_PEELED, Teams};

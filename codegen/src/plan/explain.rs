@@ -1,11 +1,12 @@
 //! A plan in words.
 
 use crate::ir::{Graph, TensorId};
-use crate::kernel::{Kernel, Space, Statement, flattened};
+use crate::kernel::{Kernel, Statement, flattened};
 use crate::plan::Plan;
-use crate::schedule::form::{Drain, Form, Schedule};
+use crate::schedule::form::{Drain, Form, Loops};
 use crate::schedule::group::Group;
-use crate::schedule::{Choice, Memory, Request};
+use crate::schedule::sort::{DIGIT_BITS, Pass, Sorting};
+use crate::schedule::{Memory, Request, Schedule, Step};
 use crate::target::VECTOR_BYTES;
 
 /// Below this many bytes a kernel's time is that of its launch, and no advice would help.
@@ -54,7 +55,29 @@ pub fn whole(plan: &Plan, request: &Request, paragraphs: &[String]) -> String {
     text
 }
 
-pub fn group(graph: &Graph, memory: &Memory, group: &Group, choice: &Choice) -> String {
+pub fn step(graph: &Graph, memory: &Memory, step: &Step) -> String {
+    match &step.schedule {
+        Schedule::Loops(group, loops) => by_loops(graph, memory, group, loops, step),
+        Schedule::Tiles(tiles) => {
+            format!("{}: {}", graph.tensor(tiles.tensor).name, tiles.blocking)
+        }
+        Schedule::Sort(sorting) => sort(sorting),
+    }
+}
+
+fn sort(sorting: &Sorting) -> String {
+    let bits = |shift: i64| format!("bits {shift} to {}", shift + DIGIT_BITS - 1);
+    let work = match sorting.pass {
+        Pass::Whole { key_bits, .. } => format!("sorts them by all {key_bits} bits"),
+        Pass::Count { shift, .. } => format!("counts the values of {}", bits(shift)),
+        Pass::Scan { .. } => "adds up the counts".into(),
+        Pass::Distribute { shift, .. } => format!("orders them by {}", bits(shift)),
+    };
+    let sources = sorting.stretches * sorting.length;
+    format!("A stable radix sort groups {sources} sources by their target. This launch {work}.")
+}
+
+fn by_loops(graph: &Graph, memory: &Memory, group: &Group, loops: &Loops, step: &Step) -> String {
     let mut results: Vec<String> = group.writes().iter().map(|&t| tensor(graph, t)).collect();
     if results.len() < group.sinks.len() {
         results.push("checks on the data".into());
@@ -70,9 +93,9 @@ pub fn group(graph: &Graph, memory: &Memory, group: &Group, choice: &Choice) -> 
     if !on_chip.is_empty() {
         lines.push(format!("Keeps `{}` on chip.", on_chip.join("`, `")));
     }
-    let Choice { kernel, rating, .. } = choice;
+    let Step { kernel, rating, .. } = step;
     let (blocks, threads) = kernel.geometry();
-    let work = schedule(graph, group, &choice.schedule);
+    let work = schedule(graph, group, loops);
     lines.push(format!("Launches {blocks} × {threads} threads. {work}"));
     let widths = widest_accesses(kernel);
     let accesses = widths
@@ -96,7 +119,7 @@ pub fn group(graph: &Graph, memory: &Memory, group: &Group, choice: &Choice) -> 
     lines.join("\n")
 }
 
-fn schedule(graph: &Graph, group: &Group, schedule: &Schedule) -> String {
+fn schedule(graph: &Graph, group: &Group, schedule: &Loops) -> String {
     let tile = product(schedule.axes.iter().map(|axis| axis.tile));
     match &schedule.form {
         Form::Threads { run: None } => format!("Each computes a tile of {tile}."),
@@ -137,17 +160,11 @@ fn schedule(graph: &Graph, group: &Group, schedule: &Schedule) -> String {
 
 /// For each tensor, the most bytes that one access to it moves.
 fn widest_accesses(kernel: &Kernel) -> Vec<(TensorId, usize)> {
-    let mut widths = Vec::new();
-    for statement in flattened(&kernel.body) {
-        let (place, elements) = match statement {
-            Statement::Read(place, elements) => (place, elements.len()),
-            Statement::Write(place, values) => (place, values.len()),
-            _ => continue,
-        };
-        if let Space::Global(tensor) = place.space {
-            widths.push((tensor, elements * kernel.dtype(place.space).size()));
-        }
-    }
+    let accesses = flattened(&kernel.body)
+        .into_iter()
+        .filter_map(Statement::global_access);
+    let bytes = |(id, len): (TensorId, usize)| (id, len * kernel.graph.tensor(id).dtype.size());
+    let mut widths: Vec<(TensorId, usize)> = accesses.map(bytes).collect();
     widths.sort_by_key(|&(tensor, bytes)| (tensor, std::cmp::Reverse(bytes)));
     widths.dedup_by_key(|&mut (tensor, _)| tensor);
     widths

@@ -8,12 +8,15 @@ pub use interpret::interpret;
 pub use runnable::Runnable;
 
 pub use crate::emit::{Argument, Launch};
+pub use crate::kernel::Kernel;
 pub use crate::schedule::{Buffer, Layout, Rating, Request};
 pub use crate::target::Target;
 
+use rustc_hash::FxHashMap;
+
 use crate::emit::{self, precision};
-use crate::ir::{Program, Source, TensorId};
-use crate::schedule::{Scheduled, Work, schedule};
+use crate::ir::{Program, Source};
+use crate::schedule::{Schedule, Scheduled, Step, schedule};
 
 /// Launches to run in order on one stream.
 #[derive(Clone, Debug, Default)]
@@ -29,7 +32,8 @@ pub struct Plan {
     pub explanation: String,
     /// How many values of [`Request::choice`] give different plans.
     pub choices: usize,
-    /// What the cost model made of each scheduled kernel.
+    /// By launch: its kernel, which prints as the kernel IR, and what the cost model made of it.
+    pub kernels: Vec<Kernel>,
     pub ratings: Vec<Rating>,
 }
 
@@ -38,39 +42,41 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
     let Scheduled {
         program,
         mut memory,
-        specials,
         steps,
     } = schedule(program, request)?;
     let graph = &program.graph;
     let needs = precision::needs_of_tensors(&program, request.accumulate);
-    let reads: Vec<Vec<TensorId>> = steps.iter().map(|(work, _)| work.reads(graph)).collect();
+    let mut last_use = FxHashMap::default();
+    for (position, step) in steps.iter().enumerate() {
+        last_use.extend(
+            step.kernel
+                .tensors()
+                .into_iter()
+                .map(|(id, _)| (id, position)),
+        );
+    }
+    let is_product = |step: &Step| matches!(step.schedule, Schedule::Tiles(_));
+    let has_products = steps.iter().any(is_product);
     let mut plan = Plan::default();
     let mut paragraphs = Vec::new();
-    for (position, (work, choice)) in steps.iter().enumerate() {
-        match (work, choice) {
-            (Work::Group(group), Some(choice)) => {
-                let shortcuts = precision::shortcuts(&choice.kernel, &needs);
-                let launch = emit::emit(&choice.kernel, &mut memory, request, shortcuts)?;
-                plan.launches.push(launch);
-                if specials.maps().is_empty() {
-                    plan.choices = plan.choices.max(choice.candidates);
-                }
-                plan.ratings.push(choice.rating.clone());
-                paragraphs.push(explain::group(graph, &memory, group, choice));
-            }
-            _ => {
-                let tensor = work.writes()[0];
-                paragraphs.push(specials.emit(graph, tensor, &mut memory, request, &mut plan)?);
-            }
+    for (position, step) in steps.into_iter().enumerate() {
+        debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
+        let shortcuts = match step.schedule {
+            Schedule::Loops(..) => precision::shortcuts(&step.kernel, &needs),
+            _ => Default::default(),
+        };
+        (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);
+        paragraphs.push(explain::step(graph, &memory, &step));
+        if is_product(&step) == has_products {
+            plan.choices = plan.choices.max(step.candidates);
         }
-        for &tensor in &reads[position] {
-            if !reads[position + 1..]
-                .iter()
-                .any(|later| later.contains(&tensor))
-            {
+        for (tensor, _) in step.kernel.tensors() {
+            if last_use[&tensor] == position {
                 memory.retire(tensor);
             }
         }
+        plan.kernels.push(step.kernel);
+        plan.ratings.push(step.rating);
     }
     for tensor in program.live_tensors() {
         let definition = graph.tensor(tensor);

@@ -1,4 +1,4 @@
-//! Schedules: plain data that says which thread computes what.
+//! The schedule of a group: plain data that says which thread computes what.
 
 use crate::ir::{Graph, TensorId, Var};
 
@@ -25,7 +25,7 @@ impl Axis {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Schedule {
+pub struct Loops {
     /// The group's rows. Neighbouring threads differ in the last axis.
     pub axes: Vec<Axis>,
     pub threads: i64,

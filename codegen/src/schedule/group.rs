@@ -62,6 +62,14 @@ impl Sink {
 }
 
 impl Group {
+    pub const EMPTY: Group = Group {
+        rows: Vec::new(),
+        serial: None,
+        by_teams: false,
+        sinks: Vec::new(),
+        on_chip: Vec::new(),
+    };
+
     fn plain(graph: &mut Graph, mut rows: Vec<Var>, destination: Destination, value: Id) -> Group {
         rows.retain(|&var| graph.extent(var) != 1);
         let sink = Sink {
@@ -72,10 +80,8 @@ impl Group {
         };
         Group {
             rows,
-            serial: None,
-            by_teams: false,
             sinks: vec![sink],
-            on_chip: Vec::new(),
+            ..Group::EMPTY
         }
     }
 

@@ -3,8 +3,8 @@
 
 use crate::ir::Graph;
 use crate::schedule::choose::{choose, is_small};
-use crate::schedule::fuse::{Work, along_walk};
-use crate::schedule::{Choice, Memory, Request, Step};
+use crate::schedule::fuse::along_walk;
+use crate::schedule::{Memory, Request, Schedule, Step};
 
 /// How many launches apart the two may be.
 const REACH: usize = 8;
@@ -30,14 +30,14 @@ pub fn join_where_faster(
 }
 
 /// Whether the work at `from` can run as part of the launch at `to`.
-fn can_move(graph: &Graph, steps: &[Step], from: usize, to: usize) -> bool {
+fn can_move(steps: &[Step], from: usize, to: usize) -> bool {
     let feeds = |earlier: usize, later: usize| {
-        let reads = steps[later].0.reads(graph);
-        steps[earlier]
-            .0
-            .writes()
-            .iter()
-            .any(|tensor| reads.contains(tensor))
+        let (read, mut touched) = (
+            steps[later].kernel.tensors(),
+            steps[earlier].kernel.tensors(),
+        );
+        touched.retain(|&(_, is_written)| is_written);
+        (touched.iter()).any(|&(tensor, _)| read.contains(&(tensor, false)))
     };
     (from + 1..=to).all(|later| !feeds(from, later))
         && (to..from).all(|earlier| !feeds(earlier, from))
@@ -51,12 +51,13 @@ fn join(
     host: usize,
     guest: usize,
 ) -> Option<Step> {
-    let ((Work::Group(walk), Some(walking)), (Work::Group(map), Some(mapping))) =
-        (&steps[host], &steps[guest])
+    let (walking, mapping) = (&steps[host], &steps[guest]);
+    let (Schedule::Loops(walk, _), Schedule::Loops(map, _)) =
+        (&walking.schedule, &mapping.schedule)
     else {
         return None;
     };
-    let group = along_walk(graph, walk, map).filter(|_| can_move(graph, steps, guest, host))?;
+    let group = along_walk(graph, walk, map).filter(|_| can_move(steps, guest, host))?;
     // A sweep or a test asks for a candidate by rank, and gets the joined kernel's.
     if request.choice.is_none() && is_small(graph, memory, walk) {
         return None;
@@ -67,11 +68,10 @@ fn join(
         generic: false,
         ..request.clone()
     };
-    let cycles = |choice: &Choice| choice.rating.cycles;
     let alone = match request.generic {
-        true => cycles(&choose(graph, memory, map, &specialised)?),
-        false => cycles(mapping),
+        true => choose(graph, memory, map, &specialised)?.rating.cycles,
+        false => mapping.rating.cycles,
     };
-    let faster = request.choice.is_some() || cycles(&choice) < cycles(walking) + alone;
-    faster.then_some((Work::Group(group), Some(choice)))
+    let faster = request.choice.is_some() || choice.rating.cycles < walking.rating.cycles + alone;
+    faster.then(|| choice.map(|loops| Schedule::Loops(group, loops)))
 }

@@ -106,7 +106,7 @@ impl Memory {
     }
 
     /// The offset of the first gap in scratch that holds `bytes`.
-    pub fn reserve(&mut self, bytes: i64) -> usize {
+    fn reserve(&mut self, bytes: i64) -> usize {
         let len = (ceil_div(bytes.max(1), GRANULE as i64) as usize).saturating_mul(GRANULE);
         let (mut start, mut at) = (0_usize, 0);
         while let Some(&(next_start, next_end)) = self.taken.get(at)
@@ -120,15 +120,10 @@ impl Memory {
         start
     }
 
-    /// Lets later launches reuse the scratch that was reserved at `offset`.
-    pub fn release(&mut self, offset: usize) {
-        self.taken.retain(|&(start, _)| start != offset);
-    }
-
     /// Lets later launches reuse a temporary's scratch. Other tensors are left alone.
     pub fn retire(&mut self, tensor: TensorId) {
         if let Some(&Buffer::Scratch(offset)) = self.buffers.get(&tensor) {
-            self.release(offset);
+            self.taken.retain(|&(start, _)| start != offset);
         }
     }
 }

@@ -7,28 +7,43 @@ mod fuse;
 pub mod group;
 mod joins;
 mod memory;
-mod product;
+pub mod product;
 mod request;
-mod sort;
-mod special;
+pub mod sort;
 
 pub use choose::{Choice, Rating};
-pub use fuse::Work;
 pub use memory::{Buffer, Memory};
 pub use request::{Layout, Request};
 
-use crate::ir::Program;
-use crate::transform;
-use special::Specials;
+use rustc_hash::FxHashMap;
 
-/// A piece of work, with its kernel if it is a group.
-pub type Step = (Work, Option<Choice>);
+use crate::DType;
+use crate::ir::{Graph, Program, TensorId};
+use crate::target::{Target, VECTOR_BYTES};
+use crate::{lower, transform};
+use form::Loops;
+use fuse::Work;
+use group::Group;
+use product::{Claim, Tiles};
+use sort::Sorting;
+
+/// All that lowering needs to make one kernel, as plain data.
+#[derive(Clone, Debug)]
+pub enum Schedule {
+    /// Maps and reductions, element by element.
+    Loops(Group, Loops),
+    /// A matrix product, in tiles that pass through shared memory.
+    Tiles(Box<Tiles>),
+    Sort(Sorting),
+}
+
+/// One launch.
+pub type Step = Choice<Schedule>;
 
 /// A program with every decision made but the text of its kernels.
 pub struct Scheduled {
     pub program: Program,
     pub memory: Memory,
-    pub specials: Specials,
     pub steps: Vec<Step>,
 }
 
@@ -38,32 +53,56 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         separate_outputs_that_are_read(&mut program);
     }
     let mut memory = Memory::new(&program, request);
-    let specials = Specials::find(&mut program, &mut memory, request);
-    let works = fuse::fuse(&mut program, &mut memory, request.target, &specials.maps());
+    let claims = product::claims(&mut program, &mut memory, request).into_iter();
+    let mut claims: FxHashMap<TensorId, Claim> =
+        claims.map(|claim| (claim.tensor, claim)).collect();
+    let claimed = claims.keys().copied().collect();
+    let works = fuse::fuse(&mut program, &mut memory, request.target, &claimed);
     debug_assert_eq!(program.verify(), Ok(()));
     // A choice among matrix products leaves the kernels around them at their best.
     let request = &Request {
-        choice: request.choice.filter(|_| specials.maps().is_empty()),
+        choice: request.choice.filter(|_| claimed.is_empty()),
         ..request.clone()
     };
-    let mut steps = Vec::new();
+    let (graph, mut steps) = (&mut program.graph, Vec::new());
     for work in works {
-        let choice = match &work {
+        match work {
             Work::Group(group) => {
-                let choice = choose::choose(&program.graph, &memory, group, request);
-                Some(choice.ok_or("a stage is too large for one kernel's grid")?)
+                let choice = choose::choose(graph, &memory, &group, request);
+                let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
+                steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
             }
-            Work::Special(_) => None,
-        };
-        steps.push((work, choice));
+            Work::Whole(tensor) => match claims.remove(&tensor) {
+                Some(claim) => steps.extend(claim.steps(graph, &memory, request.target)),
+                None => steps.extend(sort_steps(graph, &memory, tensor, request.target)),
+            },
+        }
     }
     joins::join_where_faster(&mut program.graph, &memory, request, &mut steps);
     Ok(Scheduled {
         program,
         memory,
-        specials,
         steps,
     })
+}
+
+fn sort_steps(graph: &mut Graph, memory: &Memory, order: TensorId, target: Target) -> Vec<Step> {
+    let passes = sort::passes(graph, order).into_iter().flatten();
+    let step = |sorting: Sorting| {
+        let kernel = lower::sort(graph, memory, &sorting);
+        let tensors = kernel.tensors().into_iter();
+        let bytes = tensors
+            .map(|(tensor, _)| graph.tensor(tensor).bytes())
+            .sum();
+        let width = VECTOR_BYTES / DType::I32.size() as i64;
+        Step {
+            schedule: Schedule::Sort(sorting),
+            rating: Rating::of(&kernel, bytes, width, target),
+            kernel,
+            candidates: 1,
+        }
+    };
+    passes.map(step).collect()
 }
 
 /// An output that is added to does not hold the stage's own value, so its readers need a copy.

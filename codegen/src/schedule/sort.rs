@@ -1,156 +1,204 @@
-//! The launches of a stable radix sort, for [`Source::SortOrder`].
+//! The kernels of a stable radix sort, for [`Source::SortOrder`].
 //!
-//! Each pass counts one digit in every tile of keys and then distributes the tiles. Sizes are
-//! launch arguments, so four kernels serve every sort.
+//! Each pass counts one digit in every tile of keys and then distributes the tiles. What a pass leaves
+//! is a tensor of the program's graph, defined by what it holds.
 
-use tera::Context;
+use crate::DType;
+use crate::ir::{Comparison, Graph, Id, ReduceOp, Source, TensorId, Var, ceil_div};
 
-use crate::emit::{Argument, Launch, render};
-use crate::ir::{Graph, Source, TensorId};
-use crate::plan::Plan;
-use crate::schedule::{Buffer, Memory};
-
-const DIGIT_BITS: u32 = 8;
-const DIGITS: usize = 1 << DIGIT_BITS;
-const KEYS_PER_THREAD: usize = 8;
-const TILE: usize = DIGITS * KEYS_PER_THREAD;
+pub const DIGIT_BITS: i64 = 8;
+/// A block has one thread for each value of a digit.
+pub const DIGITS: i64 = 1 << DIGIT_BITS;
+pub const KEYS_PER_THREAD: i64 = 8;
+pub const TILE: i64 = DIGITS * KEYS_PER_THREAD;
 /// Up to this many tiles in a stretch, each block adds up the counts itself, which saves a launch.
-const FEW_TILES: usize = 128;
+const FEW_TILES: i64 = 128;
 
-/// Adds the launches that compute the sort order `order`, and describes them.
-pub fn emit(
-    graph: &Graph,
-    order: TensorId,
-    memory: &mut Memory,
-    plan: &mut Plan,
-) -> Result<String, String> {
-    let Source::SortOrder { keys, length } = graph.tensor(order).source else {
-        return Err(format!("{order} is not a sort order"));
-    };
-    let sort = Sort {
-        stretches: (graph.tensor(keys).elements() / length) as usize,
-        length: length as usize,
-        largest_key: graph.tensor(keys).values.high,
-    };
-    let [keys, order] = [keys, order].map(|tensor| memory.buffer(graph, tensor));
-    let scratch = memory.reserve(sort.scratch_bytes() as i64);
-    let launches = sort.launches(keys, order, scratch)?;
-    memory.release(scratch);
-    let (count, bits, launched) = (
-        sort.stretches * sort.length,
-        sort.key_bits(),
-        launches.len(),
-    );
-    plan.launches.extend(launches);
-    Ok(format!(
-        "A stable radix sort groups {count} sources by their target: keys of {bits} bits, \
-         launches: {launched}."
-    ))
-}
-
-/// A sort of each of some stretches of keys. A key is an `i32` in `0..=largest_key`.
+/// One kernel of a sort of `stretches` stretches, each of `length` keys.
 #[derive(Clone, Copy, Debug)]
-struct Sort {
-    stretches: usize,
-    length: usize,
-    largest_key: i64,
+pub struct Sorting {
+    pub stretches: i64,
+    pub length: i64,
+    pub pass: Pass,
 }
 
-impl Sort {
-    fn key_bits(self) -> u32 {
-        (i64::BITS - self.largest_key.leading_zeros()).clamp(1, 31)
-    }
+/// Keys, and their first positions. The first pass reads no positions, and the last writes no keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Records {
+    pub keys: Option<TensorId>,
+    pub positions: Option<TensorId>,
+}
 
-    fn passes(self) -> usize {
-        self.key_bits().div_ceil(DIGIT_BITS) as usize
-    }
+#[derive(Clone, Copy, Debug)]
+pub enum Pass {
+    /// Each block sorts `together` stretches, which fit in one tile, by all their `key_bits`.
+    Whole {
+        keys: TensorId,
+        order: TensorId,
+        together: i64,
+        key_bits: i64,
+    },
+    /// For each tile and digit, how many keys have that digit `shift` bits up.
+    Count {
+        keys: TensorId,
+        counts: TensorId,
+        shift: i64,
+    },
+    /// For each digit, the running total of a stretch's counts, each tile's own included.
+    Scan { counts: TensorId, totals: TensorId },
+    /// Moves each tile's records to their places in the order of one digit.
+    Distribute {
+        from: Records,
+        to: Records,
+        counts: TensorId,
+        is_scanned: bool,
+        shift: i64,
+    },
+}
 
+impl Sorting {
     /// How many tiles one stretch has.
-    fn tiles(self) -> usize {
-        self.length.div_ceil(TILE)
+    pub fn tiles(&self) -> i64 {
+        ceil_div(self.length, TILE)
     }
 
-    /// Where the temporary array with this number starts. The counts come before them all; then
-    /// come spare positions, and two sets of keys.
-    fn array_offset(self, number: usize) -> usize {
-        (DIGITS + number * TILE) * self.stretches * self.tiles() * size_of::<u32>()
-    }
-
-    fn scratch_bytes(self) -> usize {
-        match (self.tiles(), self.passes()) {
-            (1, _) => 0,
-            (_, 1) => self.array_offset(0),
-            (_, passes) => self.array_offset(passes.min(3)),
+    pub fn blocks(&self) -> i64 {
+        match self.pass {
+            Pass::Whole { together, .. } => ceil_div(self.stretches, together),
+            Pass::Scan { .. } => self.stretches * DIGITS,
+            Pass::Count { .. } | Pass::Distribute { .. } => self.stretches * self.tiles(),
         }
-    }
-
-    /// Writes the positions of the sorted `keys` to `order`. The [`Sort::scratch_bytes`] from the
-    /// offset `scratch` on are free again afterwards.
-    fn launches(self, keys: Buffer, order: Buffer, scratch: usize) -> Result<Vec<Launch>, String> {
-        let number = |value: usize| Argument::Constant(value as i64);
-        let [keys, order] = [keys, order].map(Argument::Buffer);
-        let (length, tiles, passes) = (number(self.length), self.tiles(), self.passes());
-        if tiles == 1 {
-            // Stretches share a tile as far as the bits above a key can number them.
-            let together = (TILE / self.length).min(1 << (31 - self.key_bits()));
-            let together = together.min(self.stretches);
-            let count = self.stretches * self.length;
-            let sizes = [count, self.length, together, self.key_bits() as usize].map(number);
-            let (arguments, blocks) = (
-                [&[keys, order], &sizes[..]].concat(),
-                self.stretches.div_ceil(together),
-            );
-            return Ok(vec![launch("sort/one_tile.cu", blocks, &arguments)?]);
-        }
-        let blocks = self.stretches * tiles;
-        let counts = Argument::Buffer(Buffer::Scratch(scratch));
-        let array = |number| Argument::Buffer(Buffer::Scratch(scratch + self.array_offset(number)));
-        let is_scanned = tiles > FEW_TILES;
-        let mut launches = Vec::new();
-        // What a pass does not touch still needs an address.
-        let mut old = [keys, keys];
-        for pass in 0..passes {
-            let (shift, later) = (number(pass * DIGIT_BITS as usize), passes - 1 - pass);
-            let new = [
-                if later == 0 {
-                    order
-                } else {
-                    array(1 + pass % 2)
-                },
-                if later % 2 == 0 { order } else { array(0) },
-            ];
-            launches.push(launch(
-                "sort/count.cu",
-                blocks,
-                &[old[0], counts, length, shift],
-            )?);
-            if is_scanned {
-                launches.push(launch(
-                    "sort/scan.cu",
-                    self.stretches * DIGITS,
-                    &[counts, number(tiles)],
-                )?);
-            }
-            let flags = [later == 0, is_scanned].map(|flag| number(flag.into()));
-            let arguments = [&old[..], &new, &[counts, length, shift], &flags].concat();
-            launches.push(launch("sort/distribute.cu", blocks, &arguments)?);
-            old = new;
-        }
-        Ok(launches)
     }
 }
 
-fn launch(template: &str, blocks: usize, arguments: &[Argument]) -> Result<Launch, String> {
-    let mut context = Context::new();
-    context.insert("entry", Launch::ENTRY);
-    context.insert("digit_bits", &DIGIT_BITS);
-    context.insert("per_thread", &KEYS_PER_THREAD);
-    Ok(Launch {
-        source: render(template, &context)?,
-        arch_specific: false,
-        grid: [blocks as u32, 1, 1],
-        block: DIGITS as u32,
-        shared_bytes: 0,
-        arguments: arguments.to_vec(),
-    })
+/// The kernels that compute `order`, or `None` if that is no sort order.
+pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
+    let Source::SortOrder { keys, length } = g.tensor(order).source else {
+        return None;
+    };
+    let stretches = g.tensor(keys).elements() / length;
+    let key_bits = i64::from(i64::BITS - g.tensor(keys).values.high.leading_zeros()).clamp(1, 31);
+    let sorting = |pass: Pass| Sorting {
+        stretches,
+        length,
+        pass,
+    };
+    if length <= TILE {
+        // Stretches share a tile as far as the bits above a key can number them.
+        let together = (TILE / length).min(1 << (31 - key_bits)).min(stretches);
+        return Some(vec![sorting(Pass::Whole {
+            keys,
+            order,
+            together,
+            key_bits,
+        })]);
+    }
+    let stages = Stages::new(g, stretches, length);
+    let is_scanned = ceil_div(length, TILE) > FEW_TILES;
+    let (mut passes, mut sorted, mut positions) = (Vec::new(), keys, None);
+    for shift in (0..key_bits).step_by(DIGIT_BITS as usize) {
+        let mut counts = stages.counts(g, sorted, shift);
+        passes.push(Pass::Count {
+            keys: sorted,
+            counts,
+            shift,
+        });
+        if is_scanned {
+            let totals = stages.totals(g, counts);
+            passes.push(Pass::Scan { counts, totals });
+            counts = totals;
+        }
+        let to = match shift + DIGIT_BITS {
+            bits if bits < key_bits => stages.sorted_by(g, keys, bits),
+            _ => Records {
+                keys: None,
+                positions: Some(order),
+            },
+        };
+        let keys = Some(sorted);
+        passes.push(Pass::Distribute {
+            from: Records { keys, positions },
+            to,
+            counts,
+            is_scanned,
+            shift,
+        });
+        (sorted, positions) = (to.keys.unwrap_or(sorted), to.positions);
+    }
+    Some(passes.into_iter().map(sorting).collect())
+}
+
+/// Defines the tensors between the passes.
+struct Stages {
+    stretch: Var,
+    place: Var,
+    tile: Var,
+    digit: Var,
+}
+
+impl Stages {
+    fn new(g: &mut Graph, stretches: i64, length: i64) -> Stages {
+        Stages {
+            stretch: g.new_var(stretches),
+            place: g.new_var(length),
+            tile: g.new_var(ceil_div(length, TILE)),
+            digit: g.new_var(DIGITS),
+        }
+    }
+
+    /// The element of the current stretch at `place`.
+    fn load(&self, g: &mut Graph, tensor: TensorId, place: Id) -> Id {
+        let (stretch, length) = (g.var(self.stretch), g.extent(self.place));
+        let at = g.linear(&[(stretch, length), (place, 1)], 0);
+        g.load(tensor, &[at])
+    }
+
+    fn by_tile_and_digit(&self, g: &mut Graph, name: &str, value: Id) -> TensorId {
+        let axes = vec![vec![self.stretch, self.tile, self.digit]];
+        g.new_map(name, DType::I32, axes, value)
+    }
+
+    fn counts(&self, g: &mut Graph, keys: TensorId, shift: i64) -> TensorId {
+        let in_tile = g.new_var(TILE);
+        let place = g.flatten_vars(&[self.tile, in_tile]);
+        let key = self.load(g, keys, place);
+        let upper = g.div_by(key, 1 << shift);
+        let (digit, wanted) = (g.mod_by(upper, DIGITS), g.var(self.digit));
+        let conditions = [
+            g.below(place, g.extent(self.place)),
+            g.compare(Comparison::Equal, digit, wanted),
+        ];
+        let (counts, one) = (g.all(conditions), g.int(1));
+        let term = g.guarded(counts, one);
+        let count = g.reduce_all(ReduceOp::Sum, &[in_tile], term);
+        self.by_tile_and_digit(g, "digit counts", count)
+    }
+
+    fn totals(&self, g: &mut Graph, counts: TensorId) -> TensorId {
+        let (earlier, own) = (g.new_var(g.extent(self.tile)), g.var(self.tile));
+        let at = g.flatten_vars(&[self.stretch, earlier, self.digit]);
+        let (count, tiles) = (g.load(counts, &[at]), g.offset(own, 1));
+        let total = g.reduce(ReduceOp::Sum, &[(earlier, tiles)], count);
+        self.by_tile_and_digit(g, "digit totals", total)
+    }
+
+    /// The records in the order of the keys' lowest `bits`.
+    fn sorted_by(&self, g: &mut Graph, keys: TensorId, bits: i64) -> Records {
+        let (place, length) = (g.var(self.place), g.extent(self.place));
+        let axes = vec![vec![self.stretch, self.place]];
+        let key = self.load(g, keys, place);
+        let low = g.mod_by(key, 1 << bits);
+        let low = g.new_map("low bits", DType::I32, axes.clone(), low);
+        let (shape, source) = (
+            g.tensor(low).shape.clone(),
+            Source::SortOrder { keys: low, length },
+        );
+        let positions = g.new_tensor("partial order", DType::I32, shape, source);
+        let position = self.load(g, positions, place);
+        let key = self.load(g, keys, position);
+        Records {
+            keys: Some(g.new_map("partly sorted keys", DType::I32, axes, key)),
+            positions: Some(positions),
+        }
+    }
 }

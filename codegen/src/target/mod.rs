@@ -1,8 +1,21 @@
 //! What each GPU architecture offers, as data.
 
+mod matrix;
+mod spread;
+
+pub use matrix::{Engine, Matrix};
+pub use spread::Spread;
+
 pub const WARP: i64 = 32;
 /// The widest access, in bytes.
 pub const VECTOR_BYTES: i64 = 16;
+/// A line of the L1 cache, and one row of the banks of shared memory.
+pub const LINE_BYTES: i64 = 128;
+/// The 32-bit registers of one multiprocessor, and the most that a thread can have.
+pub const REGISTERS: i64 = 65536;
+pub const THREAD_REGISTERS: i64 = 255;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+pub const RESERVED_SHARED_BYTES: i64 = 1024;
 
 /// The limits of the device that a plan is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +49,11 @@ impl Target {
             shared_bytes: shared_kib * 1024,
             cluster_room: 8,
         }
+    }
+
+    /// Whether it has `cp.async`.
+    pub fn copies_asynchronously(self) -> bool {
+        self.arch >= 80
     }
 
     /// The most blocks that can run as one cluster. Later, smaller chips do not promise eight.

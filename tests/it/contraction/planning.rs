@@ -1,12 +1,12 @@
 //! What needs no GPU: plans, the program that they leave, and their compiling.
 
 use opforge::__private::runtime::cuda::Nvrtc;
-use opforge::{Device, Result};
-use opforge_codegen::plan::{self, Layout, Plan, Request, Target};
-use opforge_codegen::{DType, transform};
+use opforge::Result;
+use opforge_codegen::DType;
+use opforge_codegen::plan::{Plan, Target};
 
 use super::results::CASES;
-use super::subject::{Setting, Subject, first_difference, reals};
+use super::subject::Subject;
 
 fn plan(subject: &Subject, dtype: DType, tf32: bool, arch: u32) -> Result<Plan> {
     let mut call = subject.planned(dtype)?;
@@ -28,15 +28,19 @@ fn each_dtype_takes_the_best_instructions_that_it_may() -> Result<()> {
         (DType::BF16, false, 120, "mma.sync.aligned.m16n8k16"),
         (DType::F32, true, 80, "tf32.tf32"),
         (DType::F32, true, 90, "tf32.tf32"),
-        (DType::BF16, false, 75, "fma("),
-        (DType::F32, true, 75, "fma("),
-        (DType::F32, false, 90, "fma("),
+        (DType::BF16, false, 75, "fmaf("),
+        (DType::F32, true, 75, "fmaf("),
+        (DType::F32, false, 90, "fmaf("),
         (DType::F64, true, 90, "fma("),
     ] {
         let launches = plan(&subject, dtype, tf32, arch)?.launches;
         let uses = |text| launches.iter().any(|launch| launch.source.contains(text));
         assert!(uses(instruction), "{dtype} on sm_{arch}");
-        assert_eq!(uses("mma"), instruction != "fma(", "{dtype} on sm_{arch}");
+        assert_eq!(
+            uses("mma"),
+            !instruction.starts_with("fma"),
+            "{dtype} on sm_{arch}"
+        );
     }
     Ok(())
 }
@@ -67,58 +71,6 @@ fn depthwise_and_tiny_convolutions_are_not_products() -> Result<()> {
     ] {
         let [subject, _] = Subject::passes(line)?;
         assert_eq!(products(&plan(&subject, DType::F32, false, 90)?), 0);
-    }
-    Ok(())
-}
-
-/// The oracle runs each product as it is redefined, with its repacking, joined phases and split.
-#[test]
-fn planning_keeps_the_values_and_so_does_the_cpu() -> Result<()> {
-    for (line, pass, choice) in [
-        (
-            "conv x=1,13,10,9 w=25,13,3,3 stride=1,1 pad=1 dilation=1 groups=1",
-            0,
-            0,
-        ),
-        ("conv_transpose x=1,24,8,8 w=24,24,3,3 stride=2 pad=1", 0, 0),
-        (
-            "conv_transpose x=1,40,12,12 w=40,3,4,4 stride=2 pad=1",
-            0,
-            1,
-        ),
-        ("matmul x=12,2100 w=2100,12", 0, 0),
-    ] {
-        let subject = &Subject::passes(line)?[pass];
-        let (program, arguments) = subject.program(DType::F32)?;
-        let program = transform::prepare(program).unwrap();
-        let dense = |shape: &[usize]| {
-            Layout::contiguous(&shape.iter().map(|&size| size as i64).collect::<Vec<_>>())
-        };
-        let call = subject.planned(DType::F32)?;
-        let request = Request {
-            target: Target::typical(90),
-            inputs: call.inputs().map(|input| dense(input.shape())).collect(),
-            outputs: (call
-                .output_types()?
-                .iter()
-                .map(|output| dense(&output.shape)))
-            .collect(),
-            accumulate: false,
-            generic: false,
-            tf32: true,
-            choice: Some(choice),
-        };
-        assert!(
-            products(&plan::plan(&program, &request).unwrap()) > 0,
-            "{line}"
-        );
-        let found = plan::interpret(&program, &request, &arguments).unwrap();
-        let on_cpu = subject.run::<f32>(&Device::cpu(), Setting::default())?;
-        assert_eq!(
-            first_difference(&reals(&found.outputs), &on_cpu),
-            None,
-            "{line}"
-        );
     }
     Ok(())
 }

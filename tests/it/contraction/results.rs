@@ -1,7 +1,8 @@
-//! The GPU's products against the oracle. Inputs are small integers, so they must agree exactly.
+//! Products on the GPU and in the interpreter. Inputs are small integers, so results must be exact.
 
 use opforge::__private::runtime::call::Options;
 use opforge::{Device, Result, bf16, f16};
+use opforge_codegen::DType;
 
 use super::subject::{Lying, Setting, Subject, first_difference};
 
@@ -41,39 +42,93 @@ fn agrees_with_the_oracle(line: &'static str) -> Result<()> {
     Ok(())
 }
 
+/// Each architecture runs both passes, with the dtypes and settings taking their turns. The
+/// reference is the CPU path, which shares no kernel with these and is far quicker than the oracle.
+fn interpreted_kernels_agree_with_the_cpu(line: &'static str) -> Result<()> {
+    let dtypes = [
+        DType::F16,
+        DType::F32,
+        DType::BF16,
+        DType::F32,
+        DType::F16,
+        DType::F64,
+        DType::F16,
+    ];
+    let mut turns = line.len()..;
+    for subject in Subject::passes(line)? {
+        let expected = subject.run::<f64>(&Device::cpu(), Setting::default())?;
+        for (arch, turn) in [75, 80, 90, 120].into_iter().zip(&mut turns) {
+            let mut setting = setting(turn, turn % 7 == 1);
+            setting.options.older_arch = Some(arch);
+            let mismatch = subject.interpreted_mismatch(dtypes[turn % 7], setting, &expected)?;
+            assert_eq!(mismatch, None);
+        }
+    }
+    Ok(())
+}
+
 macro_rules! cases {
     ($($name:ident: $line:literal,)*) => {
         pub const CASES: &[&str] = &[$($line),*];
-        $(
+        $(mod $name {
+            #[test]
+            fn interpreted() -> super::Result<()> {
+                super::interpreted_kernels_agree_with_the_cpu($line)
+            }
+
             #[test]
             #[ignore = "needs a GPU"]
-            fn $name() -> Result<()> {
-                agrees_with_the_oracle($line)
+            fn gpu() -> super::Result<()> {
+                super::agrees_with_the_oracle($line)
             }
-        )*
+        })*
     };
 }
 
 cases! {
-    gpu_whole_tiles: "conv x=1,64,16,16 w=64,64,1,3 stride=1,1 pad=1 dilation=1 groups=1",
-    gpu_tails_everywhere: "conv x=3,13,11,9 w=37,13,3,3 stride=1,1 pad=1 dilation=1 groups=1",
-    gpu_one_tap: "conv x=2,72,12,12 w=136,72,1,1 stride=1,1 pad=0 dilation=1 groups=1",
-    gpu_few_channels: "conv x=2,3,30,30 w=24,3,7,7 stride=2,2 pad=3 dilation=1 groups=1",
-    gpu_uneven_phases: "conv x=2,24,15,17 w=40,24,3,3 stride=2,3 pad=1 dilation=1 groups=1",
-    gpu_empty_phases: "conv x=4,40,14,14 w=48,40,1,1 stride=2,2 pad=0 dilation=1 groups=1",
-    gpu_dilated: "conv x=1,32,14,16 w=24,32,3,3 stride=1,1 pad=2 dilation=2 groups=1",
-    gpu_groups: "conv x=2,36,10,10 w=60,12,3,3 stride=1,1 pad=1 dilation=1 groups=3",
-    gpu_small_groups: "conv x=3,32,16,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
-    gpu_bias_and_activation: "conv_bias_relu x=2,16,12,12 w=32,16,3,3 bias=32",
-    gpu_transposed: "conv_transpose x=2,24,7,8 w=24,20,4,4 stride=2 pad=1",
-    gpu_reflected_border: "conv_reflect x=2,16,9,10 w=24,16,3,3",
-    gpu_computed_factor: "conv_of_relu x=2,20,150 w=28,20,5",
-    gpu_three_factors: "conv_modulated x=3,24,130 w=32,24,3 style=3,24",
-    gpu_volume: "conv_volume x=1,8,6,8,8 w=24,8,2,3,3",
-    gpu_batched: "matmul x=3,70,45 w=3,45,83",
-    gpu_long_sum: "matmul x=20,4100 w=4100,24",
-    gpu_scaled: "linear x=130,64 w=72,64 bias=72 scale=0.5",
-    gpu_triangular: "causal x=100,100 w=100,72",
+    whole_tiles: "conv x=1,64,16,16 w=64,64,1,3 stride=1,1 pad=1 dilation=1 groups=1",
+    tails_everywhere: "conv x=3,13,11,9 w=37,13,3,3 stride=1,1 pad=1 dilation=1 groups=1",
+    one_tap: "conv x=2,72,12,12 w=136,72,1,1 stride=1,1 pad=0 dilation=1 groups=1",
+    few_channels: "conv x=2,3,30,30 w=24,3,7,7 stride=2,2 pad=3 dilation=1 groups=1",
+    uneven_phases: "conv x=2,24,15,17 w=40,24,3,3 stride=2,3 pad=1 dilation=1 groups=1",
+    empty_phases: "conv x=4,40,14,14 w=48,40,1,1 stride=2,2 pad=0 dilation=1 groups=1",
+    dilated: "conv x=1,32,14,16 w=24,32,3,3 stride=1,1 pad=2 dilation=2 groups=1",
+    groups: "conv x=2,36,10,10 w=60,12,3,3 stride=1,1 pad=1 dilation=1 groups=3",
+    small_groups: "conv x=3,32,16,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
+    bias_and_activation: "conv_bias_relu x=2,16,12,12 w=32,16,3,3 bias=32",
+    transposed: "conv_transpose x=2,24,7,8 w=24,20,4,4 stride=2 pad=1",
+    reflected_border: "conv_reflect x=2,16,9,10 w=24,16,3,3",
+    computed_factor: "conv_of_relu x=2,20,150 w=28,20,5",
+    three_factors: "conv_modulated x=3,24,130 w=32,24,3 style=3,24",
+    volume: "conv_volume x=1,8,6,8,8 w=24,8,2,3,3",
+    batched: "matmul x=3,70,45 w=3,45,83",
+    long_sum: "matmul x=20,4100 w=4100,24",
+    scaled: "linear x=130,64 w=72,64 bias=72 scale=0.5",
+    triangular: "causal x=100,100 w=100,72",
+}
+
+/// A sample of the schedules for each kind of instruction, or all with `OPFORGE_TEST_SCHEDULES=1000`.
+#[test]
+fn the_interpreter_runs_each_instruction_in_many_tiles() -> Result<()> {
+    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |n| n.parse().unwrap());
+    let [subject, _] = Subject::passes("matmul x=72,80 w=80,136")?;
+    let expected = subject.run::<f64>(&Device::cpu(), Setting::default())?;
+    let kinds = [DType::F16, DType::F32].map(|dtype| [75, 80, 90].map(|arch| (dtype, arch)));
+    for (dtype, arch) in kinds.concat() {
+        let mut setting = Setting::default();
+        (setting.options.tf32, setting.options.older_arch) = (true, Some(arch));
+        let mut call = subject.planned(dtype)?;
+        call.options = setting.options;
+        let choices = call.plan(None)?.choices;
+        for step in 0..choices.min(wanted) {
+            setting.options.choice = Some(step * choices / choices.min(wanted));
+            assert_eq!(
+                subject.interpreted_mismatch(dtype, setting, &expected)?,
+                None
+            );
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -83,10 +138,7 @@ fn gpu_runs_every_schedule() -> Result<()> {
     let line = "conv x=2,64,12,12 w=72,64,1,3 stride=1,1 pad=1 dilation=1 groups=1";
     let [subject, _] = Subject::passes(line)?;
     let expected = subject.expected()?;
-    let choices = subject
-        .planned(opforge_codegen::DType::F16)?
-        .plan(None)?
-        .choices;
+    let choices = subject.planned(DType::F16)?.plan(None)?.choices;
     let run = |choice| {
         let mut setting = Setting::default();
         setting.options.choice = Some(choice);
@@ -104,7 +156,7 @@ fn gpu_runs_every_schedule() -> Result<()> {
 }
 
 /// Padding and the taps that a phase lacks are no terms at all, though a tile holds zeros for them.
-fn infinities_spread_no_further_than_declared(device: &Device) -> Result<()> {
+fn infinities_spread_no_further_than_declared(device: Option<&Device>) -> Result<()> {
     for line in [
         "conv x=2,16,12,12 w=32,16,3,3 stride=1,1 pad=1 dilation=1 groups=1",
         "conv x=2,8,21,21 w=32,8,3,3 stride=2,2 pad=1 dilation=1 groups=1",
@@ -123,8 +175,17 @@ fn infinities_spread_no_further_than_declared(device: &Device) -> Result<()> {
             }
             let expected = subject.expected()?;
             let setting = Setting::default();
-            assert_eq!(subject.mismatch::<f16>(device, setting, &expected)?, None);
-            assert_eq!(subject.mismatch::<f32>(device, setting, &expected)?, None);
+            let mismatches = match device {
+                Some(device) => [
+                    subject.mismatch::<f16>(device, setting, &expected)?,
+                    subject.mismatch::<f32>(device, setting, &expected)?,
+                ],
+                None => [
+                    subject.interpreted_mismatch(DType::F16, setting, &expected)?,
+                    None,
+                ],
+            };
+            assert_eq!(mismatches, [None, None]);
         }
     }
     Ok(())
@@ -132,13 +193,18 @@ fn infinities_spread_no_further_than_declared(device: &Device) -> Result<()> {
 
 #[test]
 fn infinities_on_the_cpu() -> Result<()> {
-    infinities_spread_no_further_than_declared(&Device::cpu())
+    infinities_spread_no_further_than_declared(Some(&Device::cpu()))
+}
+
+#[test]
+fn infinities_in_the_interpreter() -> Result<()> {
+    infinities_spread_no_further_than_declared(None)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_infinities() -> Result<()> {
-    infinities_spread_no_further_than_declared(&Device::cuda(0)?)
+    infinities_spread_no_further_than_declared(Some(&Device::cuda(0)?))
 }
 
 #[test]

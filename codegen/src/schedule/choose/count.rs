@@ -3,14 +3,14 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::model;
-use super::pattern::Pattern;
 use super::sample::{LANES, PAIR, Sample};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary, ceil_div};
-use crate::kernel::{Kernel, Place, Space, Statement, flattened, steps_at_once};
-use crate::target::{Target, VECTOR_BYTES, WARP};
+use crate::kernel::{Kernel, Place, Space, Statement, flattened};
+use crate::target::{
+    LINE_BYTES, REGISTERS, RESERVED_SHARED_BYTES, THREAD_REGISTERS, Target, VECTOR_BYTES, WARP,
+};
 
 const SECTOR_BYTES: i64 = 32;
-const LINE_BYTES: i64 = 128;
 const SAMPLED_WARPS: f64 = (LANES as i64 / WARP) as f64;
 /// Registers whose reads the hardware can have in flight together, in one thread.
 const READS_IN_FLIGHT: f64 = 48.0;
@@ -61,7 +61,13 @@ pub struct Rating {
 }
 
 impl Rating {
-    pub(super) fn of(kernel: &Kernel, pattern: &Pattern, target: Target) -> Rating {
+    /// For a kernel that must move `bytes`, with `width` of its narrowest elements to a vector.
+    pub(in crate::schedule) fn of(
+        kernel: &Kernel,
+        bytes: i64,
+        width: i64,
+        target: Target,
+    ) -> Rating {
         let (launched, threads) = kernel.geometry();
         let warps_per_block = threads / WARP;
         let mut counter = Counter {
@@ -78,12 +84,12 @@ impl Rating {
         let mut rating = counter.rating;
         let registers = most_live(kernel) + 12;
         let blocks = [
-            65536 / (ceil_div(registers.min(255), 8) * 8 * threads),
+            REGISTERS / (ceil_div(registers.min(THREAD_REGISTERS), 8) * 8 * threads),
             i64::from(target.threads_per_multiprocessor) / threads,
-            i64::from(target.shared_bytes) / (kernel.shared_bytes() + 1024),
+            i64::from(target.shared_bytes) / (kernel.shared_bytes() + RESERVED_SHARED_BYTES),
         ];
         let blocks = blocks.into_iter().fold(32, i64::min).max(1);
-        let available = (65536 / threads).min(255);
+        let available = (REGISTERS / threads).min(THREAD_REGISTERS);
         // Each value that does not fit is stored and fetched again.
         let spilled = (registers - available).max(0) as f64;
         rating.instructions += 4.0 * spilled;
@@ -92,8 +98,8 @@ impl Rating {
         rating.spilled = spilled;
         rating.resident_warps = (blocks * warps_per_block) as f64;
         rating.resident_blocks = blocks as f64;
-        rating.bytes = pattern.bytes as f64;
-        rating.elements = rating.bytes * pattern.width as f64 / VECTOR_BYTES as f64;
+        rating.bytes = bytes as f64;
+        rating.elements = rating.bytes * width as f64 / VECTOR_BYTES as f64;
         let statements = flattened(&kernel.body);
         if (statements.iter()).any(|each| matches!(each, Statement::Shuffle { .. })) {
             rating.team_barriers = rating.barriers;
@@ -181,15 +187,19 @@ impl Counter<'_> {
                     self.rating.barriers += times;
                     1.0
                 }
-                Statement::Fault { .. } => 1.0,
-                Statement::Loop { count, body, .. } => {
+                Statement::Loop {
+                    count,
+                    unroll,
+                    body,
+                    ..
+                } => {
                     let counts = self.sample.values(*count).iter().map(|count| count.int());
                     let steps = if graph.reads_data(*count) {
                         2
                     } else {
                         counts.max().unwrap_or(0)
                     };
-                    let overlap = steps.clamp(1, steps_at_once(body)) as f64;
+                    let overlap = steps.clamp(1, *unroll) as f64;
                     self.count(body, times * steps.max(0) as f64, overlap);
                     3.0 * steps.max(1) as f64 / overlap
                 }
@@ -201,6 +211,7 @@ impl Counter<'_> {
                     );
                     2.0
                 }
+                _ => 1.0,
             };
             self.rating.instructions += times * instructions;
             trips = trips.max(arrival);

@@ -3,7 +3,7 @@
 use super::pattern::{Pattern, UNROLL};
 use super::{Candidate, staged};
 use crate::ir::{Var, gcd};
-use crate::schedule::form::{Axis, Form, Schedule};
+use crate::schedule::form::{Axis, Form, Loops};
 
 /// The most points in a tile, and the most reads that they may unroll to.
 const MOST_POINTS: i64 = 200;
@@ -95,10 +95,10 @@ pub fn reusing_axes(pattern: &Pattern, axes: &[Axis]) -> Vec<usize> {
 }
 
 /// A schedule, unless its tile is too large.
-pub fn sized(pattern: &Pattern, axes: Vec<Axis>, form: Form) -> Option<Schedule> {
+pub fn sized(pattern: &Pattern, axes: Vec<Axis>, form: Form) -> Option<Loops> {
     let points: i64 = axes.iter().map(|axis| axis.tile).product();
     let reads = points * pattern.unrolled_reads;
-    (points == 1 || points <= MOST_POINTS && reads <= MOST_READS).then_some(Schedule {
+    (points == 1 || points <= MOST_POINTS && reads <= MOST_READS).then_some(Loops {
         axes,
         // Threads that hold many registers pack better in small blocks.
         threads: if reads >= 64 { 128 } else { 256 },

@@ -14,8 +14,8 @@ pub use count::Rating;
 
 use crate::ir::Graph;
 use crate::kernel::Kernel;
-use crate::lower::lower;
-use crate::schedule::form::{Form, Schedule};
+use crate::lower;
+use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::Group;
 use crate::schedule::{Memory, Request};
 use pattern::Pattern;
@@ -31,14 +31,26 @@ const SHORT_UNROLL: i64 = 4;
 struct Candidate {
     /// The family, and then the setting of each of its knobs.
     knobs: [usize; 6],
-    schedule: Schedule,
+    schedule: Loops,
 }
 
-pub struct Choice {
-    pub schedule: Schedule,
+/// A schedule, its kernel, and what the cost model makes of that.
+pub struct Choice<S = Loops> {
+    pub schedule: S,
     pub kernel: Kernel,
     pub rating: Rating,
     pub candidates: usize,
+}
+
+impl<S> Choice<S> {
+    pub fn map<T>(self, change: impl FnOnce(S) -> T) -> Choice<T> {
+        Choice {
+            schedule: change(self.schedule),
+            kernel: self.kernel,
+            rating: self.rating,
+            candidates: self.candidates,
+        }
+    }
 }
 
 pub fn is_small(graph: &Graph, memory: &Memory, group: &Group) -> bool {
@@ -62,11 +74,11 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
             .for_each(|c| roll_up(&mut c.schedule, 1));
     }
     let count = candidates.len();
-    let attempt = |schedule: &Schedule| {
-        let kernel = lower(graph, memory, group, schedule)?;
+    let attempt = |schedule: &Loops| {
+        let kernel = lower::loops(graph, memory, group, schedule)?;
         (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
             schedule: schedule.clone(),
-            rating: Rating::of(&kernel, &pattern, request.target),
+            rating: Rating::of(&kernel, pattern.bytes, pattern.width, request.target),
             kernel,
             candidates: count,
         })
@@ -94,7 +106,7 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
     })
 }
 
-fn roll_up(schedule: &mut Schedule, unroll: i64) {
+fn roll_up(schedule: &mut Loops, unroll: i64) {
     schedule.unroll = schedule.unroll.min(unroll);
     if let Form::Teams(teams) = &mut schedule.form {
         teams.unrolled_steps = 1;

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Candidate, Choice};
-use crate::schedule::form::Schedule;
+use crate::schedule::form::Loops;
 
 /// The model cannot tell better kernels apart, so the search ends here.
 const GOOD_ENOUGH: f64 = 0.96;
@@ -14,14 +14,14 @@ const HOPELESS: f64 = 1.6;
 
 struct Search<'a, F> {
     attempt: F,
-    rated: FxHashMap<&'a Schedule, f64>,
+    rated: FxHashMap<&'a Loops, f64>,
     best: Option<(&'a Candidate, Choice)>,
 }
 
 /// The best candidate that turning one knob at a time finds, starting from each family's first.
 pub fn descend(
     candidates: &[Candidate],
-    attempt: impl Fn(&Schedule) -> Option<Choice>,
+    attempt: impl Fn(&Loops) -> Option<Choice>,
 ) -> Option<Choice> {
     let mut search = Search {
         attempt,
@@ -41,7 +41,7 @@ pub fn descend(
     Some(search.best?.1)
 }
 
-impl<'a, F: Fn(&Schedule) -> Option<Choice>> Search<'a, F> {
+impl<'a, F: Fn(&Loops) -> Option<Choice>> Search<'a, F> {
     fn has_reached(&self, efficiency: f64) -> bool {
         self.best
             .as_ref()

@@ -5,7 +5,7 @@ use super::maps::{Nest, crossing_run, distinct, heights, reusing_axes, sized};
 use super::pattern::Pattern;
 use crate::ir::{ceil_div, gcd};
 use crate::schedule::access::Access;
-use crate::schedule::form::{Axis, Blocks, Drain, Form, Schedule};
+use crate::schedule::form::{Axis, Blocks, Drain, Form, Loops};
 
 pub fn candidates(pattern: &Pattern, family: usize) -> Vec<Candidate> {
     let mut all = Vec::new();
@@ -29,7 +29,7 @@ fn even_span(extent: i64, most: i64, tile: i64) -> i64 {
     (ceil_div(tiles, boxes) * tile).min(extent)
 }
 
-fn in_blocks(pattern: &Pattern, axes: Vec<Axis>, blocks: Blocks) -> Option<Schedule> {
+fn in_blocks(pattern: &Pattern, axes: Vec<Axis>, blocks: Blocks) -> Option<Loops> {
     let tiles = axes
         .iter()
         .zip(&blocks.spans)

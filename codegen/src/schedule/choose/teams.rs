@@ -4,7 +4,7 @@ use super::Candidate;
 use super::maps::distinct;
 use super::pattern::{Pattern, UNROLL};
 use crate::ir::{Node, Var, ceil_div, gcd};
-use crate::schedule::form::{Axis, Form, SHORTEST_PEELED, Schedule, Teams};
+use crate::schedule::form::{Axis, Form, Loops, SHORTEST_PEELED, Teams};
 use crate::schedule::fuse::is_taken_whole;
 use crate::schedule::group::fixed_terms;
 use crate::target::WARP;
@@ -68,7 +68,7 @@ impl Rows {
         }
     }
 
-    fn schedule(&self, pattern: &Pattern, row_tile: i64, mut teams: Teams) -> Schedule {
+    fn schedule(&self, pattern: &Pattern, row_tile: i64, mut teams: Teams) -> Loops {
         let taps = self
             .taps
             .iter()
@@ -80,7 +80,7 @@ impl Rows {
         if teams.lanes * teams.abreast >= 1024 || teams.abreast > 1 {
             teams.unrolled_steps = teams.unrolled_steps.max(8);
         }
-        Schedule {
+        Loops {
             axes,
             threads: (teams.lanes * teams.abreast).max(128),
             unroll: UNROLL,

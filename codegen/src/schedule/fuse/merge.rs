@@ -49,7 +49,7 @@ impl Fuser<'_> {
         }
         let is_sort = matches!(graph.tensor(tensor).source, Source::SortOrder { .. });
         if is_sort || self.special.contains(&tensor) {
-            let (work, stepping) = (Work::Special(tensor), None);
+            let (work, stepping) = (Work::Whole(tensor), None);
             return Some(Entry { work, stepping });
         }
         let mut group = Group::of_map(graph, tensor)?;

@@ -25,21 +25,21 @@ use columns::Stepping;
 pub enum Work {
     Group(Group),
     /// A tensor with launches of its own: a sort or a matrix product.
-    Special(TensorId),
+    Whole(TensorId),
 }
 
 impl Work {
     pub fn reads(&self, graph: &Graph) -> Vec<TensorId> {
         match self {
             Work::Group(group) => group.reads(graph),
-            Work::Special(tensor) => graph.producers(*tensor),
+            Work::Whole(tensor) => graph.producers(*tensor),
         }
     }
 
     pub fn writes(&self) -> Vec<TensorId> {
         match self {
             Work::Group(group) => group.writes(),
-            Work::Special(tensor) => vec![*tensor],
+            Work::Whole(tensor) => vec![*tensor],
         }
     }
 }

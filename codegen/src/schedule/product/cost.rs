@@ -1,13 +1,13 @@
 //! Estimates of a schedule's time, in cycles. Only their order matters.
 
-use super::access::{Order, div_ceil};
+use super::address::Order;
+use super::blocking::Blocking;
 use super::operand::{Factor, Operand, Route};
-use super::product::Product;
-use super::schedule::Schedule;
-use super::tile::{Engine, LINE_BYTES, Tile};
+use super::phases::Product;
+use super::tile::Tile;
 use crate::DType;
-use crate::ir::Graph;
-use crate::target::Target;
+use crate::ir::{Graph, ceil_div};
+use crate::target::{Engine, LINE_BYTES, Target};
 
 /// What one more kernel costs, however little it does.
 const LAUNCH: f64 = 4000.0;
@@ -22,9 +22,9 @@ fn product_rate(tile: &Tile) -> f64 {
     let [rows, columns] = tile.own.map(|size| size as f64);
     // The products that one value read from shared memory takes part in.
     let reuse = rows * columns / (rows + columns);
-    let per_byte = 2.0 / tile.element.size() as f64;
-    match tile.engine {
-        Engine::Scalar if tile.element == DType::F64 => 64.0 * reuse / (reuse + 1.0),
+    let per_byte = 2.0 / tile.matrix.element.size() as f64;
+    match tile.matrix.engine {
+        Engine::Scalar if tile.matrix.element == DType::F64 => 64.0 * reuse / (reuse + 1.0),
         Engine::Scalar => 128.0 * reuse / (reuse + 1.4),
         Engine::Mma => 1600.0 * per_byte * reuse / (reuse + 12.0),
         Engine::Wgmma => {
@@ -54,7 +54,7 @@ pub fn operand(
 ) -> f64 {
     let processors = f64::from(target.multiprocessors);
     let Work { tile, side, .. } = *work;
-    let passes = div_ceil(work.other, tile.size[1 - side]) as f64;
+    let passes = ceil_div(work.other, tile.size[1 - side]) as f64;
     let matrix = work.batches as f64 * work.depth as f64;
     let elements = matrix * operand.outer.size() as f64 * passes / processors;
     let along = if operand.along_depth {
@@ -78,7 +78,7 @@ pub fn operand(
     };
     let padding = operand.outer.size() - graph.points(&factor.product.outer[factor.side]);
     let wasted = matrix * padding as f64 * work.other as f64 / (product_rate(&tile) * processors);
-    let preferred = operand.along_depth != (tile.engine == Engine::Scalar);
+    let preferred = operand.along_depth != (tile.matrix.engine == Engine::Scalar);
     // Reordering the axis along which the output runs scatters the stores.
     let declared = Order::of(graph, &factor.product.outer[factor.side]);
     let [before, after] =
@@ -86,53 +86,53 @@ pub fn operand(
     let results = work.batches as f64 * operand.outer.size() as f64 * work.other as f64;
     let storing = (after - before).max(0) as f64 * 0.1 * results / processors;
     let reading = match operand.route {
-        Route::Gathered if tile.engine != Engine::Scalar => reading * 3.0,
+        Route::Gathered if tile.matrix.engine != Engine::Scalar => reading * 3.0,
         _ => reading,
     };
     reading + wasted + storing + if preferred { 0.0 } else { 0.004 * elements }
 }
 
-pub fn kernel(schedule: &Schedule, product: &Product, target: &Target) -> f64 {
-    let tile = &schedule.tile;
+pub fn kernel(blocking: &Blocking, product: &Product, target: &Target) -> f64 {
+    let tile = &blocking.tile;
     let processors = i64::from(target.multiprocessors);
     let area = (tile.size[0] * tile.size[1]) as f64;
     let multiplying = area * tile.depth() as f64 / product_rate(tile);
     let copying = ((tile.size[0] + tile.size[1]) * LINE_BYTES) as f64 / CACHE_RATE;
-    let blocks = div_ceil(schedule.blocks(), processors);
+    let blocks = ceil_div(blocking.blocks(), processors);
     let together = blocks.min(tile.resident) as f64;
     let warps = together * tile.threads() as f64 / 32.0;
     let busy = multiplying.max(copying) + 0.15 * multiplying.min(copying);
-    let latency = 1000.0 / (schedule.ahead() as f64 * together);
+    let latency = 1000.0 / (blocking.ahead() as f64 * together);
     let step = (busy * (1.0 + 0.8 / warps) + 100.0 / together).max(latency);
     let share = product.taps.map_or(1.0, |(_, share)| share);
-    let steps = div_ceil(schedule.steps(), schedule.splits) as f64 * share;
+    let steps = ceil_div(blocking.steps(), blocking.splits) as f64 * share;
     let ends = (START + 0.2 * area) / together;
-    let second_pass = match schedule.splits {
+    let second_pass = match blocking.splits {
         1 => 0.0,
         splits => {
-            let bytes = splits as f64 * schedule.sum_bytes() as f64;
+            let bytes = splits as f64 * blocking.sum_bytes() as f64;
             LAUNCH + bytes / (MEMORY_RATE * processors as f64)
         }
     };
-    blocks as f64 * (steps * step + ends) * handicap(schedule) + second_pass
+    blocks as f64 * (steps * step + ends) * handicap(blocking) + second_pass
 }
 
 /// What the counts above miss. The exponents are a regression on `conv-sweep`'s times on an H200.
-fn handicap(schedule: &Schedule) -> f64 {
-    let tile = &schedule.tile;
+fn handicap(blocking: &Blocking) -> f64 {
+    let tile = &blocking.tile;
     let [rows, columns] = tile.size;
     // Beyond the registers that a thread can have, it spills or works out addresses again.
     let crowding = |beside_sums: i64| (beside_sums - tile.spare_registers()).max(0) as f64 / 32.0;
-    let exponent = match tile.engine {
+    let exponent = match tile.matrix.engine {
         Engine::Scalar => {
-            let along = schedule.operands.iter().filter(|each| each.along_depth);
+            let along = blocking.operands.iter().filter(|each| each.along_depth);
             0.075 * crowding(4 * (tile.own[0] + tile.own[1]) + 32)
                 + 0.06 * along.count() as f64
                 + 0.05 * libm::log((tile.own[0] * tile.own[1]) as f64 / 64.0)
         }
         Engine::Mma => 0.0,
         Engine::Wgmma => {
-            let from_registers = i64::from(schedule.left_in_registers());
+            let from_registers = i64::from(blocking.left_in_registers());
             let copies = (rows + columns) * 8 / tile.threads();
             0.26 * crowding(48 + copies + from_registers * tile.own[0] / 4)
                 + if tile.stages == 2 { 0.13 } else { 0.0 }

@@ -1,29 +1,31 @@
 //! Matrix products on the GPU: convolutions and their kin, with no column buffer.
 //!
 //! `product` says what a kernel computes, `operand` how each factor reaches shared memory, and
-//! `tile` what a block does. `schedule` combines these and `cost` rates them. Repacking an operand
-//! and adding up a split sum are ordinary maps, which `stages` adds to the program. `indexing` then
-//! gives the kernel's index math, and `emit` puts that into the template.
+//! `tile` what a block does. `blocking` combines these and `cost` rates them. Repacking an operand
+//! and adding up a split sum are ordinary maps, which `stages` adds to the program.
 
-mod access;
+mod address;
+mod blocking;
 mod cost;
-mod emit;
-mod indexing;
 mod operand;
-mod product;
-mod schedule;
+mod phases;
 mod stages;
 mod tile;
 
+pub use address::{Address, Order};
+pub use blocking::Blocking;
+pub use operand::Route;
+pub use tile::Tile;
+
 use crate::DType;
-use crate::emit::Launch;
 use crate::ir::{Graph, Id, Program, TensorId};
-use crate::schedule::{Memory, Request};
+use crate::lower;
+use crate::schedule::{Memory, Rating, Request, Schedule, Step};
+use crate::target::{Matrix, Target};
 use crate::transform::contraction::{self, Phase};
+use blocking::Limits;
 use operand::{Copies, Factor};
-use product::Product;
-use schedule::{Limits, Schedule};
-use tile::{Engine, Tile};
+use phases::Product;
 
 /// Below this many multiply-adds, one plain kernel is done before a tiled one has started.
 const LEAST_WORK: i64 = 1 << 18;
@@ -37,16 +39,20 @@ const SPARE_SCRATCH: i64 = 16 << 20;
 /// A tensor that matrix products compute.
 pub struct Claim {
     pub tensor: TensorId,
-    kernels: Vec<ProductKernel>,
+    pub kernels: Vec<Tiles>,
     /// How many values of [`Request::choice`] differ.
     pub choices: usize,
 }
 
-struct ProductKernel {
-    product: Product,
-    schedule: Schedule,
+/// The schedule of a product's kernel.
+#[derive(Clone, Debug)]
+pub struct Tiles {
+    /// What it writes: the product's tensor, or partial sums of that.
+    pub tensor: TensorId,
+    pub product: Product,
+    pub blocking: Blocking,
     /// The factors of the tile's rows and of its columns, after repacking.
-    factors: [Id; 2],
+    pub factors: [Id; 2],
 }
 
 /// Takes over the maps that are worth running as matrix products, and adds the maps that those need.
@@ -77,11 +83,11 @@ fn claim(
         .iter()
         .flat_map(|phase| [phase.left, phase.right])
         .collect();
-    let element = element_type(graph, &factors, request);
-    let engine = Engine::best(element, request.tf32, &request.target);
+    let matrix = instruction(graph, &factors, request);
+    let element = matrix.element;
     let mut limits = Limits {
         target: &request.target,
-        tiles: &Tile::all(engine, element, &request.target),
+        tiles: &Tile::all(matrix, &request.target),
         copies,
         scratch_bytes,
         can_split: phases.len() == 1,
@@ -95,7 +101,7 @@ fn claim(
             }
             vec![product]
         }
-        _ => product::join(graph, tensor, &phases),
+        _ => phases::join(graph, tensor, &phases),
     };
     let claim = if products.is_empty() {
         // Phases that cannot be joined run one after another, reading their factors in place.
@@ -107,17 +113,18 @@ fn claim(
         let mut kernels = Vec::new();
         let mut choices = 0;
         for product in products {
-            let (schedule, count) = pick(
+            let (blocking, count) = pick(
                 graph,
                 memory,
                 std::slice::from_ref(&product),
                 &limits,
                 request,
             )?;
-            let factors = schedule.sides.map(|side| product.factors[side]);
-            kernels.push(ProductKernel {
+            let factors = blocking.sides.map(|side| product.factors[side]);
+            kernels.push(Tiles {
+                tensor,
                 product,
-                schedule,
+                blocking,
                 factors,
             });
             choices = choices.max(count);
@@ -129,11 +136,11 @@ fn claim(
         }
     } else {
         products.retain(|product| is_worth_tiling(graph, product));
-        let (schedule, choices) = pick(graph, memory, &products, &limits, request)?;
-        let product = products.swap_remove(schedule.product);
-        let (tensor, kernel) = stages::add(graph, memory, product, schedule, copies);
+        let (blocking, choices) = pick(graph, memory, &products, &limits, request)?;
+        let product = products.swap_remove(blocking.product);
+        let kernel = stages::add(graph, memory, product, blocking, copies);
         Claim {
-            tensor,
+            tensor: kernel.tensor,
             kernels: vec![kernel],
             choices,
         }
@@ -146,47 +153,32 @@ fn claim(
 }
 
 impl Claim {
-    /// Adds the launches, and describes them.
-    pub fn emit(
-        &self,
-        graph: &Graph,
-        memory: &mut Memory,
-        request: &Request,
-        launches: &mut Vec<Launch>,
-    ) -> Result<String, String> {
-        let mut lines = Vec::new();
-        for kernel in &self.kernels {
-            launches.push(emit::launch(
-                graph.clone(),
-                memory,
-                self.tensor,
-                kernel,
-                request,
-            )?);
-            lines.push(format!(
-                "{}: {}",
-                graph.tensor(self.tensor).name,
-                kernel.schedule
-            ));
-        }
-        Ok(lines.join("\n"))
+    pub fn steps(self, graph: &Graph, memory: &Memory, target: Target) -> Vec<Step> {
+        let step = |tiles: Tiles| Step {
+            kernel: lower::product(graph, memory, &tiles, target),
+            rating: Rating {
+                cycles: tiles.blocking.cycles,
+                ..Rating::default()
+            },
+            schedule: Schedule::Tiles(Box::new(tiles)),
+            candidates: self.choices,
+        };
+        self.kernels.into_iter().map(step).collect()
     }
 }
 
-/// The narrowest type that the device multiplies and that holds every factor exactly.
-fn element_type(graph: &Graph, factors: &[Id], request: &Request) -> DType {
-    let multiplied = |dtype| dtype == DType::F16 || request.target.arch >= 80;
-    let holds = |dtype| {
-        factors
-            .iter()
-            .all(|&id| contraction::fits(graph, id, dtype))
+/// The fastest instruction whose elements hold every factor exactly, or as TF32 if that is allowed.
+fn instruction(graph: &Graph, factors: &[Id], request: &Request) -> Matrix {
+    let holds = |&dtype: &DType| match dtype {
+        _ if graph.precision() != DType::F32 => false,
+        DType::F32 => request.tf32,
+        _ => (factors.iter()).all(|&id| contraction::fits(graph, id, dtype)),
     };
-    let usable =
-        |&dtype: &DType| graph.precision() == DType::F32 && multiplied(dtype) && holds(dtype);
-    [DType::F16, DType::BF16]
+    let mut elements = [DType::F16, DType::BF16, DType::F32]
         .into_iter()
-        .find(usable)
-        .unwrap_or(graph.precision())
+        .filter(holds);
+    let on_tensor_cores = elements.find_map(|element| request.target.matrix(element));
+    on_tensor_cores.unwrap_or(Matrix::scalar(graph.precision()))
 }
 
 fn is_worth_tiling(graph: &Graph, product: &Product) -> bool {
@@ -204,14 +196,14 @@ fn pick(
     products: &[Product],
     limits: &Limits,
     request: &Request,
-) -> Option<(Schedule, usize)> {
+) -> Option<(Blocking, usize)> {
     let mut schedules = Vec::new();
     for (number, product) in products.iter().enumerate() {
-        let element = limits.tiles.first()?.element;
+        let element = limits.tiles.first()?.matrix.element;
         let factors = [0, 1].map(|side| Factor::new(graph, memory, product, side, element));
-        schedules.extend(schedule::list(graph, number, &factors, limits));
+        schedules.extend(blocking::list(graph, number, &factors, limits));
     }
-    let mut schedules = schedule::ranked(schedules);
+    let mut schedules = blocking::ranked(schedules);
     let count = schedules.len();
     let rank = request.choice.unwrap_or(0).checked_rem(count)?;
     Some((schedules.swap_remove(rank), count))

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::access::{Access, Order, round_up};
-use super::product::Product;
+use super::address::{Address, Order, round_up};
+use super::phases::Product;
 use crate::DType;
 use crate::ir::{Graph, Id, TensorId, Var};
 use crate::schedule::Memory;
@@ -45,9 +45,9 @@ pub type Copies = FxHashMap<(TensorId, usize, i64, DType), TensorId>;
 pub struct Factor<'a> {
     pub product: &'a Product,
     pub side: usize,
-    pub access: Option<Access>,
+    pub access: Option<Address>,
     /// Where the product's results go.
-    pub output: Access,
+    pub output: Address,
     /// The type that the products take.
     pub element: DType,
 }
@@ -61,7 +61,7 @@ impl<'a> Factor<'a> {
         element: DType,
     ) -> Self {
         let output = product.output(graph, memory);
-        let access = Access::of(graph, memory, product.factors[side]);
+        let access = Address::of(graph, memory, product.factors[side]);
         Factor {
             product,
             side,

@@ -3,13 +3,13 @@
 //! The product's tensor is defined anew, by what its kernel reads and computes. That orders the
 //! launches, and lets the oracle check the repacking, the joined phases and the split.
 
-use super::ProductKernel;
-use super::access::{Order, div_ceil};
+use super::Tiles;
+use super::address::Order;
+use super::blocking::Blocking;
 use super::operand::{Copies, Factor};
-use super::product::Product;
-use super::schedule::Schedule;
+use super::phases::Product;
 use crate::DType;
-use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Var};
+use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Var, ceil_div};
 use crate::schedule::Memory;
 
 /// A factor that is a function of one element, as a read from a new map of that function. It is
@@ -54,34 +54,36 @@ pub fn outlined(graph: &mut Graph, factor: Id, element: DType) -> Option<Id> {
     Some(graph.guarded(guard, read))
 }
 
-/// The kernel, and the tensor that it writes: the product's, or the partial sums of it.
+/// The kernel's schedule, once the maps around it are in the program.
 pub fn add(
     graph: &mut Graph,
     memory: &Memory,
     product: Product,
-    schedule: Schedule,
+    blocking: Blocking,
     copies: &mut Copies,
-) -> (TensorId, ProductKernel) {
+) -> Tiles {
     let tensor = product.tensor;
     let factors = [0, 1].map(|side| {
         let factor = Factor::new(
             graph,
             memory,
             &product,
-            schedule.sides[side],
-            schedule.tile.element,
+            blocking.sides[side],
+            blocking.tile.matrix.element,
         );
-        factor.repacked(graph, &schedule.operands[side], &schedule.summed, copies)
+        factor.repacked(graph, &blocking.operands[side], &blocking.summed, copies)
     });
-    let kernel = ProductKernel {
+    let kernel = Tiles {
+        tensor,
         product,
-        schedule,
+        blocking,
         factors,
     };
     let product = &kernel.product;
     let outputs = [product.shared(), product.outer.concat()].concat();
-    if kernel.schedule.splits > 1 {
-        return (split(graph, tensor, &kernel, outputs), kernel);
+    if kernel.blocking.splits > 1 {
+        let tensor = split(graph, tensor, &kernel, outputs);
+        return Tiles { tensor, ..kernel };
     }
     let always = graph.bool(true);
     let sum = sum_where(graph, &kernel, always);
@@ -92,11 +94,11 @@ pub fn add(
         value: product.value_of(graph, sum),
     };
     graph.redefine(tensor, source);
-    (tensor, kernel)
+    kernel
 }
 
 /// The sum of the terms at which `included` holds.
-fn sum_where(graph: &mut Graph, kernel: &ProductKernel, included: Id) -> Id {
+fn sum_where(graph: &mut Graph, kernel: &Tiles, included: Id) -> Id {
     let total = |graph: &mut Graph, term: Id| {
         let term = graph.guarded(included, term);
         graph.reduce_all(ReduceOp::Sum, &kernel.product.summed, term)
@@ -112,25 +114,20 @@ fn sum_where(graph: &mut Graph, kernel: &ProductKernel, included: Id) -> Id {
 
 /// Makes `tensor` add up, in order, a new tensor of partial sums: by split, batch, then the
 /// product's rows and columns.
-fn split(
-    graph: &mut Graph,
-    tensor: TensorId,
-    kernel: &ProductKernel,
-    outputs: Vec<Var>,
-) -> TensorId {
-    let ProductKernel {
-        product, schedule, ..
+fn split(graph: &mut Graph, tensor: TensorId, kernel: &Tiles, outputs: Vec<Var>) -> TensorId {
+    let Tiles {
+        product, blocking, ..
     } = kernel;
-    let part = graph.new_var(schedule.splits);
+    let part = graph.new_var(blocking.splits);
     let orders = [
         &Order::of(graph, &[part]),
         &Order::of(graph, &product.batch),
-        &schedule.operands[schedule.sides[0]].outer,
-        &schedule.operands[schedule.sides[1]].outer,
+        &blocking.operands[blocking.sides[0]].outer,
+        &blocking.operands[blocking.sides[1]].outer,
     ];
     let index = orders.map(|order| order.position(graph));
-    let length = div_ceil(schedule.steps(), schedule.splits) * schedule.tile.depth();
-    let position = schedule.summed.position(graph);
+    let length = ceil_div(blocking.steps(), blocking.splits) * blocking.tile.depth();
+    let position = blocking.summed.position(graph);
     let owner = graph.div_by(position, length);
     let included = graph.compare(Comparison::Equal, owner, index[0]);
     let source = Source::Scatter {
@@ -141,7 +138,7 @@ fn split(
     };
     let name = format!("parts of {}", graph.tensor(tensor).name);
     let shape = orders.map(Order::size).to_vec();
-    let partial = graph.new_tensor(name, schedule.tile.accumulator(), shape, source);
+    let partial = graph.new_tensor(name, blocking.tile.matrix.accumulator(), shape, source);
 
     let stored = graph.load(partial, &index);
     let sum = graph.reduce_all(ReduceOp::Sum, &[part], stored);

@@ -4,13 +4,13 @@ use std::fmt;
 
 use rustc_hash::FxHashSet;
 
-use super::access::{Order, div_ceil};
+use super::address::Order;
 use super::cost;
 use super::operand::{Copies, Factor, Operand, Route};
-use super::product::Product;
-use super::tile::{Engine, Tile};
-use crate::ir::Graph;
-use crate::target::Target;
+use super::phases::Product;
+use super::tile::Tile;
+use crate::ir::{Graph, ceil_div};
+use crate::target::{Engine, Matrix, Spread, Target, VECTOR_BYTES};
 
 /// A block adds up no more terms than this in a row, scratch allowing, which bounds its rounding.
 const LONGEST_SUM: i64 = 1 << 14;
@@ -18,7 +18,7 @@ const LONGEST_SUM: i64 = 1 << 14;
 const WAYS_TRIED: usize = 3;
 
 #[derive(Clone, Debug)]
-pub struct Schedule {
+pub struct Blocking {
     /// Its position among the products that were offered.
     pub product: usize,
     pub tile: Tile,
@@ -34,10 +34,10 @@ pub struct Schedule {
     pub cycles: f64,
 }
 
-impl Schedule {
+impl Blocking {
     /// How many tiles cover the rows, and the columns.
     pub fn tiles(&self) -> [i64; 2] {
-        [0, 1].map(|side| div_ceil(self.operands[side].outer.size(), self.tile.size[side]))
+        [0, 1].map(|side| ceil_div(self.operands[side].outer.size(), self.tile.size[side]))
     }
 
     pub fn blocks(&self) -> i64 {
@@ -49,21 +49,79 @@ impl Schedule {
 
     /// The steps of the whole sum.
     pub fn steps(&self) -> i64 {
-        div_ceil(self.summed.size(), self.tile.depth())
+        ceil_div(self.summed.size(), self.tile.depth())
     }
 
     /// Whether `wgmma` takes its left factor from registers.
     pub fn left_in_registers(&self) -> bool {
-        let Tile {
+        let Matrix {
             engine, element, ..
-        } = self.tile;
+        } = self.tile.matrix;
         engine == Engine::Wgmma && element.size() == 4 && !self.operands[0].along_depth
     }
 
     /// How many steps the copies run ahead. A stage to spare lets `wgmma` run across a barrier.
     pub fn ahead(&self) -> i64 {
-        let overlaps = self.tile.engine == Engine::Wgmma && !self.left_in_registers();
+        let overlaps = self.tile.matrix.engine == Engine::Wgmma && !self.left_in_registers();
         self.tile.stages - 1 - i64::from(overlaps && self.tile.stages > 3)
+    }
+
+    /// How the block's threads hold its sums.
+    pub fn sums(&self) -> Spread {
+        let Tile {
+            matrix, size, own, ..
+        } = self.tile;
+        let teams = [0, 1].map(|side| size[side] / own[side]);
+        if matrix.engine != Engine::Scalar {
+            let [rows, columns, _] = matrix.shape;
+            return (matrix.sums())
+                .over_registers(1, own[1] / columns, columns)
+                .over_registers(0, own[0] / rows, rows)
+                .over_threads(0, teams[0], own[0])
+                .over_threads(1, teams[1], own[1]);
+        }
+        // Threads take turns along each axis, a vector at a time where the factor's lines run that
+        // way, so that their reads miss each other's banks.
+        let run = self
+            .operands
+            .each_ref()
+            .map(|operand| match operand.along_depth {
+                true => 1,
+                false => VECTOR_BYTES / matrix.element.size() as i64,
+            });
+        // A warp is 8 by 4 threads. Each shares its rows with one neighbour and its columns with
+        // another, which lets shared memory serve half a warp at once.
+        let warps = Spread::default()
+            .over_threads(1, 2, run[1])
+            .over_threads(0, 8, run[0])
+            .over_threads(1, 2, 2 * run[1])
+            .over_threads(0, teams[0] / 8, 8 * run[0])
+            .over_threads(1, teams[1] / 4, 4 * run[1]);
+        [1, 0].into_iter().fold(warps, |spread, side| {
+            (spread.over_registers(side, run[side], 1)).over_registers(
+                side,
+                own[side] / run[side],
+                teams[side] * run[side],
+            )
+        })
+    }
+
+    /// How the block's threads hold so many `terms` of the factor on `side`.
+    pub fn factor(&self, side: usize, terms: i64) -> Spread {
+        let Tile {
+            matrix, size, own, ..
+        } = self.tile;
+        if matrix.engine == Engine::Scalar {
+            return self.sums().along(side).over_registers(1, terms, 1);
+        }
+        let (outer, depth) = (matrix.shape[side], matrix.shape[2]);
+        let in_team = (matrix.factor(side))
+            .over_registers(1, terms / depth, depth)
+            .over_registers(0, own[side] / outer, outer);
+        [0, 1].into_iter().fold(in_team, |spread, axis| {
+            let step = if axis == side { own[side] } else { 0 };
+            spread.over_threads(0, size[axis] / own[axis], step)
+        })
     }
 
     /// Whether windows overlap in the operand on `side`, so that the L1 cache can serve it.
@@ -71,14 +129,14 @@ impl Schedule {
         let operand = &self.operands[side];
         let matrix = self.batches as f64 * operand.outer.size() as f64 * self.summed.size() as f64;
         let stored = operand.source_bytes.max(operand.scratch_bytes) as f64;
-        matrix * self.tile.element.size() as f64 > 2.0 * stored
+        matrix * self.tile.matrix.element.size() as f64 > 2.0 * stored
     }
 
     /// The bytes of one split's sums.
     pub fn sum_bytes(&self) -> i64 {
         let sizes = self.operands.iter().map(|operand| operand.outer.size());
         let sums = sizes.fold(self.batches, i64::saturating_mul);
-        sums.saturating_mul(self.tile.accumulator().size() as i64)
+        sums.saturating_mul(self.tile.matrix.accumulator().size() as i64)
     }
 
     fn repacked_bytes(&self) -> i64 {
@@ -90,18 +148,18 @@ impl Schedule {
     /// The numbers of splits that fill the device a few times over, within `most`.
     fn splits_to_try(&self, target: &Target, most: i64) -> Vec<i64> {
         let slots = i64::from(target.multiprocessors) * self.tile.resident;
-        let least = div_ceil(self.summed.size(), LONGEST_SUM);
-        let waves = div_ceil(self.blocks().saturating_mul(least), slots);
+        let least = ceil_div(self.summed.size(), LONGEST_SUM);
+        let waves = ceil_div(self.blocks().saturating_mul(least), slots);
         let filling = (waves..waves + 3).map(|waves| waves.saturating_mul(slots) / self.blocks());
         let even =
-            |splits: i64| div_ceil(self.steps(), div_ceil(self.steps(), splits.clamp(1, most)));
+            |splits: i64| ceil_div(self.steps(), ceil_div(self.steps(), splits.clamp(1, most)));
         let mut splits: Vec<i64> = [least].into_iter().chain(filling).map(even).collect();
         splits.dedup();
         splits
     }
 
     /// Splits the sum, and adds the kernel's time to that of the operands.
-    fn best_split(mut self, product: &Product, limits: &Limits) -> Option<Schedule> {
+    fn best_split(mut self, product: &Product, limits: &Limits) -> Option<Blocking> {
         let room = limits.scratch_bytes - self.repacked_bytes();
         let most = match room {
             ..0 => return None,
@@ -122,15 +180,16 @@ impl Schedule {
     }
 }
 
-impl fmt::Display for Schedule {
+impl fmt::Display for Blocking {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Tile {
             size,
             own,
             stages,
             resident,
-            engine,
-            element,
+            matrix: Matrix {
+                engine, element, ..
+            },
         } = self.tile;
         let [rows, columns] = self.operands.each_ref().map(|operand| {
             let route = match operand.route {
@@ -150,9 +209,8 @@ impl fmt::Display for Schedule {
         });
         write!(
             f,
-            "matrix product in {element} by {}: {} × rows {rows} × columns {columns}, {} terms split {} ways; \
+            "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways; \
              tiles of {}×{} in parts of {}×{}, {stages} stages, {resident} to a multiprocessor; about {:.0} cycles",
-            engine.name(),
             self.batches,
             self.summed.size(),
             self.splits,
@@ -176,7 +234,7 @@ pub struct Limits<'a> {
 }
 
 /// The schedules of the product at position `number`, each with its best split.
-pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits) -> Vec<Schedule> {
+pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits) -> Vec<Blocking> {
     let product: &Product = factors[0].product;
     let mut orders = vec![Order::of(graph, &product.summed)];
     for order in factors.iter().flat_map(|f| f.summed_orders(graph)) {
@@ -218,7 +276,7 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
                 .iter()
                 .flat_map(|a| columns.iter().map(move |b| (a, b)))
             {
-                let schedule = Schedule {
+                let schedule = Blocking {
                     product: number,
                     tile,
                     sides,
@@ -236,7 +294,7 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
 }
 
 /// The best first, and then, by turns, the best with another tile and with other routes.
-pub fn ranked(mut schedules: Vec<Schedule>) -> Vec<Schedule> {
+pub fn ranked(mut schedules: Vec<Blocking>) -> Vec<Blocking> {
     schedules.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
     let (mut tiles, mut routes) = (FxHashSet::default(), FxHashSet::default());
     let mut turns = Vec::new();

@@ -3,7 +3,7 @@
 //! Phases that read the same tensors at shifted indices differ only in constants, which go into
 //! tables. One launch then runs them side by side, so their interleaved stores meet in the cache.
 
-use super::access::Access;
+use super::address::Address;
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, Source, Substitution, TensorId, Value, Var};
 use crate::schedule::Memory;
@@ -55,8 +55,8 @@ impl Product {
         }
     }
 
-    pub fn output(&self, graph: &mut Graph, memory: &Memory) -> Access {
-        Access::new(graph, memory, self.tensor, &self.index, self.inside)
+    pub fn output(&self, graph: &mut Graph, memory: &Memory) -> Address {
+        Address::new(graph, memory, self.tensor, &self.index, self.inside)
     }
 
     /// The epilogue, applied to `sum`.

@@ -1,6 +1,6 @@
 //! How a read or a write walks through memory as each variable steps.
 
-use crate::ir::{Graph, Id, Node, TensorId, Var};
+use crate::ir::{Graph, Id, Node, TensorId, Var, ceil_div};
 use crate::schedule::Memory;
 
 /// Variables counted as one index, the last fastest. A size above the extent pads with zeros.
@@ -54,17 +54,13 @@ impl Order {
     }
 }
 
-pub fn div_ceil(value: i64, divisor: i64) -> i64 {
-    (value - 1) / divisor + 1
-}
-
 pub fn round_up(value: i64, multiple: i64) -> i64 {
-    div_ceil(value, multiple).saturating_mul(multiple)
+    ceil_div(value, multiple).saturating_mul(multiple)
 }
 
 /// The element of `tensor` at `index`, where `guard` holds and the index is in range.
 #[derive(Clone, Debug)]
-pub struct Access {
+pub struct Address {
     pub tensor: TensorId,
     pub index: Vec<Id>,
     pub guard: Id,
@@ -76,18 +72,18 @@ pub struct Access {
     alignment: i64,
 }
 
-impl Access {
+impl Address {
     pub fn new(
         graph: &mut Graph,
         memory: &Memory,
         tensor: TensorId,
         index: &[Id],
         guard: Id,
-    ) -> Access {
+    ) -> Address {
         let layout = memory.layout(graph, tensor);
         let inside = graph.in_bounds(tensor, index);
         let terms: Vec<_> = index.iter().copied().zip(layout.strides).collect();
-        Access {
+        Address {
             tensor,
             index: index.to_vec(),
             guard,
@@ -98,12 +94,12 @@ impl Access {
     }
 
     /// The read that `factor` is, if it is no more than a guarded read.
-    pub fn of(graph: &mut Graph, memory: &Memory, factor: Id) -> Option<Access> {
+    pub fn of(graph: &mut Graph, memory: &Memory, factor: Id) -> Option<Address> {
         let (guard, value) = graph.as_guarded(factor);
         let Node::Load(tensor, index) = graph.node(value).clone() else {
             return None;
         };
-        Some(Access::new(graph, memory, tensor, &index, guard))
+        Some(Address::new(graph, memory, tensor, &index, guard))
     }
 
     /// How far one step of `var` moves; `None` if that varies.

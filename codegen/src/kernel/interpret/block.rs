@@ -1,0 +1,355 @@
+//! One block's threads, statement by statement.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::Machine;
+use super::shared::Shared;
+use crate::ir::{Id, Node, Type, Value, Var};
+use crate::kernel::{Accumulator, Kernel, Lane, Place, Space, Statement, flattened};
+use crate::target::{VECTOR_BYTES, WARP};
+
+pub struct Block<'a, 'm> {
+    machine: &'a mut Machine<'m>,
+    pub kernel: &'a Kernel,
+    pub threads: usize,
+    pub shared: Shared<'a>,
+    /// By node: where its values start, one for each thread.
+    slots: Vec<usize>,
+    values: Vec<Value>,
+    vars: FxHashMap<Var, Id>,
+    /// The results of asynchronous products that are not yet free for use, and their groups.
+    pub in_flight: FxHashMap<Id, u32>,
+}
+
+impl<'a, 'm> Block<'a, 'm> {
+    pub fn new(machine: &'a mut Machine<'m>, kernel: &'a Kernel) -> Self {
+        let (graph, threads) = (&kernel.graph, kernel.threads() as usize);
+        let mut ids = Vec::new();
+        for statement in flattened(&kernel.body) {
+            ids.extend([statement.uses(graph), statement.defines()].concat());
+            if let Statement::Loop { accumulators, .. } = statement {
+                ids.extend(accumulators.iter().map(|sum| sum.current));
+            }
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        let mut slots = vec![usize::MAX; graph.node_count()];
+        let (mut values, mut vars) = (Vec::new(), FxHashMap::default());
+        for id in ids {
+            let given = match *graph.node(id) {
+                Node::Var(var) => vars.insert(var, id).and(None),
+                Node::IntArg(at) => Some(Value::Int(machine.arguments.ints[at as usize])),
+                Node::RealArg(at) => {
+                    let real = Value::Real(machine.arguments.reals[at as usize]);
+                    Some(real.stored(graph.precision()))
+                }
+                _ => match kernel.constants.iter().find(|constant| constant.0 == id) {
+                    Some(&(_, value)) => Some(Value::Int(value)),
+                    None => graph.as_constant(id),
+                },
+            };
+            slots[id.index()] = values.len();
+            values.resize(values.len() + threads, given.unwrap_or(Value::Int(0)));
+        }
+        Block {
+            machine,
+            kernel,
+            threads,
+            shared: Shared::new(&[]),
+            slots,
+            values,
+            vars,
+            in_flight: FxHashMap::default(),
+        }
+    }
+
+    pub fn run_as(&mut self, number: i64) -> Result<(), String> {
+        let (kernel, all) = (self.kernel, Vec::from_iter(0..self.threads));
+        self.shared = Shared::new(&kernel.shared);
+        self.in_flight.clear();
+        for &thread in &all {
+            self.bind(kernel.block, thread, number);
+            self.bind(kernel.thread, thread, thread as i64);
+        }
+        self.run(&kernel.body, &all)
+    }
+
+    pub fn get(&self, id: Id, thread: usize) -> Value {
+        self.values[self.slots[id.index()] + thread]
+    }
+
+    pub fn set(&mut self, id: Id, thread: usize, value: Value) -> Result<(), String> {
+        let graph = &self.kernel.graph;
+        if let Value::Int(int) = value
+            && !graph.range(id).contains(int)
+        {
+            return Err(format!("{int} is outside the range of {}", graph.show(id)));
+        }
+        self.values[self.slots[id.index()] + thread] = value;
+        Ok(())
+    }
+
+    fn bind(&mut self, var: Var, thread: usize, value: i64) {
+        if let Some(id) = self.vars.get(&var) {
+            self.values[self.slots[id.index()] + thread] = Value::Int(value);
+        }
+    }
+
+    pub fn require_settled(&self, ids: &[Id]) -> Result<(), String> {
+        match ids.iter().any(|id| self.in_flight.contains_key(id)) {
+            true => Err("a sum is used before its product is awaited".into()),
+            false => Ok(()),
+        }
+    }
+
+    fn run(&mut self, statements: &[Statement], active: &[usize]) -> Result<(), String> {
+        for statement in statements {
+            if statement.is_collective() && active.len() < self.threads {
+                return Err("some threads miss a collective statement".into());
+            }
+            match *statement {
+                Statement::Barrier => self.shared.barrier(),
+                Statement::WarpBarrier => self.shared.warp_barrier(),
+                Statement::Publish => self.shared.publish(),
+                Statement::CommitCopies => self.shared.commit_copies(),
+                Statement::AwaitCopies { pending } => self.shared.await_copies(pending as usize),
+                Statement::Multiply(matrix, ref products) => self.multiply(matrix, products)?,
+                Statement::AwaitProducts { pending, ref sums } => {
+                    self.await_products(pending, sums)
+                }
+                Statement::Loop {
+                    var,
+                    count,
+                    ref accumulators,
+                    ref body,
+                    ..
+                } => self.repeat((var, count), accumulators, body, active)?,
+                Statement::Region {
+                    var,
+                    value,
+                    limit,
+                    ref body,
+                } => {
+                    let mut inside = active.to_vec();
+                    inside.retain(|&t| {
+                        (0..self.get(limit, t).int()).contains(&self.get(value, t).int())
+                    });
+                    for &thread in &inside {
+                        self.bind(var, thread, self.get(value, thread).int());
+                    }
+                    if !inside.is_empty() {
+                        self.run(body, &inside)?;
+                    }
+                }
+                _ => {
+                    if !self.in_flight.is_empty() {
+                        self.require_settled(&statement.uses(&self.kernel.graph))?;
+                    }
+                    for &thread in active {
+                        self.step(statement, thread)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn repeat(
+        &mut self,
+        (var, count): (Var, Id),
+        accumulators: &[Accumulator],
+        body: &[Statement],
+        active: &[usize],
+    ) -> Result<(), String> {
+        let pairs =
+            |ends: fn(&Accumulator) -> (Id, Id)| Vec::from_iter(accumulators.iter().map(ends));
+        self.assign(&pairs(|sum| (sum.current, sum.initial)), active)?;
+        let mut looping = active.to_vec();
+        for step in 0.. {
+            looping.retain(|&thread| step < self.get(count, thread).int());
+            if looping.is_empty() {
+                break;
+            }
+            for &thread in &looping {
+                self.bind(var, thread, step);
+            }
+            self.run(body, &looping)?;
+            self.assign(&pairs(|sum| (sum.current, sum.next)), &looping)?;
+        }
+        self.assign(&pairs(|sum| (sum.result, sum.current)), active)
+    }
+
+    /// Gives the first of each pair the value of the second, all at once.
+    fn assign(&mut self, pairs: &[(Id, Id)], active: &[usize]) -> Result<(), String> {
+        let mut old = Vec::with_capacity(pairs.len());
+        for &thread in active {
+            old.extend(pairs.iter().map(|&(_, from)| self.get(from, thread)));
+            for (&(to, _), value) in pairs.iter().zip(old.drain(..)) {
+                self.set(to, thread, value)?;
+            }
+        }
+        for &(to, from) in pairs {
+            match self.in_flight.get(&from).copied() {
+                Some(group) => self.in_flight.insert(to, group),
+                None => self.in_flight.remove(&to),
+            };
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, statement: &Statement, thread: usize) -> Result<(), String> {
+        let first_lane = thread - thread % WARP as usize;
+        match *statement {
+            Statement::Let(id) => {
+                let graph = &self.kernel.graph;
+                let value = graph.apply(id, |operand| self.get(operand, thread));
+                value.map_or(Ok(()), |value| self.set(id, thread, value))
+            }
+            Statement::Read(ref place, ref elements) => {
+                let found = self.read(place, elements.len(), thread)?;
+                for (id, value) in elements.iter().zip(found) {
+                    if let Some(id) = *id {
+                        self.set(id, thread, written(value, place)?)?;
+                    }
+                }
+                Ok(())
+            }
+            Statement::Write(ref place, ref values) => self.write(place, values, thread),
+            Statement::Increment(ref place) => {
+                let (array, mut covered) = self.in_shared(place, 1, thread)?;
+                Ok(covered.try_for_each(|at| self.shared.increment(array, at, thread))?)
+            }
+            Statement::Copy { to, from, len, .. } => {
+                let (array, covered) = self.in_shared(&to, len as usize, thread)?;
+                if !covered.is_empty() {
+                    for (at, value) in covered.zip(self.read(&from, len as usize, thread)?) {
+                        (self.shared).start_copy(array, at, thread, written(value, &from)?)?;
+                    }
+                }
+                Ok(())
+            }
+            Statement::ReadMatrices {
+                ref row,
+                transposed,
+                ref elements,
+            } => self.read_matrices(row, transposed, elements, thread),
+            Statement::Shuffle {
+                result,
+                value,
+                lane,
+            } => {
+                let other = match lane {
+                    Lane::Across(distance) => thread ^ distance as usize,
+                    Lane::At(at) => {
+                        first_lane + self.get(at, thread).int().rem_euclid(WARP) as usize
+                    }
+                };
+                self.set(result, thread, self.get(value, other))
+            }
+            Statement::Vote { result, condition } => {
+                let bit = |lane: usize| self.get(condition, first_lane + lane).int() << lane;
+                let bits: i64 = (0..WARP as usize).map(bit).sum();
+                self.set(result, thread, Value::Int((bits as i32).into()))
+            }
+            Statement::CountOnes { result, bits } => {
+                let ones = (self.get(bits, thread).int() as i32).count_ones();
+                self.set(result, thread, Value::Int(ones.into()))
+            }
+            Statement::Fault { check, when } => {
+                if self.get(when, thread).is_true() {
+                    self.machine.faults.push(check);
+                }
+                Ok(())
+            }
+            _ => unreachable!("the block runs the other statements as a whole"),
+        }
+    }
+
+    fn read(
+        &mut self,
+        place: &Place,
+        len: usize,
+        thread: usize,
+    ) -> Result<Vec<Option<Value>>, String> {
+        let covered = self.covered(place, len, thread)?;
+        match place.space {
+            _ if covered.is_empty() => {
+                let zero = Value::zero(Type::of(self.kernel.dtype(place.space)));
+                Ok(vec![Some(zero); len])
+            }
+            Space::Global(tensor) => {
+                let elements = &self.machine.tensors[&tensor][covered];
+                Ok(elements.iter().map(|element| element.value).collect())
+            }
+            Space::Shared(array) => covered
+                .map(|at| Ok(self.shared.read(array, at, thread)?))
+                .collect(),
+        }
+    }
+
+    fn write(&mut self, place: &Place, values: &[Id], thread: usize) -> Result<(), String> {
+        let dtype = self.kernel.dtype(place.space);
+        for (at, &id) in self.covered(place, values.len(), thread)?.zip(values) {
+            let value = self.get(id, thread).stored(dtype);
+            match place.space {
+                Space::Shared(array) => self.shared.write(array, at, thread, value)?,
+                Space::Global(tensor) => {
+                    let element = &mut self.machine.tensors.entry(tensor).or_default()[at];
+                    if std::mem::replace(&mut element.is_written, true) {
+                        return Err(format!("an element of {tensor} is written twice"));
+                    }
+                    element.value = Some(value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The array of an access to shared memory, and the elements that it covers.
+    pub fn in_shared(
+        &self,
+        place: &Place,
+        len: usize,
+        thread: usize,
+    ) -> Result<(usize, Range<usize>), String> {
+        match place.space {
+            Space::Shared(array) => Ok((array, self.covered(place, len, thread)?)),
+            Space::Global(tensor) => Err(format!("{tensor} is not in shared memory")),
+        }
+    }
+
+    /// The elements that one thread's access covers: none where its guard fails.
+    fn covered(&self, place: &Place, len: usize, thread: usize) -> Result<Range<usize>, String> {
+        if !self.get(place.guard, thread).is_true() {
+            return Ok(0..0);
+        }
+        let (kernel, space) = (self.kernel, place.space);
+        let start = self
+            .get(place.base, thread)
+            .int()
+            .wrapping_add(place.offset);
+        let alignment = || match space {
+            Space::Global(tensor) => self.machine.memory.layout(&kernel.graph, tensor).alignment,
+            Space::Shared(_) => VECTOR_BYTES as usize,
+        };
+        if len > 1 && (start % len as i64 != 0 || alignment() < len * kernel.dtype(space).size()) {
+            return Err(format!(
+                "a vector of {len} at {start} in {space:?} is misaligned"
+            ));
+        }
+        let room = match space {
+            Space::Global(tensor) => self.machine.tensors[&tensor].len() as i64,
+            Space::Shared(array) => kernel.shared[array].len,
+        };
+        if start < 0 || start > room - len as i64 {
+            return Err(format!("{len} elements at {start} are outside {space:?}"));
+        }
+        Ok(start as usize..start as usize + len)
+    }
+}
+
+pub fn written(value: Option<Value>, place: &Place) -> Result<Value, String> {
+    value.ok_or_else(|| format!("{:?} is read before it is written", place.space))
+}

@@ -1,0 +1,91 @@
+//! Running the kernel IR with no GPU.
+//!
+//! A block's threads run in lockstep. It is an error to leave a tensor, to access it misaligned, to
+//! read what nothing wrote, to write an element of a tensor twice, to race in shared memory, to use
+//! the result of a copy or a product too early, to meet a collective statement with threads missing,
+//! or to compute an integer outside its proven range.
+
+mod block;
+mod matrix;
+mod shared;
+
+use rustc_hash::FxHashMap;
+
+use super::Kernel;
+use crate::ir::oracle::Arguments;
+use crate::ir::{Graph, TensorId, Value};
+use crate::schedule::Memory;
+use block::Block;
+
+#[derive(Clone, Copy, Default)]
+struct Element {
+    value: Option<Value>,
+    is_written: bool,
+}
+
+/// The tensors of a plan, as its kernels leave them.
+pub struct Machine<'a> {
+    memory: &'a Memory,
+    arguments: &'a Arguments,
+    tensors: FxHashMap<TensorId, Vec<Element>>,
+    /// The positions of the checks that have failed.
+    pub faults: Vec<usize>,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(memory: &'a Memory, arguments: &'a Arguments) -> Self {
+        Machine {
+            memory,
+            arguments,
+            tensors: FxHashMap::default(),
+            faults: Vec::new(),
+        }
+    }
+
+    /// The address of each element, in row-major order.
+    fn addresses(&self, graph: &Graph, tensor: TensorId) -> impl Iterator<Item = usize> + use<> {
+        let (shape, strides) = (
+            graph.tensor(tensor).shape.clone(),
+            self.memory.layout(graph, tensor).strides,
+        );
+        (0..graph.tensor(tensor).elements()).map(move |mut position| {
+            let mut address = 0;
+            for (size, stride) in shape.iter().zip(&strides).rev() {
+                (address, position) = (address + position % size * stride, position / size);
+            }
+            address as usize
+        })
+    }
+
+    /// Sets a tensor's first elements. Those of an output are still to be written by a kernel.
+    pub fn fill(&mut self, graph: &Graph, tensor: TensorId, values: Vec<Value>) {
+        let mut elements = vec![Element::default(); self.memory.span(graph, tensor) as usize];
+        for (address, value) in self.addresses(graph, tensor).zip(values) {
+            elements[address] = Element {
+                value: Some(value.stored(graph.tensor(tensor).dtype)),
+                is_written: !self.memory.is_output(tensor),
+            };
+        }
+        self.tensors.insert(tensor, elements);
+    }
+
+    /// A tensor's elements, in row-major order.
+    pub fn elements(&self, graph: &Graph, tensor: TensorId) -> Result<Vec<Value>, String> {
+        let written = self.addresses(graph, tensor).map(|address| {
+            let element = self.tensors.get(&tensor)?[address];
+            element.value.filter(|_| element.is_written)
+        });
+        let all: Option<Vec<Value>> = written.collect();
+        all.ok_or(format!("{tensor} is not written whole"))
+    }
+
+    pub fn run(&mut self, kernel: &Kernel) -> Result<(), String> {
+        for (tensor, _) in kernel.tensors() {
+            if !self.tensors.contains_key(&tensor) {
+                self.fill(&kernel.graph, tensor, Vec::new());
+            }
+        }
+        let mut block = Block::new(self, kernel);
+        (0..kernel.blocks()).try_for_each(|number| block.run_as(number))
+    }
+}

@@ -1,0 +1,77 @@
+//! A loop whose inputs are copied to shared memory some steps before they are used.
+
+use super::builder::{Builder, Carried};
+use crate::ir::{Id, IntOp, Interval};
+use crate::kernel::Statement;
+
+/// Starts a step's copies, given the stage of shared memory that they go to, and the step.
+pub type Fill<'f> = &'f dyn Fn(&mut Builder, Id, Id);
+
+pub struct Pipeline {
+    /// The steps, as a range.
+    pub steps: [Id; 2],
+    /// How many steps shared memory holds, and how many of those are being filled at a time.
+    pub stages: i64,
+    pub ahead: i64,
+    /// Whether copies are asynchronous, and whether the instructions that read them are.
+    pub awaits: bool,
+    pub publishes: bool,
+}
+
+impl Pipeline {
+    /// Carries reals through the steps. `consume` is given the stage that holds its step. It must
+    /// call its last argument once, which starts to fill the stage that is free again.
+    pub fn run(
+        &self,
+        b: &mut Builder,
+        fill: Fill,
+        initial: &[Id],
+        consume: impl FnOnce(&mut Builder, Id, Vec<Id>, &dyn Fn(&mut Builder)) -> Vec<Id>,
+    ) -> Vec<Id> {
+        let [first, end] = self.steps;
+        let end = b.g.with_constant(IntOp::Max, end, 0);
+        let start = |b: &mut Builder, stage: Id, step: Id| {
+            b.within(step, end, |b, step| {
+                b.walks(step);
+                fill(b, stage, step);
+            });
+            if self.awaits {
+                b.push(Statement::CommitCopies);
+            }
+        };
+        let ahead = b.g.int(self.ahead);
+        b.each(ahead, 1, |b, stage| {
+            let step = b.g.add(first, stage);
+            start(b, stage, step);
+        });
+
+        let range = Interval::new(0, self.stages - 1);
+        let stages = [b.g.int(0), ahead].map(|initial| Carried { initial, range });
+        let carried = initial.iter().map(|&id| Carried::real(id));
+        let carried: Vec<Carried> = stages.into_iter().chain(carried).collect();
+        let count = b.g.sub(end, first);
+        let results = b.fold(count, 1, &carried, |b, index, state| {
+            b.walks(index);
+            if self.awaits {
+                let pending = self.ahead - 1;
+                b.push(Statement::AwaitCopies { pending });
+            }
+            if self.publishes {
+                b.push(Statement::Publish);
+            }
+            b.push(Statement::Barrier);
+            let [reading, writing] = [state[0], state[1]];
+            let step = b.g.linear(&[(first, 1), (index, 1)], self.ahead);
+            let sums = consume(b, reading, state[2..].to_vec(), &|b| {
+                start(b, writing, step)
+            });
+            let stages = [reading, writing].map(|stage| {
+                let (is_last, next) = (b.g.equals(stage, self.stages - 1), b.g.offset(stage, 1));
+                let first = b.g.int(0);
+                b.g.select(is_last, first, next)
+            });
+            [&stages[..], &sums].concat()
+        });
+        results[2..].to_vec()
+    }
+}

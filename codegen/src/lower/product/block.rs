@@ -1,0 +1,81 @@
+//! Which part of a product a block computes.
+
+use crate::ir::{Graph, Id, IntOp, Substitution, Var, ceil_div};
+use crate::lower::builder::Builder;
+use crate::schedule::product::{Order, Tiles};
+
+pub struct Block<'a> {
+    pub tiles: &'a Tiles,
+    /// The values of the batch variables.
+    pub batch: Vec<(Var, Id)>,
+    /// Which tile of the rows, and of the columns.
+    numbers: [Id; 2],
+    pub split: Id,
+    /// Its steps of the sum, as a range.
+    pub steps: [Id; 2],
+}
+
+impl<'a> Block<'a> {
+    pub fn new(b: &mut Builder, tiles: &'a Tiles) -> Self {
+        let (blocking, product) = (&tiles.blocking, &tiles.product);
+        b.walks(b.block);
+        let g = &mut b.g;
+        // Neighbouring blocks share a tile of the larger operand, which is then read from memory once.
+        let counts = blocking.tiles();
+        let larger =
+            usize::from(blocking.operands[1].outer.size() > blocking.operands[0].outer.size());
+        let batch = Order::of(g, &product.batch);
+        let phases = product.phase.map_or(1, |phase| g.extent(phase));
+        let sizes = [
+            blocking.splits,
+            batch.size(),
+            counts[larger],
+            counts[1 - larger],
+            phases,
+        ];
+        let parts = g.unflatten(b.block, &sizes);
+        let mut batch = batch.at(g, parts[1]);
+        batch.extend(product.phase.map(|phase| (phase, parts[4])));
+
+        let mut end = g.int(blocking.steps());
+        if let Some((taps, _)) = product.taps {
+            let taps = g.substitute(taps, &batch);
+            let per_tap = blocking.summed.size() / blocking.summed.0[0].1;
+            let depth = blocking.tile.depth();
+            let terms = g.linear(&[(taps, per_tap)], depth - 1);
+            end = g.div_by(terms, depth);
+        }
+        let per_split = ceil_div(blocking.steps(), blocking.splits);
+        let first = g.scale(parts[0], per_split);
+        let next = g.offset(first, per_split);
+        let end = g.int_op(IntOp::Min, next, end);
+        Block {
+            tiles,
+            batch,
+            numbers: [parts[2 + larger], parts[3 - larger]],
+            split: parts[0],
+            steps: [first, b.lowered(end)],
+        }
+    }
+
+    /// The number among all runs of `width` rows (0) or columns (1) of one of the tile's.
+    pub fn run(&self, g: &mut Graph, side: usize, width: i64, run: Id) -> Id {
+        let runs = self.tiles.blocking.tile.size[side] / width;
+        g.linear(&[(self.numbers[side], runs), (run, 1)], 0)
+    }
+
+    /// The position among all rows and columns of a place in the tile.
+    pub fn position(&self, g: &mut Graph, place: [Id; 2]) -> [Id; 2] {
+        [0, 1].map(|side| self.run(g, side, 1, place[side]))
+    }
+
+    /// The output variables at a position, and whether there is such an element.
+    pub fn at(&self, g: &mut Graph, position: [Id; 2]) -> (Substitution, Id) {
+        let (mut pairs, mut real) = (self.batch.clone(), Vec::new());
+        for (operand, position) in self.tiles.blocking.operands.iter().zip(position) {
+            pairs.extend(operand.outer.at(g, position));
+            real.push(operand.outer.holds(g, position));
+        }
+        (Substitution::new(pairs), g.all(real))
+    }
+}

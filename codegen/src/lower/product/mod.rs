@@ -1,0 +1,120 @@
+//! The kernel of a tiled product: a pipeline that fills tiles of both factors and multiplies them,
+//! and then the epilogue.
+
+mod block;
+mod drain;
+mod fill;
+
+use super::builder::{Builder, Carried};
+use super::matrix::{Multipliers, Operand};
+use super::pipeline::Pipeline;
+use crate::ir::{Graph, Id};
+use crate::kernel::{Kernel, Registers, SharedTile, Statement};
+use crate::schedule::Memory;
+use crate::schedule::product::{Blocking, Tiles};
+use crate::target::{Engine, Target};
+use block::Block;
+
+pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> Kernel {
+    let (blocking, tile) = (&tiles.blocking, &tiles.blocking.tile);
+    let mut builder = Builder::new(graph, memory, blocking.blocks(), tile.threads());
+    let b = &mut builder;
+    let block = Block::new(b, tiles);
+
+    let lines = [0, 1].map(|side| tile.lines(side, blocking.operands[side].along_depth));
+    let stage_len = lines[0].len() + lines[1].len();
+    let space = b.shared(tile.matrix.element, tile.stages * stage_len);
+    let in_stage = |b: &mut Builder, stage: Id| {
+        [0, 1].map(|side| SharedTile {
+            space,
+            start: b
+                .g
+                .linear(&[(stage, stage_len)], side as i64 * lines[0].len()),
+            lines: lines[side],
+        })
+    };
+    let fill = |b: &mut Builder, stage: Id, step: Id| {
+        for (side, to) in in_stage(b, stage).iter().enumerate() {
+            block.fill(b, side, step, to, target);
+        }
+    };
+    let is_asynchronous = tile.matrix.engine == Engine::Wgmma;
+    let pipeline = Pipeline {
+        steps: block.steps,
+        stages: tile.stages,
+        ahead: blocking.ahead(),
+        awaits: target.copies_asynchronously(),
+        publishes: is_asynchronous,
+    };
+
+    let multipliers = Multipliers::new(b, tile.matrix);
+    let zeros = Registers::filled(blocking.sums(), b.g.real(0.0));
+    let spread = || zeros.spread.clone();
+    let values = pipeline.run(b, &fill, &zeros.values, |b, stage, values, refill| {
+        let (factors, spread) = (in_stage(b, stage), spread());
+        let mut sums = Registers { spread, values };
+        multiply_step(b, blocking, multipliers, factors, &mut sums, refill);
+        sums.values
+    });
+    if is_asynchronous {
+        let (pending, sums) = (0, values.clone());
+        b.push(Statement::AwaitProducts { pending, sums });
+    }
+    b.push(Statement::Barrier);
+    let spread = spread();
+    block.drain(b, multipliers, &Registers { spread, values });
+    builder.finish(Some(tile.resident))
+}
+
+/// Multiplies one stage. Each engine starts the next copies where they delay it least.
+fn multiply_step(
+    b: &mut Builder,
+    blocking: &Blocking,
+    multipliers: Multipliers,
+    tiles: [SharedTile; 2],
+    sums: &mut Registers,
+    refill: &dyn Fn(&mut Builder),
+) {
+    let (depth, chunk) = (blocking.tile.depth(), tiles[0].lines.chunk());
+    let load = |b: &mut Builder, side: usize, first: Id, terms: i64| {
+        let spread = blocking.factor(side, terms);
+        Operand::Registers(multipliers.load(b, &tiles[side], spread, first))
+    };
+    match multipliers.matrix.engine {
+        Engine::Scalar => {
+            refill(b);
+            let chunks = b.g.int(depth / chunk);
+            let carried = Vec::from_iter(sums.values.iter().map(|&sum| Carried::real(sum)));
+            sums.values = b.fold(chunks, 2, &carried, |b, number, values| {
+                let (first, spread) = (b.g.scale(number, chunk), sums.spread.clone());
+                let factors = [0, 1].map(|side| load(b, side, first, chunk));
+                let mut sums = Registers { spread, values };
+                multipliers.multiply(b, &factors, chunk, &mut sums);
+                sums.values
+            });
+        }
+        // Two chunks of terms fill the four blocks of an `ldmatrix`.
+        Engine::Mma => {
+            for term in (0..depth).step_by(2 * chunk as usize) {
+                let first = b.g.int(term);
+                let factors = [0, 1].map(|side| load(b, side, first, 2 * chunk));
+                if term == 0 {
+                    refill(b);
+                }
+                multipliers.multiply(b, &factors, 2 * chunk, sums);
+            }
+        }
+        Engine::Wgmma => {
+            let mut factors = tiles.map(Operand::Shared);
+            if blocking.left_in_registers() {
+                let first = b.g.int(0);
+                factors[0] = load(b, 0, first, depth);
+            }
+            multipliers.multiply(b, &factors, depth, sums);
+            refill(b);
+            // A stage that is neither being filled nor next lets this step's products run on.
+            let (pending, sums) = (blocking.tile.stages - 1 - blocking.ahead(), Vec::new());
+            b.push(Statement::AwaitProducts { pending, sums });
+        }
+    }
+}
