@@ -1,15 +1,16 @@
 //! Runs a case on each executor, with random layouts and schedules.
 
-use opforge::__private::Tune;
 use opforge::__private::runtime::cuda::Nvrtc;
-use opforge::text::Op;
-use opforge::{Device, Element, Tensor, View, bf16, f16};
+use opforge::__private::runtime::raw::{RawView, RawViewMut};
+use opforge::__private::{untyped, untyped_mut};
+use opforge::{Device, Element, Tensor, bf16, f16};
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Program, Value};
+use opforge_codegen::front::bind::TensorType;
+use opforge_codegen::ir::Value;
 use opforge_codegen::plan::{self, Layout, Request, Target};
 
 use super::case::Case;
-use super::generate::Rng;
+use super::rng::Rng;
 
 /// Where the elements of a tensor lie in a larger buffer.
 struct Placement {
@@ -24,7 +25,7 @@ impl Placement {
     fn random(rng: &mut Rng, shape: &[usize]) -> Placement {
         let most_gap = rng.int(0, 1);
         let mut axes: Vec<usize> = (0..shape.len()).rev().collect();
-        axes.rotate_left((most_gap * rng.int(0, shape.len() as i64 - 1)) as usize);
+        axes.rotate_left((most_gap * rng.int(0, shape.len().max(1) as i64 - 1)) as usize);
         let (mut strides, mut span) = (vec![0; shape.len()], 1);
         for axis in axes {
             strides[axis] = span + (rng.int(0, most_gap) * rng.int(0, 2)) as usize;
@@ -56,43 +57,18 @@ impl Placement {
     }
 }
 
-fn output_shapes(program: &Program) -> Vec<Vec<usize>> {
-    let shapes = program
-        .outputs
-        .iter()
-        .map(|&id| &program.graph.tensor(id).shape);
-    let sizes = |shape: &Vec<i64>| shape.iter().map(|&size| size as usize).collect();
-    shapes.map(sizes).collect()
-}
-
-fn plus_one(results: &[Vec<Value>]) -> Vec<Vec<Value>> {
-    let raised = |value: &Value| Value::Real(value.real() + 1.0);
-    results
-        .iter()
-        .map(|result| result.iter().map(raised).collect())
-        .collect()
-}
-
 /// The best schedule, and then others.
 fn random_choice(rng: &mut Rng, attempt: usize) -> Option<usize> {
     (attempt > 0).then(|| rng.int(1, 12) as usize)
 }
 
-fn random_request(rng: &mut Rng, case: &Case, program: &Program, attempt: usize) -> Request {
-    let mut layout = |shape: &[usize], dtype| Placement::random(rng, shape).layout(dtype);
-    let outputs = output_shapes(program);
+fn random_request(rng: &mut Rng, case: &Case, attempt: usize) -> Request {
+    let mut layout = |ty: &TensorType| Placement::random(rng, &ty.shape).layout(ty.dtype);
     Request {
-        inputs: case
-            .types
-            .iter()
-            .map(|ty| layout(&ty.shape, ty.dtype))
-            .collect(),
-        outputs: outputs
-            .iter()
-            .map(|shape| layout(shape, case.types[0].dtype))
-            .collect(),
+        inputs: case.types.iter().map(&mut layout).collect(),
+        outputs: case.results.iter().map(|(ty, _)| layout(ty)).collect(),
         target: Target::typical(rng.pick(&[75, 90])),
-        accumulate: rng.one_in(4),
+        accumulate: rng.one_in(4) && case.can_accumulate(),
         generic: rng.one_in(3),
         tf32: false,
         choice: random_choice(rng, attempt),
@@ -101,25 +77,26 @@ fn random_request(rng: &mut Rng, case: &Case, program: &Program, attempt: usize)
 
 /// Interprets the kernel IR, which also checks bounds, alignment and races.
 pub fn check_kernels(case: &Case) {
-    let (program, expected) = (case.prepared(), case.expected());
+    let (program, arguments) = case.prepared();
     let rng = &mut Rng(case.seed);
-    for attempt in 0..3 {
-        let request = random_request(rng, case, &program, attempt);
-        let outcome = plan::interpret(&program, &request, &case.arguments);
-        let outcome =
-            outcome.unwrap_or_else(|why| case.fail(format!("{why}\n{request:?}\n{program}")));
-        assert_eq!(outcome.faults, [""; 0], "seed {}", case.seed);
-        let expected = match request.accumulate {
-            true => &plus_one(&expected),
-            false => &expected,
-        };
-        case.assert_close(&format!("{request:?}"), &outcome.outputs, expected);
+    for attempt in 0..2 {
+        let request = random_request(rng, case, attempt);
+        let outcome = plan::interpret(&program, &request, &arguments);
+        let outcome = outcome.unwrap_or_else(|why| case.fail(format!("{why}\n{request:?}")));
+        if let Some(fault) = outcome.faults.first() {
+            case.fail(fault);
+        }
+        case.check(
+            &format!("{request:?}"),
+            &outcome.outputs,
+            request.accumulate,
+        );
     }
 }
 
 pub fn check_compiles(case: &Case) {
-    let program = case.prepared();
-    let request = random_request(&mut Rng(case.seed), case, &program, case.seed as usize % 2);
+    let (program, _) = case.prepared();
+    let request = random_request(&mut Rng(case.seed), case, case.seed as usize % 2);
     let plan = plan::plan(&program, &request).unwrap_or_else(|why| case.fail(why));
     assert!(!plan.launches.is_empty());
     for launch in &plan.launches {
@@ -130,142 +107,117 @@ pub fn check_compiles(case: &Case) {
 
 /// A Rust type that the values of a case can be kept in.
 trait Stored: Element {
-    fn from_real(value: f64) -> Self;
-    fn to_real(self) -> f64;
+    /// What lies between the elements, and in results that are yet to be written.
+    const FILLER: Value;
+    fn from_value(value: Value) -> Self;
+    fn to_value(self) -> Value;
 }
 
 macro_rules! stored {
-    ($($type:ty: $from_real:expr),*) => {$(
+    ($kind:ident($filler:expr): $($type:ty: $from:expr),*) => {$(
         impl Stored for $type {
-            fn from_real(value: f64) -> Self {
-                $from_real(value)
+            const FILLER: Value = Value::$kind($filler);
+
+            fn from_value(value: Value) -> Self {
+                $from(value)
             }
 
-            fn to_real(self) -> f64 {
-                self.into()
+            fn to_value(self) -> Value {
+                Value::$kind(self.into())
             }
         }
     )*};
 }
 
-stored!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |x| x as f32, f64: |x| x, i32: |x| x as i32);
+stored!(Real(f64::NAN):
+    f16: |x: Value| f16::from_f64(x.real()),
+    bf16: |x: Value| bf16::from_f64(x.real()),
+    f32: |x: Value| x.real() as f32,
+    f64: Value::real
+);
+stored!(Int(77):
+    i8: |x: Value| x.int() as i8,
+    u8: |x: Value| x.int() as u8,
+    i32: |x: Value| x.int() as i32,
+    u32: |x: Value| x.int() as u32,
+    i64: Value::int
+);
 
-/// A strided tensor on a device, with NaN in its gaps.
-struct Strided<T: Stored> {
-    buffer: Tensor<T>,
-    placement: Placement,
+/// A tensor of any type on a device, placed in a larger buffer.
+trait Strided {
+    fn view(&self) -> RawView<'_>;
+    fn view_mut(&mut self) -> RawViewMut<'_>;
+    /// The elements, provided that the gaps are as they were.
+    fn read(&self, case: &Case) -> Vec<Value>;
 }
 
-impl<T: Stored> Strided<T> {
-    fn new(rng: &mut Rng, device: &Device, shape: &[usize], values: &[Value]) -> Self {
-        let placement = Placement::random(rng, shape);
-        let mut memory = vec![T::from_real(f64::NAN); placement.capacity];
-        for (address, value) in placement.addresses().into_iter().zip(values) {
-            memory[address] = T::from_real(value.real());
-        }
-        let buffer = Tensor::from_slice(device, &memory, &[memory.len()]).unwrap();
-        Strided { buffer, placement }
+impl<T: Stored> Strided for (Tensor<T>, Placement) {
+    fn view(&self) -> RawView<'_> {
+        let (buffer, at) = self;
+        let view = buffer.view().as_strided(&at.shape, &at.strides, at.offset);
+        untyped(view.unwrap())
     }
 
-    fn view(&self) -> View<'_, T> {
-        let at = &self.placement;
-        (self
-            .buffer
-            .view()
-            .as_strided(&at.shape, &at.strides, at.offset))
-        .unwrap()
+    fn view_mut(&mut self) -> RawViewMut<'_> {
+        let (buffer, at) = self;
+        let view = (buffer.view_mut()).as_strided(&at.shape, &at.strides, at.offset);
+        untyped_mut(view.unwrap())
     }
 
-    fn view_mut(&mut self) -> opforge::ViewMut<'_, T> {
-        let at = &self.placement;
-        (self
-            .buffer
-            .view_mut()
-            .as_strided(&at.shape, &at.strides, at.offset))
-        .unwrap()
-    }
-
-    /// The elements, provided that the gaps are as they were.
     fn read(&self, case: &Case) -> Vec<Value> {
-        let memory = self
-            .buffer
-            .to_vec()
-            .unwrap_or_else(|error| case.fail(error));
-        let mut memory: Vec<f64> = memory.into_iter().map(T::to_real).collect();
-        let take = |address: usize| Value::Real(std::mem::replace(&mut memory[address], f64::NAN));
-        let values = self.placement.addresses().into_iter().map(take).collect();
-        if !memory.iter().all(|gap| gap.is_nan()) {
+        let memory = self.0.to_vec().unwrap_or_else(|error| case.fail(error));
+        let mut memory: Vec<Value> = memory.into_iter().map(T::to_value).collect();
+        let take = |address: usize| std::mem::replace(&mut memory[address], T::FILLER);
+        let values = self.1.addresses().into_iter().map(take).collect();
+        if !(memory.iter()).all(|&gap| gap == T::FILLER || gap.real().is_nan()) {
             case.fail("something was written between the elements of a result");
         }
         values
     }
 }
 
-/// Calls the op, or its first gradient, as a user would.
-pub fn check_device(case: &Case, device: &Device) {
-    match case.types[0].dtype {
-        DType::F16 => check_calls::<f16>(case, device),
-        DType::BF16 => check_calls::<bf16>(case, device),
-        DType::F32 => check_calls::<f32>(case, device),
-        _ => check_calls::<f64>(case, device),
+/// `values` are the first elements.
+fn place(rng: &mut Rng, device: &Device, ty: &TensorType, values: &[Value]) -> Box<dyn Strided> {
+    fn typed<T: Stored>(device: &Device, at: Placement, values: &[Value]) -> Box<dyn Strided> {
+        let mut memory = vec![T::from_value(T::FILLER); at.capacity];
+        for (address, &value) in at.addresses().into_iter().zip(values) {
+            memory[address] = T::from_value(value);
+        }
+        let buffer = Tensor::from_slice(device, &memory, &[memory.len()]).unwrap();
+        Box::new((buffer, at))
     }
+    let typed = match ty.dtype {
+        DType::F16 => typed::<f16>,
+        DType::BF16 => typed::<bf16>,
+        DType::F32 => typed::<f32>,
+        DType::F64 => typed::<f64>,
+        DType::I8 => typed::<i8>,
+        DType::U8 => typed::<u8>,
+        DType::I32 => typed::<i32>,
+        DType::U32 => typed::<u32>,
+        DType::I64 => typed::<i64>,
+    };
+    typed(device, Placement::random(rng, &ty.shape), values)
 }
 
-fn check_calls<T: Stored>(case: &Case, device: &Device) {
-    let (op, expected) = (Op::parse(&case.text, "f").unwrap(), case.expected());
-    let shapes = output_shapes(&case.program());
+/// Calls the op or its derivative through the runtime.
+pub fn check_device(case: &Case, device: &Device, attempts: usize) {
     let rng = &mut Rng(case.seed);
-    for attempt in 0..2 {
-        let inputs = case.types.iter().zip(&case.arguments.tensors);
-        let inputs: Vec<Strided<T>> = inputs
-            .map(|(ty, values)| Strided::new(rng, device, &ty.shape, values))
-            .collect();
-        let ids = Strided::<i32>::new(
-            rng,
-            device,
-            &case.types[2].shape,
-            &case.arguments.tensors[2],
-        );
-        let (views, ids): (Vec<_>, _) = (inputs.iter().map(Strided::view).collect(), ids.view());
-        let arguments = op.arguments().tensor("x", &views[0]).tensor("w", &views[1]);
-        let arguments = arguments.tensor("ids", &ids);
-
-        let accumulate = rng.one_in(4);
-        let start = Value::Real(if accumulate { 1.0 } else { f64::NAN });
-        let filled = |shape: &Vec<usize>| {
-            Strided::<T>::new(rng, device, shape, &vec![start; shape.iter().product()])
-        };
-        let mut outputs: Vec<_> = shapes.iter().map(filled).collect();
-        let (choice, generic) = (random_choice(rng, attempt), Some(rng.one_in(3)));
-        macro_rules! run {
-            ($call:expr, $destination:expr) => {
-                $call.and_then(
-                    |call| match (call.choice(choice).generic(generic), accumulate) {
-                        (call, true) => call.add_into($destination),
-                        (call, false) => call.run_into($destination),
-                    },
-                )
-            };
-        }
-        let result = match &mut outputs[..] {
-            [x, w] => run!(
-                (arguments.cotangent(0, &views[3]))
-                    .gradients::<(Tensor<T>, Tensor<T>)>(&["x", "w"]),
-                (&mut x.view_mut(), &mut w.view_mut())
-            ),
-            outputs => run!(arguments.call::<Tensor<T>>(), &mut outputs[0].view_mut()),
-        };
-        result.unwrap_or_else(|error| case.fail(error));
+    for attempt in 0..attempts {
+        let inputs = case.types.iter().zip(&case.tensors);
+        let inputs = Vec::from_iter(inputs.map(|(ty, values)| place(rng, device, ty, values)));
+        let accumulate = rng.one_in(4) && case.can_accumulate();
+        let mut outputs = Vec::from_iter(case.results.iter().map(|(ty, elements)| {
+            let ones = vec![Value::Real(1.0); elements.len() * usize::from(accumulate)];
+            place(rng, device, ty, &ones)
+        }));
+        let mut call = case.call(&Vec::from_iter(inputs.iter().map(|input| input.view())));
+        call.options.choice = random_choice(rng, attempt);
+        call.options.generic = Some(rng.one_in(3));
+        let mut views = Vec::from_iter(outputs.iter_mut().map(|output| output.view_mut()));
+        (call.run_into(&mut views, accumulate)).unwrap_or_else(|error| case.fail(error));
         let found: Vec<_> = outputs.iter().map(|output| output.read(case)).collect();
-        let expected = if accumulate {
-            &plus_one(&expected)
-        } else {
-            &expected
-        };
-        case.assert_close(
-            &format!("choice {choice:?}, generic {generic:?}"),
-            &found,
-            expected,
-        );
+        let what = format!("{:?}, adding: {accumulate}", call.options);
+        case.check(&what, &found, accumulate);
     }
 }

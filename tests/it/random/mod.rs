@@ -1,18 +1,25 @@
-//! Random ops, with their gradients, on every executor against the oracle.
+//! Random ops, with their gradients, on every executor against an independent reference.
 //!
 //! `OPFORGE_TEST_SEEDS=1000..2000` runs other seeds, or more of them.
 
 mod case;
+mod census;
+mod data;
 mod executors;
 mod generate;
+mod reference;
+mod rng;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use opforge::Device;
-use opforge_codegen::DType;
 
 use case::Case;
+
+const PREPARED: Range<u64> = 100..180;
+const SCHEDULED: Range<u64> = 50..100;
+const ON_THE_CPU: Range<u64> = 200..350;
 
 /// Runs `check` on every core, and names all the seeds that fail.
 fn for_each_seed(default: Range<u64>, check: impl Fn(u64) + Sync) {
@@ -37,61 +44,41 @@ fn for_each_seed(default: Range<u64>, check: impl Fn(u64) + Sync) {
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
-/// The op of a seed and its gradient, in a float type that the seed chooses too.
-fn op_and_gradient(seed: u64) -> [Case; 2] {
-    let dtypes = [DType::F32, DType::F16, DType::F32, DType::F64, DType::BF16];
-    let case = Case::new(seed, dtypes[seed as usize % dtypes.len()]);
-    [case.gradient(), case]
+/// The op of a seed, its gradient, and now and then the gradient of that.
+fn cases(seed: u64) -> Vec<Case> {
+    Case::with_derivatives(seed, if seed.is_multiple_of(8) { 2 } else { 1 })
 }
 
 #[test]
-fn preparing_changes_no_result() {
-    for_each_seed(0..80, |seed| {
-        let case = Case::new(seed, DType::F64);
-        case.check_prepared();
-        case.gradient().check_prepared();
-        if seed % 8 == 0 {
-            case.gradient().gradient().check_prepared();
-        }
+fn prepared_programs_are_within_bounds() {
+    for_each_seed(PREPARED, |seed| {
+        cases(seed).iter().for_each(Case::check_prepared)
     });
 }
 
 #[test]
-fn gradients_are_adjoints() {
-    for_each_seed(100..180, |seed| {
-        let case = Case::new(seed, DType::F64);
-        case.check_adjoint_identity();
-        if seed % 4 == 0 {
-            case.gradient().check_adjoint_identity();
-        }
+fn scheduled_kernels_are_within_bounds() {
+    for_each_seed(SCHEDULED, |seed| {
+        (Case::with_derivatives(seed, 1).iter()).for_each(executors::check_kernels);
     });
 }
 
 #[test]
-fn scheduled_kernels_match_the_oracle() {
-    for_each_seed(200..240, |seed| {
-        op_and_gradient(seed)
-            .iter()
-            .for_each(executors::check_kernels);
-    });
-}
-
-#[test]
-fn the_cpu_matches_the_oracle() {
-    for_each_seed(300..380, |seed| {
-        for case in op_and_gradient(seed) {
-            executors::check_device(&case, &Device::cpu());
+fn the_cpu_is_within_bounds() {
+    for_each_seed(ON_THE_CPU, |seed| {
+        for case in cases(seed) {
+            executors::check_device(&case, &Device::cpu(), 1);
         }
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_gpu_matches_the_oracle() {
+fn the_gpu_is_within_bounds() {
     let device = Device::cuda(0).unwrap();
-    for_each_seed(0..100, |seed| {
-        for case in op_and_gradient(seed) {
-            executors::check_device(&case, &device);
+    for_each_seed(50..150, |seed| {
+        for case in Case::with_derivatives(seed, 1) {
+            executors::check_device(&case, &device, 2);
         }
     });
 }
@@ -100,8 +87,6 @@ fn the_gpu_matches_the_oracle() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_random_kernels() {
     for_each_seed(76..88, |seed| {
-        op_and_gradient(seed)
-            .iter()
-            .for_each(executors::check_compiles);
+        (Case::with_derivatives(seed, 1).iter()).for_each(executors::check_compiles);
     });
 }
