@@ -163,6 +163,26 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
     Ok(())
 }
 
+/// With one barrier in a step, only another at its end keeps the next step's writes from this one's
+/// reads. The interpreter refuses a race.
+#[test]
+fn warps_that_step_through_rows_together_do_not_race() -> Result<()> {
+    let [_, subject] = Subject::passes("rms_norm x=512,132 gain=132")?;
+    let (program, arguments) = subject.program(DType::F32)?;
+    let program = transform::prepare(program).unwrap();
+    let mut request = subject.request(DType::F32, on_a_small_device())?;
+    let steps_with_two_warps = |choice: usize| {
+        request.choice = Some(choice);
+        let plan = plan::plan(&program, &request).unwrap();
+        let mut lines = plan.explanation.lines();
+        lines.any(|line| line.contains("Teams of 64 ") && line.contains("column sums"))
+    };
+    assert!((0..40).any(steps_with_two_warps));
+    let outcome = plan::interpret(&program, &request, &arguments);
+    assert_eq!(outcome.map(|outcome| outcome.faults), Ok(Vec::new()));
+    Ok(())
+}
+
 /// The terms and their extremum come from different kernels, whose sums differ in the last bits.
 fn check_extrema_of_sums(gpu: Option<&Device>) -> Result<()> {
     let lines = [

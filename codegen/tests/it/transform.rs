@@ -214,14 +214,15 @@ fn the_gradient_of_doubling_linearly_reads_four_neighbours() {
 
 #[test]
 fn a_source_that_a_window_passes_over_leaks_no_nan() {
-    let program = prepared(
-        &[("x", F32, &[4])],
-        &[6],
-        "|y| x[[(y as real * 0.625) as i64]]",
-        1,
-    );
-    let gradient = run(&program, &[&[0.0; 4], &[1.0, 2.0, 3.0, 4.0, 5.0, f64::NAN]]);
-    assert_eq!(gradient[..3], [3.0, 7.0, 5.0]);
+    let body = "|y| x[[(y as real * 0.625) as i64]]";
+    let program = prepared(&[("x", F32, &[10])], &[16], body, 1);
+    for source in 0..16 {
+        let mut cotangent = [1.0; 16];
+        cotangent[source] = f64::NAN;
+        let gradient = run(&program, &[&[0.0; 10], &cotangent]);
+        let spoilt = (0..10).filter(|&target| gradient[target].is_nan());
+        assert_eq!(Vec::from_iter(spoilt), [source * 5 / 8]);
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use opforge_codegen::DType;
 use opforge_codegen::front::bind::{TensorType, Vjp};
 use opforge_codegen::front::decl::Value;
-use opforge_codegen::ir;
+use opforge_codegen::ir::oracle::{self, Arguments};
+use opforge_codegen::{ir, transform};
 
 use super::call;
 
@@ -218,6 +219,35 @@ fn an_f64_tensor_in_a_callee_widens_the_reals() {
         }";
     assert_eq!(call().reals(&[], &[1.0]).run(narrow), Ok(vec![0.0]));
     assert!(call().reals(&[], &[1.0]).run(wide).unwrap()[0] > 0.0);
+}
+
+#[test]
+fn a_named_tensor_rounds_to_its_type_from_any_other() {
+    // Each type loses one of these: f16 the range, bf16 and f32 the last bit.
+    let values = [131_072.0, 1.0 + 1.0 / 1024.0, 1.0 + 1e-12];
+    let floats = [DType::F16, DType::BF16, DType::F32, DType::F64];
+    for (from, to) in floats.iter().flat_map(|&from| floats.map(|to| (from, to))) {
+        let source = format!(
+            "#[op] fn f(x: [{from}; [L]]) -> [f64; [L]] {{
+                let y: [{to}; [L]] = |i| x[[i]];
+                |i| y[[i]]
+            }}"
+        );
+        let values = values.map(|value| from.round(value));
+        let call = call().tensor(from, &[3], values.map(ir::Value::Real).to_vec());
+        let arguments = Arguments {
+            tensors: call.tensors.clone(),
+            ..Arguments::default()
+        };
+        // Only inlining makes the rounding a node, which the builder may then drop.
+        let program = transform::prepare(call.bind(&source).unwrap()).unwrap();
+        let rounded = values.map(|value| ir::Value::Real(to.round(value)));
+        assert_eq!(
+            oracle::run(&program, &arguments).outputs,
+            [rounded],
+            "{from} as {to}"
+        );
+    }
 }
 
 #[test]
