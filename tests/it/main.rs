@@ -3,6 +3,7 @@
 mod attribute;
 mod contraction;
 mod manual;
+mod planning;
 mod random;
 mod runtime;
 mod scatter;

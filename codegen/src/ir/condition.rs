@@ -1,5 +1,6 @@
 //! Comparisons, logic and choice. Conditions that the ranges decide become constants.
 
+use super::work;
 use super::{Comparison, Graph, Id, IntOp, Interval, Node, Source, TensorId, Type, floor_div, gcd};
 
 /// `x = factor × core + constant`, where `core` is in the form that [`Node::AtLeast`] asks for.
@@ -164,16 +165,11 @@ impl Graph {
                 (Some((x, narrow)), Some((y, wide))) if x == y && narrow.within(wide))
     }
 
-    fn excludes(&self, a: Id, b: Id) -> bool {
-        *self.node(a) == Node::Not(b)
-            || matches!((self.as_bound(a), self.as_bound(b)),
-                (Some((x, first)), Some((y, second))) if x == y && first.high < second.low)
-    }
-
     /// `condition` without the conjuncts that `known` plainly implies.
     pub fn given(&mut self, condition: Id, known: Id) -> Id {
         let known = self.conjuncts(known);
         let mut open = self.conjuncts(condition);
+        work::spend(known.len() * open.len() / 4);
         open.retain(|&part| !known.iter().any(|&fact| self.entails(fact, part)));
         self.all(open)
     }
@@ -190,23 +186,33 @@ impl Graph {
         }
         parts.sort_unstable();
         parts.dedup();
-        let any_other = |part: Id, relation: fn(&Graph, Id, Id) -> bool| {
-            let mut others = parts.iter().filter(|&&other| other != part);
-            others.any(|&other| relation(self, other, part))
+        work::spend(parts.len());
+        let bound = |&part: &Id| Some((self.as_bound(part)?, part));
+        let mut bounds: Vec<_> = parts.iter().filter_map(bound).collect();
+        bounds.sort_unstable_by_key(|&((x, _), _)| x);
+        // Whether another part bounds the same integer as `part` does, in this relation to it.
+        let any_other = |part: Id, relation: fn(Interval, Interval) -> bool| {
+            self.as_bound(part).is_some_and(|(x, own)| {
+                let later = &bounds[bounds.partition_point(|&((y, _), _)| y < x)..];
+                let mut others = later.iter().take_while(|&&((y, _), _)| y == x);
+                others.any(|&((_, other), id)| id != part && relation(other, own))
+            })
         };
-        if parts.iter().any(|&part| any_other(part, Graph::excludes)) {
-            return self.bool(false);
-        }
+        let is_implied =
+            |&id: &Id| parts.binary_search(&id).is_ok() || any_other(id, Interval::within);
         // a && b && !(a && b) is false: this drops the check of a read under its own guard.
-        let is_refuted = |&part: &Id| {
-            let is_implied = |&denied: &Id| parts.iter().any(|&fact| self.entails(fact, denied));
-            matches!(*self.node(part), Node::Not(inner)
-                if matches!(self.node(inner), Node::All(denied) if denied.iter().all(is_implied)))
+        let is_refuted = |&part: &Id| match *self.node(part) {
+            _ if any_other(part, |other, own| other.high < own.low) => true,
+            Node::Not(inner) => match self.node(inner) {
+                Node::All(denied) => denied.iter().all(is_implied),
+                _ => parts.binary_search(&inner).is_ok(),
+            },
+            _ => false,
         };
         if parts.iter().any(is_refuted) {
             return self.bool(false);
         }
-        let needed = |&part: &Id| !any_other(part, Graph::entails);
+        let needed = |&part: &Id| !any_other(part, Interval::within);
         let parts: Box<[Id]> = parts.iter().copied().filter(needed).collect();
         match parts[..] {
             [] => self.bool(true),

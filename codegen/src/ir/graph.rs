@@ -2,28 +2,18 @@
 
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
+use super::store::{Entry, Store};
+use super::work;
 use super::{Id, Interval, Node, Reduce, ReduceOp, Source, Tensor, TensorId, Type, Value, Var};
 use crate::DType;
 
 #[derive(Clone, Debug)]
-struct Entry {
-    node: Node,
-    ty: Type,
-    range: Interval,
-    /// Sorted.
-    free: Arc<[Var]>,
-    reads_data: bool,
-}
-
-#[derive(Clone, Debug)]
 pub struct Graph {
     precision: DType,
-    entries: Vec<Entry>,
-    ids: FxHashMap<Node, Id>,
-    extents: Vec<i64>,
-    tensors: Vec<Tensor>,
+    store: Store,
+    tensors: Arc<Vec<Tensor>>,
     no_vars: Arc<[Var]>,
 }
 
@@ -32,12 +22,15 @@ impl Graph {
     pub fn new(precision: DType) -> Graph {
         Graph {
             precision,
-            entries: Vec::new(),
-            ids: FxHashMap::default(),
-            extents: Vec::new(),
-            tensors: Vec::new(),
+            store: Store::default(),
+            tensors: Arc::default(),
             no_vars: Arc::new([]),
         }
+    }
+
+    /// Lets copies of the graph share all that it holds so far, which makes them cheap.
+    pub fn share(&mut self) {
+        self.store.share();
     }
 
     pub fn precision(&self) -> DType {
@@ -45,29 +38,29 @@ impl Graph {
     }
 
     pub fn node_count(&self) -> usize {
-        self.entries.len()
+        self.store.node_count()
     }
 
     pub fn ids(&self) -> impl Iterator<Item = Id> + use<> {
-        (0..self.entries.len() as u32).map(Id)
+        (0..self.store.node_count() as u32).map(Id)
     }
 
     pub fn node(&self, id: Id) -> &Node {
-        &self.entries[id.index()].node
+        &self.store.entry(id).node
     }
 
     pub fn ty(&self, id: Id) -> Type {
-        self.entries[id.index()].ty
+        self.store.entry(id).ty
     }
 
     /// Holds every value of an integer expression while its variables are within their extents.
     pub fn range(&self, id: Id) -> Interval {
-        self.entries[id.index()].range
+        self.store.entry(id).range
     }
 
     /// The variables that the expression mentions and does not reduce over, sorted.
     pub fn free_vars(&self, id: Id) -> &[Var] {
-        &self.entries[id.index()].free
+        &self.store.entry(id).free
     }
 
     pub fn mentions(&self, id: Id, var: Var) -> bool {
@@ -76,7 +69,7 @@ impl Graph {
 
     /// Whether the value depends on a tensor or a launch argument, and not on its variables alone.
     pub fn reads_data(&self, id: Id) -> bool {
-        self.entries[id.index()].reads_data
+        self.store.entry(id).reads_data
     }
 
     /// The expressions under `roots`, each once, operands first.
@@ -92,13 +85,15 @@ impl Graph {
             });
             next += 1;
         }
+        work::spend(found.len());
         found.sort_unstable();
         found
     }
 
     /// The node as given, with no simplification. An integer with one possible value is that value.
     pub(super) fn intern(&mut self, node: Node, ty: Type, range: Interval) -> Id {
-        if let Some(&id) = self.ids.get(&node) {
+        work::spend(1);
+        if let Some(id) = self.store.find(&node) {
             return id;
         }
         if ty == Type::Int && range.low == range.high && !matches!(node, Node::Int(_)) {
@@ -109,16 +104,13 @@ impl Graph {
             Node::Load(..) | Node::IntArg(_) | Node::RealArg(_) | Node::External(_)
         );
         node.for_each_operand(|operand| reads_data |= self.reads_data(operand));
-        let id = Id(self.entries.len() as u32);
-        self.entries.push(Entry {
+        self.store.push(Entry {
             free: self.gather_free_vars(&node),
-            node: node.clone(),
+            node,
             ty,
             range,
             reads_data,
-        });
-        self.ids.insert(node, id);
-        id
+        })
     }
 
     pub(super) fn intern_real(&mut self, node: Node) -> Id {
@@ -135,7 +127,7 @@ impl Graph {
         }
         let mut free = self.no_vars.clone();
         node.for_each_operand(|operand| {
-            let more = &self.entries[operand.index()].free;
+            let more = &self.store.entry(operand).free;
             if free.iter().all(|var| more.contains(var)) {
                 free = more.clone();
             } else if !more.iter().all(|var| free.contains(var)) {
@@ -212,16 +204,15 @@ impl Graph {
     }
 
     pub fn new_var(&mut self, extent: i64) -> Var {
-        self.extents.push(extent);
-        Var(self.extents.len() as u32 - 1)
+        self.store.push_var(extent)
     }
 
     pub fn var_count(&self) -> usize {
-        self.extents.len()
+        self.store.var_count()
     }
 
     pub fn extent(&self, var: Var) -> i64 {
-        self.extents[var.index()]
+        self.store.extent(var)
     }
 
     /// How many points the variables span together.
@@ -254,15 +245,13 @@ impl Graph {
     pub fn external_of(&mut self, ty: Type, range: Interval, mut free: Vec<Var>) -> Id {
         free.sort_unstable();
         free.dedup();
-        let id = Id(self.entries.len() as u32);
-        self.entries.push(Entry {
-            node: Node::External(id.0),
+        self.store.push(Entry {
+            node: Node::External(self.node_count() as u32),
             ty,
             range,
             free: free.into(),
             reads_data: true,
-        });
-        id
+        })
     }
 
     pub fn tensor_count(&self) -> usize {
@@ -295,7 +284,8 @@ impl Graph {
             Source::Input(_) | Source::Scatter { .. } => Interval::FULL,
         };
         let storable = Interval::of(dtype);
-        self.tensors.push(Tensor {
+        work::spend(work::STEPS_TO_KEEP);
+        Arc::make_mut(&mut self.tensors).push(Tensor {
             name: name.into(),
             dtype,
             shape,
@@ -323,7 +313,7 @@ impl Graph {
 
     /// Replaces a tensor's definition by one that gives the same elements.
     pub fn redefine(&mut self, tensor: TensorId, source: Source) {
-        self.tensors[tensor.index()].source = source;
+        Arc::make_mut(&mut self.tensors)[tensor.index()].source = source;
     }
 
     /// The element at `index`, or 0 outside the tensor.

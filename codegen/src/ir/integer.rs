@@ -1,6 +1,6 @@
 //! Integer arithmetic, kept as canonical linear sums.
 
-use super::{Graph, Id, IntOp, Interval, Linear, Node, Type, Var};
+use super::{Graph, Id, IntOp, Interval, Linear, Node, Type, Var, work};
 use crate::DType;
 
 impl Linear {
@@ -64,6 +64,7 @@ impl Graph {
                 _ => sum.plus(&self.as_linear(term), coefficient)?,
             };
         }
+        work::spend(sum.terms.len());
         while let Some(joined) = self.join_quotient_and_remainder(&sum) {
             sum = joined;
         }

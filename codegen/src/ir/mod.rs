@@ -19,7 +19,10 @@ mod program;
 mod real;
 mod rewrite;
 mod scalar;
+mod store;
+mod table;
 mod verify;
+pub mod work;
 
 pub use eval::Value;
 pub use graph::Graph;

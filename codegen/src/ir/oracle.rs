@@ -48,15 +48,6 @@ pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
     }
 }
 
-/// The value of an expression that reads no data, at each point of `vars`, the last fastest.
-pub fn tabulate(graph: &Graph, vars: &[Var], expression: Id) -> Vec<Value> {
-    let mut values = Vec::new();
-    Oracle::new(graph, &Arguments::default()).for_each_point(vars, &mut |oracle| {
-        values.push(oracle.value(expression));
-    });
-    values
-}
-
 /// Whether the condition, once false, stays false as `var` rises.
 fn is_upper_bound(graph: &Graph, condition: Id, var: Var) -> bool {
     graph.as_bound(condition).is_some_and(|(x, allowed)| {

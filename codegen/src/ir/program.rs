@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Graph, Id, Interval, Node, TensorId, Value, Var};
+use rustc_hash::FxHashSet;
+
+use super::{Graph, Id, Interval, Node, TensorId, Value, Var, work};
 use crate::DType;
 
 #[derive(Clone, Debug)]
@@ -112,10 +114,10 @@ impl Program {
 impl Graph {
     /// The distinct tensors that the expressions read.
     pub fn tensors_read(&self, roots: &[Id]) -> Vec<TensorId> {
-        let mut read = Vec::new();
+        let (mut read, mut seen) = (Vec::new(), FxHashSet::default());
         for id in self.reachable(roots) {
             if let Node::Load(tensor, _) = self.node(id)
-                && !read.contains(tensor)
+                && seen.insert(*tensor)
             {
                 read.push(*tensor);
             }
@@ -133,13 +135,24 @@ impl Graph {
 
     /// `wanted` and all that they read, each after its producers.
     pub fn dependency_order(&self, wanted: &[TensorId]) -> Vec<TensorId> {
-        let mut seen = vec![false; self.tensor_count()];
+        self.dependency_order_short_of(wanted, |_| false)
+    }
+
+    /// Likewise, without the tensors that are `done` and what only those read.
+    pub fn dependency_order_short_of(
+        &self,
+        wanted: &[TensorId],
+        done: impl Fn(TensorId) -> bool,
+    ) -> Vec<TensorId> {
+        let mut seen = FxHashSet::default();
         let mut order = Vec::new();
         let mut pending: Vec<_> = wanted.iter().rev().map(|&id| (id, false)).collect();
         while let Some((tensor, producers_done)) = pending.pop() {
-            if producers_done {
+            if work::is_exhausted() {
+                return Vec::new();
+            } else if producers_done {
                 order.push(tensor);
-            } else if !std::mem::replace(&mut seen[tensor.index()], true) {
+            } else if !done(tensor) && seen.insert(tensor) {
                 pending.push((tensor, true));
                 let producers = self.producers(tensor).into_iter().rev();
                 pending.extend(producers.map(|id| (id, false)));

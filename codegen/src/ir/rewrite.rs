@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Id, Node, Reduce, Source, TensorId, Var};
+use super::{Graph, Id, Node, Reduce, Source, TensorId, Var, work};
 
 /// Replaces variables by expressions, all at once. It remembers its results between uses.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,7 @@ impl Substitution {
             return result;
         }
         let result = match graph.node(id) {
+            _ if work::is_exhausted() => graph.zero(graph.ty(id)),
             Node::Var(var) => {
                 let pair = self.pairs.iter().find(|(from, _)| from == var);
                 pair.map_or(id, |&(_, to)| to)
@@ -41,6 +42,7 @@ impl Substitution {
 
     /// Renames the reduction's own variables where they would be replaced, or would capture one.
     fn under_binder(&mut self, reduce: &Reduce, graph: &mut Graph) -> Id {
+        work::spend(self.pairs.len());
         let mut over = reduce.over.to_vec();
         let mut pairs = self.pairs.clone();
         pairs.retain(|&(from, _)| graph.mentions(reduce.body, from));
@@ -79,6 +81,10 @@ impl Graph {
 
     /// The same operation on the operands that `map` gives.
     pub fn rebuild(&mut self, id: Id, mut map: impl FnMut(&mut Graph, Id) -> Id) -> Id {
+        work::spend(2);
+        if work::is_exhausted() {
+            return self.zero(self.ty(id));
+        }
         let mut new = |graph: &mut Graph, ids: &[Id]| -> Vec<Id> {
             ids.iter().map(|&id| map(graph, id)).collect()
         };
@@ -138,13 +144,21 @@ impl Graph {
 
     /// Rebuilds `roots` from the leaves up, passing each rebuilt node through `rule`.
     pub fn rewrite(&mut self, roots: &[Id], mut rule: impl FnMut(&mut Graph, Id) -> Id) -> Vec<Id> {
-        let mut done = FxHashMap::default();
-        for id in self.reachable(roots) {
-            let rebuilt = self.rebuild(id, |_, operand| done[&operand]);
+        let mut changed = FxHashMap::default();
+        for id in work::while_allowed(self.reachable(roots)) {
+            let mut is_stale = false;
+            (self.node(id)).for_each_operand(|operand| is_stale |= changed.contains_key(&operand));
+            let rebuilt = match is_stale {
+                true => self.rebuild(id, |_, operand| *changed.get(&operand).unwrap_or(&operand)),
+                false => id,
+            };
             let result = rule(self, rebuilt);
-            done.insert(id, result);
+            if result != id {
+                changed.insert(id, result);
+            }
         }
-        roots.iter().map(|root| done[root]).collect()
+        let new = |root: &Id| *changed.get(root).unwrap_or(root);
+        roots.iter().map(new).collect()
     }
 
     /// What a load from a map gives, in terms of the map's own definition; `None` for other tensors.

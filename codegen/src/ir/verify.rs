@@ -1,23 +1,29 @@
 //! The invariants of a program, for debug builds to check between passes.
 
-use super::{Graph, Id, Node, Program, Source, TensorId, Type, Var};
+use rustc_hash::FxHashSet;
+
+use super::{Graph, Id, Node, Program, Source, TensorId, Type, Var, work};
 
 impl Program {
     /// Describes the first broken invariant, if any.
     pub fn verify(&self) -> Result<(), String> {
+        work::uncounted(|| self.first_broken_invariant())
+    }
+
+    fn first_broken_invariant(&self) -> Result<(), String> {
         let graph = &self.graph;
         let mut roots: Vec<Id> = self.checks.iter().map(|check| check.bad).collect();
         if roots.iter().any(|&bad| graph.ty(bad) != Type::Bool) {
             return Err("a check is not a condition".into());
         }
-        let mut defined = Vec::new();
+        let mut defined = FxHashSet::default();
         for tensor in self.live_tensors() {
             if !graph.producers(tensor).iter().all(|p| defined.contains(p)) {
                 return Err(format!("{tensor} depends on itself"));
             }
             verify_tensor(graph, tensor).map_err(|why| format!("{tensor} {why}"))?;
             roots.extend(graph.tensor(tensor).source.roots());
-            defined.push(tensor);
+            defined.insert(tensor);
         }
         let mut nodes = graph.reachable(&roots).into_iter();
         match nodes.find(|&id| !well_typed(graph, id)) {

@@ -2,7 +2,7 @@
 //! pass over memory, but its kernel needs the registers of both.
 
 use crate::ir::Graph;
-use crate::schedule::choose::{choose, is_small};
+use crate::schedule::choose::{Winners, choose, is_small};
 use crate::schedule::fuse::along_walk;
 use crate::schedule::{Memory, Request, Schedule, Step};
 
@@ -14,12 +14,17 @@ pub fn join_where_faster(
     memory: &Memory,
     request: &Request,
     steps: &mut Vec<Step>,
+    winners: &mut Winners,
 ) {
     let mut guest = 0;
     while guest < steps.len() {
         let mut hosts = guest.saturating_sub(REACH)..steps.len().min(guest + REACH);
-        let joined =
-            hosts.find_map(|host| Some((host, join(graph, memory, request, steps, host, guest)?)));
+        let joined = hosts.find_map(|host| {
+            Some((
+                host,
+                join(graph, memory, request, steps, [host, guest], winners)?,
+            ))
+        });
         if let Some((host, step)) = joined {
             steps[host] = step;
             steps.remove(guest);
@@ -48,8 +53,8 @@ fn join(
     memory: &Memory,
     request: &Request,
     steps: &[Step],
-    host: usize,
-    guest: usize,
+    [host, guest]: [usize; 2],
+    winners: &mut Winners,
 ) -> Option<Step> {
     let (walking, mapping) = (&steps[host], &steps[guest]);
     let (Schedule::Loops(walk, _), Schedule::Loops(map, _)) =
@@ -62,14 +67,19 @@ fn join(
     if request.choice.is_none() && is_small(graph, memory, walk) {
         return None;
     }
-    let choice = choose(graph, memory, &group, request)?;
+    graph.share();
+    let choice = choose(graph, memory, &group, request, winners)?;
     // A join changes the order of the walk's sums, so it must not depend on `generic`.
     let specialised = Request {
         generic: false,
         ..request.clone()
     };
     let alone = match request.generic {
-        true => choose(graph, memory, map, &specialised)?.rating.cycles,
+        true => {
+            choose(graph, memory, map, &specialised, winners)?
+                .rating
+                .cycles
+        }
         false => mapping.rating.cycles,
     };
     let faster = request.choice.is_some() || choice.rating.cycles < walking.rating.cycles + alone;

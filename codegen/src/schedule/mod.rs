@@ -59,16 +59,18 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     let claimed = claims.keys().copied().collect();
     let works = fuse::fuse(&mut program, &mut memory, request.target, &claimed);
     debug_assert_eq!(program.verify(), Ok(()));
+    program.graph.share();
     // A choice among matrix products leaves the kernels around them at their best.
     let request = &Request {
         choice: request.choice.filter(|_| claimed.is_empty()),
         ..request.clone()
     };
     let (graph, mut steps) = (&mut program.graph, Vec::new());
+    let winners = &mut choose::Winners::default();
     for work in works {
         match work {
             Work::Group(group) => {
-                let choice = choose::choose(graph, &memory, &group, request);
+                let choice = choose::choose(graph, &memory, &group, request, winners);
                 let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
                 steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
             }
@@ -78,7 +80,7 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
             },
         }
     }
-    joins::join_where_faster(&mut program.graph, &memory, request, &mut steps);
+    joins::join_where_faster(&mut program.graph, &memory, request, &mut steps, winners);
     Ok(Scheduled {
         program,
         memory,

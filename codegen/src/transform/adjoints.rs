@@ -6,7 +6,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{mentioned, set_roots, stored_over};
-use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Type, Unary, Var};
+use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Type, Unary, Var, work};
 
 /// A value is stored if at least this many scatters use it, and it makes at least this many reads.
 const FEWEST_USES: usize = 3;
@@ -30,7 +30,7 @@ pub(super) fn store_common_values(program: &mut Program) {
         }
     }
     let mut stored: FxHashMap<Id, Id> = FxHashMap::default();
-    for scatter in &scatters {
+    for scatter in work::while_allowed(&scatters) {
         let common = common_values(graph, scatter.value, &uses);
         let roots = graph.tensor(scatter.tensor).source.roots();
         let mut done: FxHashMap<Id, Id> = FxHashMap::default();

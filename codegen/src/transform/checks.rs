@@ -1,17 +1,18 @@
 //! Settles the checks that no data decides, and merges duplicates.
 
+use rustc_hash::FxHashSet;
+
 use super::PrepareError;
 use super::build::is_known_exactly;
-use crate::ir::oracle;
-use crate::ir::{Check, Graph, Id, Node, Program};
+use crate::ir::{Check, Graph, Id, Node, Program, work};
 
 /// A larger check is left to the executor, which reports it as a fault.
 const MOST_POINTS: i64 = 1 << 15;
 
 pub(super) fn settle(program: &mut Program) -> Result<(), PrepareError> {
     let graph = &mut program.graph;
-    let mut open: Vec<Check> = Vec::new();
-    for Check { bad, message } in std::mem::take(&mut program.checks) {
+    let (mut open, mut seen) = (Vec::new(), FxHashSet::default());
+    for Check { bad, message } in work::while_allowed(std::mem::take(&mut program.checks)) {
         let mut causes = Vec::new();
         for cause in alternatives(graph, bad) {
             match ever_holds(graph, cause) {
@@ -21,7 +22,7 @@ pub(super) fn settle(program: &mut Program) -> Result<(), PrepareError> {
             }
         }
         let bad = graph.any(causes);
-        if graph.as_bool(bad).is_none() && open.iter().all(|check| check.bad != bad) {
+        if graph.as_bool(bad).is_none() && seen.insert(bad) {
             open.push(Check { bad, message });
         }
     }
@@ -49,7 +50,7 @@ fn ever_holds(graph: &mut Graph, condition: Id) -> Option<bool> {
     if graph.points(vars) > MOST_POINTS {
         return None;
     }
-    let values = oracle::tabulate(graph, vars, necessary);
+    let values = graph.tabulate(vars, necessary)?;
     let possible = values.into_iter().any(|value| value.is_true());
     (!possible || necessary == condition).then_some(possible)
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::build::{mentioned, renamed, set_roots, stored_over};
 use super::scope::{Scope, is_ragged, ragged_count, scopes};
-use crate::ir::{Graph, Id, Node, Program, Reduce, Source, Var};
+use crate::ir::{Graph, Id, Node, Program, Reduce, Source, Var, work};
 
 /// Executors unroll a reduction of this many terms, and then share what its terms have in common.
 const UNROLLED_TERMS: i64 = 64;
@@ -48,7 +48,7 @@ struct Site<'a> {
 fn move_reductions(program: &mut Program, should_move: impl Fn(&Graph, &Site) -> bool) {
     let tensors = program.live_tensors();
     let graph = &mut program.graph;
-    for tensor in tensors {
+    for tensor in work::while_allowed(tensors) {
         let source = &graph.tensor(tensor).source;
         let roots = source.roots();
         let (outer, guard) = match source {
@@ -59,7 +59,7 @@ fn move_reductions(program: &mut Program, should_move: impl Fn(&Graph, &Site) ->
         let roots = move_within(graph, &roots, &outer, guard, &should_move);
         set_roots(graph, tensor, &roots);
     }
-    for check in &mut program.checks {
+    for check in work::while_allowed(&mut program.checks) {
         let outer = graph.free_vars(check.bad).to_vec();
         check.bad = move_within(graph, &[check.bad], &outer, Some(check.bad), &should_move)[0];
     }

@@ -3,10 +3,12 @@
 //! Maps are decided from the outputs back, so each sees its consumers in their final form, with
 //! equal reads already merged.
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::build::{extents, mentions_any, new_vars};
 use super::cost::{contraction_operands, instructions};
 use super::scope::{Scope, scopes};
-use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var};
+use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, work};
 
 /// The most nodes in a fused expression. It bounds compile time and the depth of recursion.
 const LARGEST_FUSION: usize = 600;
@@ -16,6 +18,9 @@ const ROUND_TRIP: f64 = 32.0;
 const FREE_PER_READ: f64 = 4.0;
 /// Work that a value shared along the fastest axis can hide: a thread does it once for its tile.
 const FREE_PER_ROW: f64 = 96.0;
+/// The most reads that may each compute a whole map again. Along a chain of stages the readers add
+/// up, and with no limit each would repeat the whole chain.
+const MOST_RECOMPUTATIONS: usize = 6;
 /// The count assumed for a loop whose count is known only at run time.
 const TYPICAL_COUNT: i64 = 4;
 
@@ -28,32 +33,46 @@ pub(super) fn inline(program: &mut Program) {
     let own_bytes = own_tensors.map(|id| graph.tensor(id).bytes() as f64).sum();
 
     let mut stages = Vec::new();
-    for check in &program.checks {
+    for check in work::while_allowed(&program.checks) {
         let axes = vec![graph.free_vars(check.bad).to_vec()];
         stages.push(Stage::new(graph, None, axes, check.bad));
     }
-    let mut sorted = Vec::new();
-    for tensor in tensors.into_iter().rev() {
+    // For each tensor, the places among the stages of those that read it.
+    let mut readers: FxHashMap<TensorId, Vec<usize>> = FxHashMap::default();
+    let note = |readers: &mut FxHashMap<_, Vec<usize>>, stage: &Stage, place: usize| {
+        for read in &stage.reads {
+            readers.entry(read.tensor).or_default().push(place);
+        }
+    };
+    for (place, stage) in stages.iter().enumerate() {
+        note(&mut readers, stage, place);
+    }
+    let mut kept: FxHashSet<TensorId> = program.outputs.iter().copied().collect();
+    for tensor in work::while_allowed(tensors.into_iter().rev()) {
         let (axes, value) = match graph.tensor(tensor).source.clone() {
             Source::Map { axes, value } => (axes, value),
             Source::SortOrder { keys, .. } => {
-                sorted.push(keys);
+                kept.insert(keys);
                 continue;
             }
             _ => continue,
         };
         let producer = Stage::new(graph, Some(tensor), axes, value);
-        let mut consumers: Vec<&mut Stage> = stages.iter_mut().collect();
-        consumers.retain(|stage| stage.reads.iter().any(|read| read.tensor == tensor));
+        let mut places = readers.remove(&tensor).unwrap_or_default();
+        places.sort_unstable();
+        places.dedup();
+        places.retain(|&place| stages[place].reads_of(tensor).next().is_some());
+        let consumers: Vec<&Stage> = places.iter().map(|&place| &stages[place]).collect();
         let is_oversized = graph.tensor(tensor).bytes() as f64 > own_bytes;
-        if !program.outputs.contains(&tensor)
-            && !sorted.contains(&tensor)
+        if !kept.contains(&tensor)
             && should_fuse(graph, tensor, &producer, &consumers, is_oversized)
         {
-            for consumer in consumers {
-                consumer.absorb(graph, tensor, &producer);
+            for place in work::while_allowed(places) {
+                stages[place].absorb(graph, tensor, &producer);
+                note(&mut readers, &producer, place);
             }
         } else {
+            note(&mut readers, &producer, stages.len());
             stages.push(producer);
         }
     }
@@ -200,7 +219,7 @@ fn should_fuse(
     graph: &mut Graph,
     tensor: TensorId,
     producer: &Stage,
-    consumers: &[&mut Stage],
+    consumers: &[&Stage],
     is_oversized: bool,
 ) -> bool {
     if producer.is_remapping(graph, tensor) && producer.nodes.len() < LARGEST_FUSION / 16 {
@@ -214,7 +233,7 @@ fn should_fuse(
         if !is_copy && consumer.nodes.len() + copies * producer.nodes.len() > LARGEST_FUSION {
             return false;
         }
-        reads.extend(consumer.reads_of(tensor).map(|read| (&**consumer, read)));
+        reads.extend(consumer.reads_of(tensor).map(|read| (*consumer, read)));
     }
     if (reads.iter()).any(|(consumer, read)| consumer.operands.contains(&read.id)) {
         return false;
@@ -239,14 +258,16 @@ fn should_fuse(
         return true;
     }
     let cost = instructions(graph, &producer.nodes);
-    let is_row_value = |(consumer, read): &(&Stage, &Read)| {
+    let varies_along_row = |(consumer, read): &&(&Stage, &Read)| {
         let around = consumer.vars_around(graph, read);
         let along = around.last();
-        along.is_none_or(|&var| !graph.mentions(read.id, var))
-            || consumer.repeats(graph, read) <= elements
+        along.is_some_and(|&var| graph.mentions(read.id, var))
     };
+    let whole: Vec<_> = reads.iter().filter(varies_along_row).collect();
+    let is_cheap = cost <= FREE_PER_ROW
+        && whole.len() <= MOST_RECOMPUTATIONS
+        && (whole.iter()).all(|(consumer, read)| consumer.repeats(graph, read) <= elements);
     let recomputed = (repeats - elements) * cost;
     !producer.gathers_by_data(graph)
-        && (recomputed <= elements * ROUND_TRIP + repeats * FREE_PER_READ
-            || (cost <= FREE_PER_ROW && reads.iter().all(is_row_value)))
+        && (recomputed <= elements * ROUND_TRIP + repeats * FREE_PER_READ || is_cheap)
 }

@@ -9,6 +9,7 @@ mod differentiate;
 mod hoist;
 mod inline;
 mod invert;
+mod length;
 mod magnitude;
 mod powers;
 mod product;
@@ -20,7 +21,7 @@ mod tabulate;
 pub use build::convert;
 pub use differentiate::{gradient_sources, vjp};
 
-use crate::ir::{Node, Program, Source, Unary};
+use crate::ir::{Node, Program, Source, Unary, work};
 
 /// Why a program cannot run, whatever its data.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,10 +32,19 @@ pub struct PrepareError {
 
 /// Readies a program for either executor. No scatter and no `Detach` is left, and the outputs are
 /// distinct maps that nothing reads.
-pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
+pub fn prepare(program: Program) -> Result<Program, PrepareError> {
+    work::limited(work::MOST_STEPS, || run_passes(program)).unwrap_or_else(|excess| {
+        let message = excess.to_string();
+        Err(PrepareError { message })
+    })
+}
+
+fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     let mut run = |name: &str, pass: &dyn Fn(&mut Program) -> Result<(), PrepareError>| {
         pass(&mut program)?;
-        debug_assert_eq!(program.verify(), Ok(()), "after {name}:\n{program}");
+        if !work::is_exhausted() {
+            debug_assert_eq!(program.verify(), Ok(()), "after {name}:\n{program}");
+        }
         Ok(())
     };
     let total = |pass: fn(&mut Program)| {
@@ -56,6 +66,7 @@ pub fn prepare(mut program: Program) -> Result<Program, PrepareError> {
     run("sharing", &total(share::share))?;
     run("inlining", &total(inline::inline))?;
     run("unrounding outputs", &total(unround_outputs))?;
+    length::refuse_endless_loops(&program)?;
     Ok(program)
 }
 

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Graph, Id, Node, Var};
+use crate::ir::{Graph, Id, Node, Var, work};
 
 /// A variable whose count comes from data has an extent that is only a safety limit. Above this
 /// extent, no tensor may have an axis over it.
@@ -24,6 +24,7 @@ pub(super) fn scopes(graph: &Graph, roots: &[Id]) -> FxHashMap<Id, Scope> {
     }
     for id in graph.reachable(roots).into_iter().rev() {
         let outer = scopes[&id].clone();
+        work::spend(2 + outer.loops.len().pow(2) / 16);
         let mut enter = |operand: Id, loops: &[(Var, Id)], always: bool| {
             let scope = scopes.entry(operand).or_default();
             scope.unconditional |= always && outer.unconditional;

@@ -6,7 +6,6 @@
 use super::build::{is_known_exactly, load_at, mentions_any, rewrite_program, times};
 use super::cost::instructions;
 use super::product::{Factor, factors, multiply, take_factors};
-use crate::ir::oracle;
 use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Type, Var};
 
 const LARGEST_TABLE: i64 = 1 << 16;
@@ -66,7 +65,7 @@ fn looked_up(graph: &mut Graph, weight: Id, tap: Var) -> Option<Id> {
     if !is_costly || graph.points(&vars) > LARGEST_TABLE {
         return None;
     }
-    let entries = oracle::tabulate(graph, &vars, weight);
+    let entries = graph.tabulate(&vars, weight)?;
     let largest = (entries.iter()).fold(0.0, |largest, entry| entry.real().abs().max(largest));
     if !NEAR_ONE.contains(&largest) {
         return None;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::build::extents;
 use crate::DType;
-use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Substitution, TensorId, Var};
+use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Substitution, TensorId, Var, work};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Definition {
@@ -24,7 +24,7 @@ pub(super) fn share(program: &mut Program) {
     let mut standard_vars = FxHashMap::default();
     let mut first_with = FxHashMap::default();
     let mut merged: FxHashMap<TensorId, TensorId> = FxHashMap::default();
-    for tensor in tensors {
+    for tensor in work::while_allowed(tensors) {
         let definition = match graph.tensor(tensor).source.clone() {
             Source::Map { axes, value } => {
                 let value = redirect(graph, value, &merged);

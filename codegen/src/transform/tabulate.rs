@@ -1,7 +1,6 @@
 //! Replaces indices that come from real arithmetic on one variable by what they turn out to be.
 
 use super::build::{is_known_exactly, rewrite_program};
-use crate::ir::oracle;
 use crate::ir::{Graph, Id, Node, Program, Var, floor_div};
 
 const LONGEST_AXIS: i64 = 1 << 16;
@@ -14,7 +13,7 @@ pub(super) fn tabulate(program: &mut Program) {
             (Node::ToInt(_), &[var])
                 if graph.extent(var) <= LONGEST_AXIS && is_known_exactly(graph, id) =>
             {
-                exact_form(graph, id, var)
+                exact_form(graph, id, var).unwrap_or(id)
             }
             _ => id,
         }
@@ -23,8 +22,8 @@ pub(super) fn tabulate(program: &mut Program) {
 
 /// `clamp((a·var + b) / d)` if that equals `id` everywhere; else `id` clamped to its true range,
 /// which tells range analysis what it cannot derive.
-fn exact_form(graph: &mut Graph, id: Id, var: Var) -> Id {
-    let values = oracle::tabulate(graph, &[var], id);
+fn exact_form(graph: &mut Graph, id: Id, var: Var) -> Option<Id> {
+    let values = graph.tabulate(&[var], id)?;
     let values: Vec<i64> = values.into_iter().map(|value| value.int()).collect();
     let low = values.iter().copied().fold(i64::MAX, i64::min);
     let high = values.iter().copied().fold(i64::MIN, i64::max);
@@ -35,7 +34,7 @@ fn exact_form(graph: &mut Graph, id: Id, var: Var) -> Id {
         let numerator = graph.linear(&[(at, a)], b);
         graph.div_by(numerator, d)
     });
-    graph.clamp(unclamped, low, high)
+    Some(graph.clamp(unclamped, low, high))
 }
 
 /// `[a, b, d]` such that `values[v]` is `(a·v + b) / d`, clamped to `low..=high`.

@@ -146,9 +146,8 @@ impl Planner<'_> {
 
     /// Plans all that is needed to read the `wanted` tensors.
     fn provide(&mut self, wanted: &[TensorId]) {
-        let mut missing = wanted.to_vec();
-        missing.retain(|tensor| !self.plan.places.contains_key(tensor));
-        for tensor in self.graph.dependency_order(&missing) {
+        let is_planned = |tensor| self.plan.places.contains_key(&tensor);
+        for tensor in self.graph.dependency_order_short_of(wanted, is_planned) {
             if !self.plan.places.contains_key(&tensor) {
                 self.define(tensor);
             }

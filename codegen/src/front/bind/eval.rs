@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::calls::Helper;
 use super::state::{Binder, Result, Val};
 use crate::front::decl::tree::{Arm, Builtin, Expr, ExprId, Pattern, Statement};
-use crate::ir::{Comparison, Id, Node, Type};
+use crate::ir::{Comparison, Id, Node, Type, work};
 
 pub(super) const MAX_DEPTH: usize = 8192;
 const MAX_STEPS: usize = 1 << 20;
@@ -14,7 +14,7 @@ impl<'a> Binder<'a> {
     /// Runs `work` one level deeper. Inlining can multiply an op's size, so both are bounded.
     pub fn deeper<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         self.steps += 1;
-        if self.steps > MAX_STEPS || self.depth >= MAX_DEPTH {
+        if self.steps > MAX_STEPS || work::is_exhausted() || self.depth >= MAX_DEPTH {
             return self.refuse(format!(
                 "with its helpers and calls inlined, the op is past the limit of {MAX_STEPS} \
                  expressions or {MAX_DEPTH} levels of nesting"

@@ -2,7 +2,7 @@
 
 use super::loops::affine_terms;
 use super::state::{Binder, Result, Stop};
-use crate::ir::{Check, Id, IntOp, Node, ReduceOp, Requirement, Var};
+use crate::ir::{Check, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Fault {
@@ -43,7 +43,8 @@ impl Binder<'_> {
         let raised = self.faults.split_off(first);
         let join = raised.len() > MOST_APART;
         let mut kept: Vec<Fault> = Vec::new();
-        for fault in raised {
+        for fault in work::while_allowed(raised) {
+            work::spend(1 + kept.len() / 8);
             let alike = |other: &&mut Fault| {
                 other.message == fault.message && (join || other.bad == fault.bad)
             };
@@ -117,7 +118,8 @@ impl Binder<'_> {
         if let Some(stop) = self.certain_fault() {
             return Err(stop);
         }
-        for Fault { bad, message, .. } in self.take_faults(0) {
+        for Fault { bad, message, .. } in work::while_allowed(self.take_faults(0)) {
+            work::spend(self.checks.len() / 32);
             if let Some(bad) = self.on_host(bad) {
                 let holds = self.graph.not(bad);
                 self.requirements.push(Requirement { holds, message });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::cut::Terms;
 use super::state::{Binder, Result, Val};
 use crate::front::decl::tree::{ExprId, Loop, Reduction};
 use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Substitution, Type, Var};
@@ -15,7 +16,7 @@ pub(super) struct Nest {
     pub over: Vec<(Var, Id)>,
     /// What the declaration calls the index: the variable plus the start of its range.
     indices: Vec<Id>,
-    first_fault: usize,
+    pub first_fault: usize,
 }
 
 /// The terms and constant of a sum, looking through additions that may wrap.
@@ -129,7 +130,7 @@ impl Binder<'_> {
     }
 
     /// Ends the loops around `values`, which may be rewritten in terms of new variables.
-    pub fn close_loops(&mut self, nest: &mut Nest, values: &mut [Id]) {
+    pub fn close_loops(&mut self, nest: &mut Nest, values: &mut [Id], terms: Terms) {
         let mut outside = Vec::new();
         for (place, &index) in nest.indices.iter().enumerate() {
             let (var, count) = nest.over[place];
@@ -171,6 +172,7 @@ impl Binder<'_> {
                 *id = rename.apply(&mut self.graph, *id);
             }
         }
+        self.cut_loops(nest, values, terms);
         self.close_faults(nest.first_fault, &nest.over);
         self.faults.extend(outside);
     }
@@ -204,7 +206,12 @@ impl Binder<'_> {
         let mut nest = self.open_loops(loops)?;
         let body = self.eval(body)?;
         let mut body = [self.scalar(&body)?];
-        self.close_loops(&mut nest, &mut body);
+        let terms = match reduction {
+            Reduction::Sum => Terms::Summed,
+            Reduction::Max | Reduction::Min => Terms::Compared,
+            Reduction::ArgMax | Reduction::ArgMin => Terms::Counted,
+        };
+        self.close_loops(&mut nest, &mut body, terms);
         let ([body], mut over) = (body, nest.over);
         let (op, name) = match reduction {
             Reduction::Sum => (ReduceOp::Sum, "sum"),

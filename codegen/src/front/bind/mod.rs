@@ -10,6 +10,7 @@ mod arguments;
 mod binding;
 mod builtins;
 mod calls;
+mod cut;
 mod eval;
 mod faults;
 mod formulas;
@@ -24,7 +25,7 @@ pub use formulas::{Formulas, formulas};
 
 use crate::DType;
 use crate::front::decl::Decl;
-use crate::ir::Program;
+use crate::ir::{Program, work};
 use state::{Binder, Stop};
 
 /// Room for [`eval::MAX_DEPTH`] levels in a debug build. Untouched stack costs no memory.
@@ -38,17 +39,18 @@ pub fn bind(decl: &Decl, binding: &Binding) -> Result<Program, BindError> {
     // Both are discovered on the way, and each discovery starts the run again.
     let mut precision = DType::F32;
     let mut baked = Vec::new();
-    stacker::grow(STACK_BYTES, || {
-        loop {
-            match Binder::new(decl, precision).run(binding, &baked) {
-                Ok(program) => return Ok(program),
-                Err(Stop::NeedsF64) => precision = DType::F64,
-                Err(Stop::NeedsValues(ints)) => baked.extend(ints),
-                Err(Stop::Refused(message) | Stop::Unbound(message)) => {
-                    let op = decl.name().to_owned();
-                    return Err(BindError { op, message });
-                }
-            }
+    let mut runs = || loop {
+        match Binder::new(decl, precision).run(binding, &baked) {
+            Ok(program) => return Ok(program),
+            Err(Stop::NeedsF64) => precision = DType::F64,
+            Err(Stop::NeedsValues(ints)) => baked.extend(ints),
+            Err(Stop::Refused(message) | Stop::Unbound(message)) => return Err(message),
         }
+    };
+    let outcome = stacker::grow(STACK_BYTES, || work::limited(work::MOST_STEPS, &mut runs));
+    let outcome = outcome.unwrap_or_else(|excess| Err(excess.to_string()));
+    outcome.map_err(|message| BindError {
+        op: decl.name().to_owned(),
+        message,
     })
 }

@@ -1,5 +1,6 @@
 //! Tensor expressions, and reading and scattering their elements.
 
+use super::cut::Terms;
 use super::shapes::{Declared, product};
 use super::state::{Binder, Result, Shape, Val};
 use crate::DType;
@@ -227,7 +228,7 @@ impl<'a> Binder<'a> {
                 [&nothing[..], &vec![self.graph.int(0); shape.len()]].concat()
             }
         };
-        self.close_loops(&mut nest, &mut parts);
+        self.close_loops(&mut nest, &mut parts, Terms::Scattered);
         self.flush_faults()?;
         let mut conditions = vec![parts[0]];
         for &(var, count) in &nest.over {

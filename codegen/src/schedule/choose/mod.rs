@@ -9,8 +9,10 @@ mod sample;
 mod search;
 mod staged;
 mod teams;
+mod winners;
 
 pub use count::Rating;
+pub use winners::Winners;
 
 use crate::ir::Graph;
 use crate::kernel::Kernel;
@@ -20,6 +22,7 @@ use crate::schedule::group::Group;
 use crate::schedule::{Memory, Request};
 use pattern::Pattern;
 use search::descend;
+use winners::{Winner, likeness};
 
 /// With fewer reads and writes than this, a kernel's time is that of its launch.
 const SMALL_WORK: i64 = 1 << 19;
@@ -57,7 +60,13 @@ pub fn is_small(graph: &Graph, memory: &Memory, group: &Group) -> bool {
     Pattern::new(graph, memory, group).work < SMALL_WORK
 }
 
-pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) -> Option<Choice> {
+pub fn choose(
+    graph: &Graph,
+    memory: &Memory,
+    group: &Group,
+    request: &Request,
+    winners: &mut Winners,
+) -> Option<Choice> {
     let pattern = Pattern::new(graph, memory, group);
     let small = pattern.work < SMALL_WORK && request.choice.is_none();
     let mut candidates = match group.by_teams {
@@ -87,13 +96,30 @@ pub fn choose(graph: &Graph, memory: &Memory, group: &Group, request: &Request) 
         Some(rank) => candidates
             .get(rank % count.max(1))
             .and_then(|c| attempt(&c.schedule)),
-        None => descend(&candidates, attempt).or_else(|| {
-            // The group is too large to unroll in full, but its tiles and vectors still pay.
-            candidates
-                .iter_mut()
-                .for_each(|c| roll_up(&mut c.schedule, SHORT_UNROLL));
-            descend(&candidates, attempt)
-        }),
+        None => {
+            let key = likeness(graph, memory, group, request);
+            let again = winners.get(&key).and_then(|&Winner { rank, unroll }| {
+                let mut schedule = candidates.get(rank)?.schedule.clone();
+                if let Some(unroll) = unroll {
+                    roll_up(&mut schedule, unroll);
+                }
+                attempt(&schedule)
+            });
+            // If the group is too large to unroll in full, its tiles and vectors still pay.
+            again.or_else(|| {
+                [None, Some(SHORT_UNROLL)].into_iter().find_map(|unroll| {
+                    if let Some(unroll) = unroll {
+                        (candidates.iter_mut()).for_each(|c| roll_up(&mut c.schedule, unroll));
+                    }
+                    let best = descend(&candidates, attempt)?;
+                    let rank = candidates
+                        .iter()
+                        .position(|c| c.schedule == best.schedule)?;
+                    winners.insert(key, Winner { rank, unroll });
+                    Some(best)
+                })
+            })
+        }
     };
     best.or_else(|| {
         let plain = match group.by_teams {

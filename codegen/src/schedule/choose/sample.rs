@@ -41,7 +41,6 @@ impl Sample {
             slots: FxHashMap::default(),
             values: Vec::new(),
         };
-        let mut slot_of = vec![0; graph.node_count()];
         for id in graph.reachable(&roots) {
             let leaf = |lane: usize| match *graph.node(id) {
                 Node::Var(var) => {
@@ -58,7 +57,7 @@ impl Sample {
                 _ => {
                     // An integer from data is taken to be a random function of its address.
                     let address = sources.get(&id).map_or(0, |&(base, offset)| {
-                        sample.values[slot_of[base.index()]][lane]
+                        sample.values[sample.slots[&base]][lane]
                             .int()
                             .wrapping_add(offset)
                     });
@@ -67,10 +66,9 @@ impl Sample {
                 }
             };
             let values = std::array::from_fn(|lane| {
-                let operand = |operand: Id| sample.values[slot_of[operand.index()]][lane];
+                let operand = |operand: Id| sample.values[sample.slots[&operand]][lane];
                 graph.apply(id, operand).unwrap_or_else(|| leaf(lane))
             });
-            slot_of[id.index()] = sample.values.len();
             sample.slots.insert(id, sample.values.len());
             sample.values.push(values);
         }

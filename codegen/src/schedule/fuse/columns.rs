@@ -33,6 +33,12 @@ impl Stepping {
 }
 
 impl Fuser<'_> {
+    pub(super) fn note_reads(&mut self, stage: Stage) {
+        for producer in self.program.graph.producers(stage.tensor) {
+            self.readers.entry(producer).or_default().push(stage.tensor);
+        }
+    }
+
     pub(super) fn step_through_rows(&mut self, mut stage: Stage) {
         let Some(longest) = self.longest(&stage) else {
             return;
@@ -101,7 +107,10 @@ impl Fuser<'_> {
             let mut loads_of = loads.iter().filter(|load| load.tensor == tensor);
             loads_of.any(|load| load.bytes == loads[0].bytes)
         };
-        let others = self.program.live_tensors().into_iter();
+        let others = loads
+            .iter()
+            .filter_map(|load| self.readers.get(&load.tensor));
+        let others = others.flatten().copied();
         let mut others = others.filter(|&other| other != stage.tensor);
         others.any(|other| {
             let its_rows = self.stage(other).and_then(|other| self.rows_of(&other));

@@ -59,6 +59,9 @@ struct Fuser<'a> {
     target: Target,
     special: &'a FxHashSet<TensorId>,
     decisions: FxHashMap<TensorId, Decision>,
+    ever_on_chip: FxHashSet<TensorId>,
+    /// The maps that read each tensor, once producers are on chip.
+    readers: FxHashMap<TensorId, Vec<TensorId>>,
     /// By rows and steps.
     steppings: FxHashMap<(i64, i64), Stepping>,
 }
@@ -85,6 +88,8 @@ pub fn fuse(
         target,
         special,
         decisions: FxHashMap::default(),
+        ever_on_chip: FxHashSet::default(),
+        readers: FxHashMap::default(),
         steppings: FxHashMap::default(),
     };
     fuser.for_each_stage(Fuser::split_equal_pieces);
@@ -92,6 +97,7 @@ pub fn fuse(
     fuser.for_each_stage(Fuser::expose_reductions);
     fuser.for_each_stage(Fuser::follow_input_layout);
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
+    fuser.for_each_stage(Fuser::note_reads);
     fuser.for_each_stage(Fuser::step_through_rows);
     fuser.for_each_stage(Fuser::split_if_long);
     fuser.merged_work()

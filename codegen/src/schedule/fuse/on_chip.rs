@@ -7,6 +7,8 @@ use crate::schedule::group::{SHORTEST_SHARED, fixed_terms};
 
 /// A producer with more nodes than this is stored, which bounds the size of a fused kernel.
 const LARGEST_PRODUCER: usize = 160;
+/// A consumer that has grown to this many nodes takes in no more.
+const LARGEST_CONSUMER: usize = 400;
 /// The most reads that recomputing a small window may add to each element of the consumer.
 const MOST_WINDOW_READS: i64 = 80;
 /// The most times over that a small window may be recomputed, before a thread's tile shares it.
@@ -45,6 +47,9 @@ fn reads_per_element(graph: &Graph, stage: &Stage, counts: impl Fn(TensorId) -> 
 impl Fuser<'_> {
     pub(super) fn keep_producers_on_chip(&mut self, mut stage: Stage) {
         for producer in self.program.graph.producers(stage.tensor) {
+            if self.program.graph.reachable(&[stage.value]).len() > LARGEST_CONSUMER {
+                break;
+            }
             let Some(producer) = self.stage(producer) else {
                 continue;
             };
@@ -69,7 +74,12 @@ impl Fuser<'_> {
         self.redefine(stage, value[0]);
         let inherited = self.decisions.get(&producer).map(|d| d.on_chip.clone());
         let on_chip = &mut self.decisions.entry(stage.tensor).or_default().on_chip;
-        on_chip.extend(inherited.into_iter().flatten().chain([producer]));
+        for tensor in inherited.into_iter().flatten().chain([producer]) {
+            if !on_chip.contains(&tensor) {
+                on_chip.push(tensor);
+            }
+        }
+        self.ever_on_chip.insert(producer);
     }
 
     /// The variables that number the rows of a stage that one team a row can compute.

@@ -125,8 +125,7 @@ impl Fuser<'_> {
             return;
         }
         // A kernel that computes this stage on chip can store it too, with no pass of its own.
-        let is_on_chip =
-            (self.decisions.values()).any(|other| other.on_chip.contains(&stage.tensor));
+        let is_on_chip = self.ever_on_chip.contains(&stage.tensor);
         let is_whole = is_on_chip && self.rows_of(&stage).is_some();
         while !is_whole && let Some(longest) = self.next_to_split(&stage) {
             self.split(&mut stage, &longest);

@@ -2,7 +2,7 @@
 
 use super::{Fuser, Stage};
 use crate::emit::precision::jumps_on;
-use crate::ir::{Graph, Id, Node, RealOp, Source, Unary, oracle};
+use crate::ir::{Graph, Id, Node, RealOp, Source, Unary};
 
 const LONGEST_TABLE: i64 = 4096;
 /// How many elements must use each entry, for the table to be worth making and copying.
@@ -31,11 +31,16 @@ impl Fuser<'_> {
         let longest = LONGEST_TABLE.min(graph.points(&stage.vars) / LEAST_USES);
         let value = graph.rewrite(&[stage.value], |graph, id| {
             let vars = graph.free_vars(id).to_vec();
-            let wanted = is_costly(graph, id) && !graph.reads_data(id) && !deciding.contains(&id);
+            let wanted = is_costly(graph, id)
+                && !graph.reads_data(id)
+                && deciding.binary_search(&id).is_err();
             if !wanted || !(2..=longest).contains(&graph.points(&vars)) {
                 return id;
             }
-            let entries = Source::Table(oracle::tabulate(graph, &vars, id).into());
+            let Some(entries) = graph.tabulate(&vars, id) else {
+                return id;
+            };
+            let entries = Source::Table(entries.into());
             let shape = vec![graph.points(&vars)];
             let table = graph.new_tensor("table", graph.precision(), shape, entries);
             let position = graph.flatten_vars(&vars);

@@ -5,7 +5,6 @@
 //! region sums over its own taps alone.
 
 use super::terms::{self, Term};
-use crate::ir::oracle::tabulate;
 use crate::ir::{
     Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
 };
@@ -184,7 +183,10 @@ impl Region {
                 continue;
             }
             let own = graph.all(own);
-            let holds = (0..).zip(tabulate(graph, &[var], own));
+            let Some(holds) = graph.tabulate(&[var], own) else {
+                continue;
+            };
+            let holds = (0..).zip(holds);
             let taps: Vec<i64> = holds.filter(|at| at.1.is_true()).map(|at| at.0).collect();
             let Some(&first) = taps.first() else {
                 self.guard = graph.bool(false);

@@ -3,6 +3,7 @@
 //! Tensors and reductions are both *sinks*: each gathers the flows from all its uses before it
 //! passes anything on. A softmax row's sum is thus differentiated once, not once per element.
 
+mod paths;
 mod rules;
 mod shift;
 mod sources;
@@ -17,9 +18,13 @@ use super::build::{
 };
 use super::product::factors;
 use super::scope::ragged_count;
+use crate::ir::work;
 use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
 pub use sources::gradient_sources;
+
+/// A sum of more contributions goes through subtotals, as fusing each costs the whole sum's size.
+const MOST_PARTS: usize = 64;
 
 /// The gradient of each `wanted` tensor, given pairs of an output and its cotangent.
 ///
@@ -35,7 +40,9 @@ pub fn vjp(
     for &(output, cotangent) in seeds {
         sweep.contribute(output, cotangent, false);
     }
-    while let Some(((_, sink), flows)) = sweep.pending.pop_last() {
+    while let Some(((_, sink), flows)) = sweep.pending.pop_last()
+        && !work::is_exhausted()
+    {
         match sink {
             Sink::Tensor(tensor) => sweep.through_tensor(tensor),
             Sink::Reduction(id) => sweep.through_reduction(id, flows),
@@ -89,7 +96,7 @@ impl<'a> Sweep<'a> {
         let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
         let tensors = graph.dependency_order(outputs);
         let cancelling = shift::cancelling_extrema(graph, &tensors);
-        for tensor in tensors {
+        for tensor in work::while_allowed(tensors) {
             let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
                 graph.tensor(tensor).source
             else {
@@ -140,11 +147,14 @@ impl<'a> Sweep<'a> {
         if parts.len() != 1 {
             let graph = &mut *self.graph;
             let vars = new_vars(graph, &graph.tensor(tensor).shape.clone());
-            let total = parts.iter().fold(graph.real(0.0), |total, &part| {
+            let (name, mut total) = (gradient_name(graph, tensor), graph.real(0.0));
+            for (at, &part) in parts.iter().enumerate() {
+                if at > 0 && at % MOST_PARTS == 0 {
+                    total = stored_over(graph, &name, &vars, total);
+                }
                 let term = load_at(graph, part, &vars);
-                plus(graph, total, term)
-            });
-            let name = gradient_name(graph, tensor);
+                total = plus(graph, total, term);
+            }
             *parts = vec![graph.new_map(name, graph.precision(), one_per_axis(&vars), total)];
         }
         parts[0]
@@ -184,8 +194,10 @@ impl<'a> Sweep<'a> {
             return;
         }
         let mut uses = BTreeMap::from([(root, vec![flow.adjoint])]);
-        while let Some((id, adjoints)) = uses.pop_last() {
-            let adjoint = Adjoint::total(self.graph, &adjoints);
+        while let Some((id, adjoints)) = uses.pop_last()
+            && !work::is_exhausted()
+        {
+            let adjoint = paths::total(self.graph, &adjoints, flow.adjoint.when);
             if !self.active_nodes.contains(&id) || self.graph.as_bool(adjoint.when) == Some(false) {
                 continue;
             }

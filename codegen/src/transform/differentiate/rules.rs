@@ -16,39 +16,6 @@ pub(super) struct Adjoint {
 }
 
 impl Adjoint {
-    /// The sum of one or more adjoints.
-    pub fn total(graph: &mut Graph, adjoints: &[Adjoint]) -> Adjoint {
-        let mut total = adjoints[0];
-        for &next in &adjoints[1..] {
-            total = total.plus(graph, next);
-        }
-        total
-    }
-
-    fn plus(self, graph: &mut Graph, other: Adjoint) -> Adjoint {
-        let (mut shared, mut left) = (graph.conjuncts(self.when), graph.conjuncts(self.when));
-        let mut right = graph.conjuncts(other.when);
-        shared.retain(|condition| right.contains(condition));
-        left.retain(|condition| !shared.contains(condition));
-        right.retain(|condition| !shared.contains(condition));
-        let [shared, left, right] = [shared, left, right].map(|parts| graph.all(parts));
-        // The two sides of one branch make a whole.
-        if graph.not(left) == right {
-            let value = graph.select(left, self.value, other.value);
-            return Adjoint {
-                when: shared,
-                value,
-            };
-        }
-        let either = graph.or(left, right);
-        let first = graph.guarded(left, self.value);
-        let second = graph.guarded(right, other.value);
-        Adjoint {
-            when: graph.and(shared, either),
-            value: plus(graph, first, second),
-        }
-    }
-
     fn only_if(self, graph: &mut Graph, condition: Id) -> Adjoint {
         let when = graph.and(self.when, condition);
         Adjoint { when, ..self }

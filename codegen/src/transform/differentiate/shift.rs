@@ -4,7 +4,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, TensorId, Unary};
+use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, TensorId, Unary, work};
 
 /// How an expression depends on a value `m`.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,10 +20,10 @@ enum Dependence {
 /// The `max` and `min` reductions on whose value no tensor depends.
 pub(super) fn cancelling_extrema(graph: &Graph, tensors: &[TensorId]) -> FxHashSet<Id> {
     let (mut cancelling, mut needed) = (FxHashSet::default(), FxHashSet::default());
-    for &tensor in tensors {
+    for &tensor in work::while_allowed(tensors) {
         let roots = graph.tensor(tensor).source.roots();
         let order = graph.reachable(&roots);
-        for &id in &order {
+        for &id in work::while_allowed(&order) {
             if matches!(graph.node(id), Node::Reduce(reduce) if reduce.op != ReduceOp::Sum) {
                 let found = dependences(graph, &order, id);
                 match roots.iter().all(|root| found[root] == Dependence::None) {
@@ -38,6 +38,7 @@ pub(super) fn cancelling_extrema(graph: &Graph, tensors: &[TensorId]) -> FxHashS
 
 fn dependences(graph: &Graph, order: &[Id], m: Id) -> FxHashMap<Id, Dependence> {
     use Dependence::{None, Other, Scaled, Shifted};
+    work::spend(2 * order.len());
     let mut found: FxHashMap<Id, Dependence> = FxHashMap::default();
     for &id in order {
         let node = graph.node(id);

@@ -50,9 +50,16 @@ pub(super) fn as_affine(graph: &mut Graph, id: Id, unknowns: &[Var]) -> Option<A
     Some(Affine { terms, offset })
 }
 
+/// Takes one step that needs no new equation. False if there is none.
+pub(super) fn step(graph: &mut Graph, problem: &mut Problem) -> bool {
+    step_by_quotient(graph, problem)
+        || solve_equations(graph, problem)
+        || solve_wrap_around(graph, problem)
+}
+
 /// Solves the linear equations with the fewest unknowns, as many as share none. False if there is
 /// no linear equation.
-pub(super) fn solve_equations(graph: &mut Graph, problem: &mut Problem) -> bool {
+fn solve_equations(graph: &mut Graph, problem: &mut Problem) -> bool {
     let forms: Vec<Option<Affine>> = (problem.equations.iter())
         .map(|equation| as_affine(graph, equation.left, &problem.over))
         .collect();
@@ -237,7 +244,7 @@ pub(super) fn name_division(graph: &mut Graph, problem: &mut Problem, x: Id, div
 /// Solves an equation `(±y + rest) % m == t` for a `y` of at most `m` values, where `rest` varies:
 /// `y = ±(t - rest) % m`. A sum over the quotient would read a circular stencil's taps three times
 /// on each axis. False if there is no such equation.
-pub(super) fn solve_wrap_around(graph: &mut Graph, problem: &mut Problem) -> bool {
+fn solve_wrap_around(graph: &mut Graph, problem: &mut Problem) -> bool {
     let found = (0..problem.equations.len()).find_map(|at| {
         let left = problem.equations[at].left;
         graph.as_by_constant(IntOp::Mod, left)?;
@@ -287,7 +294,7 @@ pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i
 
 /// Under `x % s == k`, sums over `x / s` in place of an unknown of `x` that takes more values. The
 /// adjoint of a transposed convolution is then a strided one. False if there is no such unknown.
-pub(super) fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
+fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
     let used = graph.reachable(&[problem.lefts(), vec![problem.value]].concat());
     let found = graph.conjuncts(problem.guard).into_iter().find_map(|id| {
         let Node::Equals(remainder, k) = *graph.node(id) else {

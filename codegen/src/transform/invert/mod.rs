@@ -6,6 +6,7 @@
 //! ([`window`]), or by sorting on the device ([`sorted`], [`ranges`]). What is left is a [`sum`].
 
 mod affine;
+mod limits;
 mod pieces;
 mod problem;
 mod ranges;
@@ -15,14 +16,17 @@ mod window;
 
 use super::PrepareError;
 use super::build::{as_index, new_vars, rewrite_program};
-use crate::ir::{Graph, Id, IntOp, Node, Program, ReduceOp, Source, TensorId, Var};
+use crate::ir::{Graph, Id, IntOp, Node, Program, ReduceOp, Source, TensorId, Var, work};
 use problem::{Equation, Problem};
 
 type Solution = Result<Id, PrepareError>;
 
+/// A declared sum up to this length may be walked in full, whatever its guard.
+const LONGEST_WALK: i64 = 1 << 12;
+
 pub(super) fn invert(program: &mut Program) -> Result<(), PrepareError> {
     rewrite_program(program, solve_strides);
-    for tensor in program.live_tensors() {
+    for tensor in work::while_allowed(program.live_tensors()) {
         invert_scatter(&mut program.graph, tensor)?;
     }
     Ok(())
@@ -103,7 +107,8 @@ fn as_digits(graph: &Graph, index: Id, size: i64) -> Option<Vec<(Id, i64)>> {
     (sum.constant == 0 && stride == size && digits.len() > 1).then_some(digits)
 }
 
-/// A sum that skips terms by a `%` test, as a transposed convolution does, is such a problem too.
+/// A sum that skips terms by a `%` test, as a transposed convolution does, is such a problem too. So
+/// is one of which data picks a small part.
 fn solve_strides(graph: &mut Graph, id: Id) -> Id {
     let Node::Reduce(reduce) = graph.node(id).clone() else {
         return id;
@@ -114,28 +119,31 @@ fn solve_strides(graph: &mut Graph, id: Id) -> Id {
     }
     let (guard, term) = graph.as_guarded(reduce.body);
     let problem = Problem::new(graph, reduce.vars(), guard, term);
-    match affine::stride_test(graph, &problem) {
-        Some(_) => solve(graph, problem).unwrap_or(id),
-        None => id,
+    let is_sparse = |graph: &mut Graph, var: Var| {
+        graph.extent(var) > LONGEST_WALK && limits::is_cut_by_data(graph, &problem, var)
+    };
+    if affine::stride_test(graph, &problem).is_some()
+        || problem.over.iter().any(|&var| is_sparse(graph, var))
+    {
+        return solve(graph, problem).unwrap_or(id);
     }
+    id
 }
 
 fn solve(graph: &mut Graph, mut problem: Problem) -> Solution {
     loop {
         problem.tidy(graph);
-        if graph.as_bool(problem.guard) == Some(false) {
+        if graph.as_bool(problem.guard) == Some(false) || work::is_exhausted() {
             return Ok(graph.zero(graph.ty(problem.value)));
         }
-        if affine::step_by_quotient(graph, &mut problem)
-            || affine::solve_equations(graph, &mut problem)
-            || affine::solve_wrap_around(graph, &mut problem)
-        {
+        if affine::step(graph, &mut problem) {
             continue;
         }
         if let Some(window) = window::find(graph, &problem, pieces::is_worth_a_table) {
             return window.gather(graph, problem);
         }
         match pieces::next_step(graph, &problem) {
+            Some(pieces::Step::Divide(..)) if pieces::is_worth_sorting(graph, &problem) => break,
             Some(pieces::Step::Divide(x, by)) => affine::name_division(graph, &mut problem, x, by),
             Some(pieces::Step::Branch(branch)) => return branch.split(graph, problem),
             None if problem.equations.is_empty() => match affine::stride_test(graph, &problem) {

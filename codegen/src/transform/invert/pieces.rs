@@ -1,9 +1,9 @@
 //! Takes apart indices that are affine piece by piece: reflections, clamps, quotients, remainders.
 
-use super::affine::{as_affine, as_division};
+use super::affine::{self, as_affine, as_division};
 use super::problem::{Equation, Problem};
 use super::{Solution, solve};
-use crate::ir::{Comparison, Graph, Id, IntOp, Node};
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, work};
 use crate::transform::build::plus;
 
 /// Pieces multiply from axis to axis. Reflecting three axes takes up to nine splits in a row.
@@ -11,6 +11,12 @@ const MOST_SPLITS: usize = 9;
 const MOST_BRANCHES_PER_INDEX: usize = 3;
 /// Solving for a quotient can bring the same division back, so there has to be an end.
 const MOST_DIVISIONS: usize = 16;
+/// Beyond this many sources, an index that has a closed form gets no table.
+const LARGEST_CHOSEN_TABLE: i64 = 1 << 16;
+/// How many terms a closed form may test for each source and target, before a table is better, and
+/// before sorting is.
+const WASTE_OF_A_TABLE: f64 = 2.0;
+const WASTE_OF_A_SORT: f64 = 32.0;
 
 pub(super) enum Step {
     Divide(Id, i64),
@@ -48,13 +54,68 @@ fn bends(graph: &Graph, problem: &Problem, index: Id) -> Option<Vec<Id>> {
 }
 
 /// Whether an equation's closed form would be clumsier than a table: it has a division, along with
-/// a clamp or a window of taps.
-pub(super) fn is_worth_a_table(graph: &Graph, problem: &Problem, equation: &Equation) -> bool {
-    bends(graph, problem, equation.left).is_some_and(|bends| {
-        let divides = |&id: &Id| graph.as_by_constant(IntOp::Div, id).is_some();
-        let has_taps = problem.unknowns_in(graph, &[equation.left]).len() > 1;
-        bends.iter().any(divides) && (bends.len() > 1 || has_taps)
-    })
+/// a clamp, a window of taps, or other divisions that leave terms to be tested.
+pub(super) fn is_worth_a_table(graph: &mut Graph, problem: &Problem, equation: &Equation) -> bool {
+    let unknowns = problem.unknowns_in(graph, &[equation.left]);
+    let Some(bends) = bends(graph, problem, equation.left) else {
+        return false;
+    };
+    let divides = |&id: &Id| graph.as_by_constant(IntOp::Div, id).is_some();
+    // Once a division has been named, the closed form has been chosen.
+    if problem.divisions > 0
+        || !bends.iter().any(divides)
+        || graph.points(&unknowns) > LARGEST_CHOSEN_TABLE
+    {
+        return false;
+    }
+    unknowns.len() > 1
+        || bends.len() > 1
+            && waste(graph, problem, &[*equation]).is_none_or(|waste| waste > WASTE_OF_A_TABLE)
+}
+
+/// Whether solving the divisions would leave each target to search among far more sources than it has.
+pub(super) fn is_worth_sorting(graph: &mut Graph, problem: &Problem) -> bool {
+    let mut vars: Vec<_> = (problem.lefts().iter())
+        .flat_map(|&left| graph.free_vars(left).to_vec())
+        .collect();
+    vars.sort_unstable();
+    vars.dedup();
+    let can_sort = (graph.points(&vars) as f64).max(targets(&problem.equations)) < i32::MAX.into();
+    // Later divisions are the solver's own, and were part of the trial.
+    can_sort
+        && problem.divisions == 0
+        && waste(graph, problem, &problem.equations).is_some_and(|waste| waste > WASTE_OF_A_SORT)
+}
+
+fn targets(equations: &[Equation]) -> f64 {
+    equations.iter().map(|each| each.size as f64).product()
+}
+
+/// How many terms the closed form of the equations tests for each of their sources and targets,
+/// found by trial. `None` if naming divisions does not solve them.
+fn waste(graph: &mut Graph, problem: &Problem, equations: &[Equation]) -> Option<f64> {
+    let lefts: Vec<Id> = equations.iter().map(|equation| equation.left).collect();
+    let unknowns = problem.unknowns_in(graph, &lefts);
+    let (sources, targets) = (graph.points(&unknowns) as f64, targets(equations));
+    let (always, one) = (graph.bool(true), graph.int(1));
+    let mut trial = Problem::new(graph, unknowns, always, one);
+    trial.equations = equations.to_vec();
+    while !work::is_exhausted() {
+        trial.tidy(graph);
+        if affine::step(graph, &mut trial) {
+            continue;
+        }
+        let (x, divisor) = match next_step(graph, &trial) {
+            Some(Step::Divide(x, divisor)) => (x, divisor),
+            None if trial.equations.is_empty() => match affine::stride_test(graph, &trial) {
+                Some(division) => division,
+                None => break,
+            },
+            _ => return None,
+        };
+        affine::name_division(graph, &mut trial, x, divisor);
+    }
+    Some(graph.points(&trial.over) as f64 * targets / (sources + targets))
 }
 
 /// What to do about the innermost bend of the first index that is affine piece by piece.

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::problem::Problem;
-use super::{Solution, sum};
+use super::{Solution, limits, sum};
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, Type, Var};
 use crate::transform::PrepareError;
@@ -36,6 +36,7 @@ pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     let is_ragged = |&var: &Var| {
         (conditions.iter())
             .any(|&id| as_count(graph, id, var).is_some_and(|count| graph.reads_data(count)))
+            || limits::is_cut_by_data(graph, &problem, var)
     };
     let is_ragged = unknowns.iter().any(is_ragged);
     let mut batch: Vec<Var> = (lefts.iter().flat_map(|&id| graph.free_vars(id)).copied()).collect();

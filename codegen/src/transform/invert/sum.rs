@@ -1,5 +1,6 @@
 //! Writes a problem out as reductions, with each condition and factor as far outside as it can go.
 
+use super::limits;
 use super::problem::Problem;
 use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Type, Var};
 use crate::transform::build::mentions_any;
@@ -9,10 +10,11 @@ use crate::transform::scope::as_count;
 /// A sum this short is unrolled, and a test of a stride's phase then folds away with its term.
 const SHORT_SUM: i64 = 16;
 /// Up to this extent, a constant count and a guard beat a count found at run time.
-const LONGEST_GUARDED_RANGE: i64 = 64;
+pub(super) const LONGEST_GUARDED_RANGE: i64 = 64;
 
 /// The sum of a problem that has no equations left.
 pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
+    limits::follow_data(graph, &mut problem);
     let has_terms = !problem.over.is_empty();
     drop_padding_guards(graph, &mut problem, has_terms);
     let over = problem.over.clone();
@@ -54,6 +56,7 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
 /// equation is tested in the outermost loop that can.
 pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
     while solve_last_unknown(graph, &mut problem) {}
+    limits::follow_data(graph, &mut problem);
     let mut equations = std::mem::take(&mut problem.equations);
     equations.sort_by_key(|equation| problem.unknowns_in(graph, &[equation.left]).len());
     let mut order = Vec::new();
@@ -106,7 +109,7 @@ fn place(graph: &mut Graph, problem: &Problem, var: Var, order: &mut Vec<Var>) {
 
 /// A condition that ends a long loop early, and the count that it gives in terms of the unknowns
 /// before this one.
-fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option<(Id, Id)> {
+pub(super) fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option<(Id, Id)> {
     if graph.extent(var) <= LONGEST_GUARDED_RANGE {
         return None;
     }

@@ -4,13 +4,10 @@
 //! target. The gather then reads that window with no lookup of addresses, and one table holds all
 //! that depends on this axis alone: weights, conditions, and how often a source hits the target.
 
-use std::collections::BTreeMap;
-
 use super::problem::{Equation, Problem};
 use super::{Solution, solve, sum};
 use crate::DType;
-use crate::ir::oracle;
-use crate::ir::{Comparison, Graph, Id, ReduceOp, Source, Type, Value, Var, floor_div, gcd};
+use crate::ir::{Comparison, Graph, Id, ReduceOp, Source, Type, Value, Var, floor_div, gcd, work};
 use crate::transform::build::{
     is_known_exactly, mentioned, mentions_any, mentions_only, times, unflatten_vars,
 };
@@ -18,9 +15,11 @@ use crate::transform::product::{Factor, multiply, take_factors};
 
 /// The most points to enumerate, and the most entries in a table.
 const MOST_POINTS: i64 = 1 << 20;
+/// Listing a source or a target takes as long as evaluating this many nodes.
+const EVALUATIONS_PER_ENTRY: u64 = 6;
 
-/// The sources of one target, by their row-major position, and their weights.
-type Sources = BTreeMap<i64, f64>;
+/// The sources of one target, sorted by their row-major position, and their weights.
+type Sources = Vec<(i64, f64)>;
 
 pub(super) struct Window {
     equation: usize,
@@ -40,7 +39,7 @@ pub(super) struct Window {
 pub(super) fn find(
     graph: &mut Graph,
     problem: &Problem,
-    wanted: impl Fn(&Graph, &Problem, &Equation) -> bool,
+    wanted: impl Fn(&mut Graph, &Problem, &Equation) -> bool,
 ) -> Option<Window> {
     (0..problem.equations.len()).find_map(|at| {
         wanted(graph, problem, &problem.equations[at]).then(|| enumerate(graph, problem, at))?
@@ -77,16 +76,28 @@ fn enumerate(graph: &mut Graph, problem: &Problem, equation: usize) -> Option<Wi
     let [guard, value] = [rest.guard, value].map(|id| graph.substitute(id, &solved));
     let position = graph.flatten_vars(&source_vars);
 
-    let [targets, positions, weights, passes] =
-        [left, position, weight, filter].map(|id| oracle::tabulate(graph, &unknowns, id));
+    if !work::afford_table(EVALUATIONS_PER_ENTRY * (graph.points(&unknowns) + size) as u64) {
+        return None;
+    }
+    let column = |id: Id| graph.tabulate(&unknowns, id);
+    let (targets, positions) = (column(left)?, column(position)?);
+    let (weights, passes) = (column(weight)?, column(filter)?);
     let mut sources = vec![Sources::new(); size as usize];
     for at in 0..targets.len() {
         let (target, weight) = (targets[at].int(), weights[at].real());
         if passes[at].is_true() && (0..size).contains(&target) && weight != 0.0 {
-            *sources[target as usize]
-                .entry(positions[at].int())
-                .or_default() += weight;
+            sources[target as usize].push((positions[at].int(), weight));
         }
+    }
+    for list in &mut sources {
+        list.sort_by_key(|&(source, _)| source);
+        list.dedup_by(|next, first| {
+            let is_same = next.0 == first.0;
+            if is_same {
+                first.1 += next.1;
+            }
+            is_same
+        });
     }
     let longest = sources.iter().map(Sources::len).max()?.max(1) as i64;
     let fitted = fit_start(&sources, graph.points(&source_vars));
@@ -122,7 +133,7 @@ fn solve_tap(graph: &mut Graph, sources: &mut Vec<Var>, left: Id, target: Id) ->
 /// The narrowest window with an affine start that covers each target's sources, and that start.
 fn fit_start(sources: &[Sources], source_count: i64) -> Option<(i64, [i64; 3])> {
     let spans: Vec<[i64; 3]> = ((0..).zip(sources))
-        .filter_map(|(t, list)| Some([t, *list.first_key_value()?.0, *list.last_key_value()?.0]))
+        .filter_map(|(t, list)| Some([t, list.first()?.0, list.last()?.0]))
         .collect();
     // Clamping bends the ends, so the slope is taken from further in.
     let margin = spans.len() / 8;
@@ -190,15 +201,16 @@ impl Window {
         match self.start {
             Some([a, b, d]) => floor_div(a * target + b, d) + tap,
             None => {
-                let mut listed = self.sources[target as usize].keys();
-                listed.nth(tap as usize).map_or(-1, |&source| source)
+                let listed = self.sources[target as usize].get(tap as usize);
+                listed.map_or(-1, |&(source, _)| source)
             }
         }
     }
 
     fn weight_at(&self, tap: i64, target: i64) -> f64 {
-        let weight = self.sources[target as usize].get(&self.source_at(tap, target));
-        weight.map_or(0.0, |&weight| weight)
+        let list = &self.sources[target as usize];
+        let found = list.binary_search_by_key(&self.source_at(tap, target), |&(source, _)| source);
+        found.map_or(0.0, |at| list[at].1)
     }
 
     fn slots(&self) -> impl Iterator<Item = (i64, i64)> + use<> {
