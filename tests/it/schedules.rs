@@ -167,7 +167,7 @@ fn generic_kernels_give_the_same_bits() -> Result<()> {
 /// reads. The interpreter refuses a race.
 #[test]
 fn warps_that_step_through_rows_together_do_not_race() -> Result<()> {
-    let [_, subject] = Subject::passes("rms_norm x=512,132 gain=132")?;
+    let [_, subject] = Subject::passes("centre_rows x=512,132 gain=132")?;
     let (program, arguments) = subject.program(DType::F32)?;
     let program = transform::prepare(program).unwrap();
     let mut request = subject.request(DType::F32, on_a_small_device())?;
