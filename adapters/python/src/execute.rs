@@ -20,11 +20,14 @@ pub fn run<'py>(operands: &Operands<'_, 'py>, steps: &[usize]) -> Result<Vec<Obj
     let recipe = operands.recipe(steps)?;
     let home = home(operands, operands.tensors())?;
     let views = (operands.tensors()).map(|(name, tensor)| {
-        match view(operands, name, tensor, &home.device)? {
-            (view, 0) if !view.shape().contains(&0) => {
-                Err(unreadable(operands, name, "has no memory behind it"))
-            }
-            (view, _) => Ok(view),
+        let (view, address) = view(operands, name, tensor, &home.device)?;
+        // A storage that has been freed, as FSDP's are between uses, starts at address 0.
+        let offset: u64 = tensor
+            .call_method0(intern!(py, "storage_offset"))?
+            .extract()?;
+        match address == offset * view.dtype().size() as u64 && !view.shape().contains(&0) {
+            true => Err(unreadable(operands, name, "has no memory behind it")),
+            false => Ok(view),
         }
     });
     let mut call = recipe.call(views.collect::<Result<SmallVec<[_; 4]>>>()?);
@@ -100,7 +103,7 @@ fn home<'a, 'py: 'a>(
     })
 }
 
-/// The view and its address. The tensor must outlive the view, and be on `device` if the view is to be read.
+/// The view and its address. The tensor must outlive it, and be on `device` if it is to be read.
 fn view<'a>(
     operands: &Operands<'_, '_>,
     name: &str,
@@ -122,7 +125,7 @@ fn view<'a>(
     };
     let (address, shape, strides) = read()
         .map_err(|error| unreadable(operands, name, &format!("has no strided memory ({error})")))?;
-    // SAFETY: PyTorch keeps a tensor's elements within its storage, and the operands keep that alive.
+    // SAFETY: PyTorch keeps a tensor's elements within its storage, which the tensor keeps alive.
     let view = unsafe { RawView::hosted(device, dtype, address, &shape, &strides) };
     view.map(|view| (view, address)).map_err(|error| {
         PyValueError::new_err(operands.about(name, format!("does not fit: {error}"))).into()

@@ -10,7 +10,7 @@ IMG = torch.ones(1, 4, 4)
 
 
 def freed():
-    img = IMG.clone()
+    img = torch.ones(2, 4, 4)[1:]
     img.untyped_storage().resize_(0)
     return img
 
