@@ -147,6 +147,21 @@ fn long_sums_are_blocked() {
 }
 
 #[test]
+fn a_sum_too_short_to_split_is_blocked_too() {
+    // Added in order, each half is lost. Only those in the first block may be.
+    let text = "fn f(x: [f32; [C]]) -> [f32; [C]] {
+        |c| sum(0..1024, |k| if k == 0 { 16777216.0 } else { x[[c]] })
+    }";
+    let halves = Case::new(text).tensor(F32, &[1024], |_| Value::Real(0.5));
+    for sum in &halves.run().unwrap()[0] {
+        assert!(
+            (448.0..=512.0).contains(&(sum.real() - 16_777_216.0)),
+            "{sum:?}"
+        );
+    }
+}
+
+#[test]
 fn the_number_of_threads_changes_no_bit() {
     let text = "fn f(x: [f32; [R, C]]) -> ([f32; []], [f32; [C]], [f32; [C, C]]) {
         (
