@@ -1,15 +1,18 @@
 #!/usr/bin/env python3
-"""Fit the schedule chooser's cost model to sweeps from `cargo bench --bench gpu -- sweep OUT.json`.
+"""Fit the cost model to sweeps from `cargo bench --bench gpu -- sweep` and `conv-sweep`.
 
-Prints the constants of codegen/src/gpu/choose/model.rs, and the regret: how much slower the
+With no argument it takes those in benches/sweeps. It starts from the constants of
+codegen/src/schedule/cost/model.rs, and prints the fitted ones and the regret: how much slower the
 candidate that the model likes best is than the fastest one. Needs NumPy and SciPy.
 """
 
 import argparse
+import gzip
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,50 +20,82 @@ from scipy.optimize import least_squares
 
 Array: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.int64]
+Mask: TypeAlias = NDArray[np.bool_]
+Counts: TypeAlias = dict[str, Array]
+Constants: TypeAlias = dict[str, float]
 
+HERE = Path(__file__).parent
+MODEL = (HERE.parent / "codegen/src/schedule/cost/model.rs").read_text()
+PRESENT = {name: float(value) for name, value in re.findall(r"const (\w+): f64 = (.*);", MODEL)}
+# Facts of the hardware or of the sweeps, and what no kernel on Hopper tells.
+FIXED = {"BYTES_PER_CYCLE", "CALIBRATED_ELEMENTS", "EXTRA_KERNEL", "SCALAR_RATE", "WGMMA_RATE"}
+FIXED |= {"MMA_RATE", "MMA_FETCH", "DOUBLE_FETCH"}
+FITTED = [name for name in PRESENT if name not in FIXED]
+START = np.log([PRESENT[name] for name in FITTED])
 CYCLES_PER_US = 1755.0
-CALIBRATED_ELEMENTS = 6.25e7
-# Where the search starts, and stays near if the sweep says little about a constant.
-START = {
-    "INSTRUCTION": 0.27, "LINE": 0.25, "PASS": 1.0, "BANK_PASS": 0.8, "LINE_READ": 1.5,
-    "LINE_WRITTEN": 3.0, "SECTOR_TORN": 1.0, "START": 500.0, "ROUND_TRIP": 600.0,
-    "INSTRUCTION_LATENCY": 2.0, "BARRIER": 50.0, "RAMP": 0.5, "RAMP_WAVES": 1.0, "SHARPNESS": 3.0, "LAUNCH": 2000.0,
-    "SPILL": 12.0, "SPILL_ROOM": 1000.0, "STRAGGLER": 25.0, "LOCKSTEP": 0.25,
-    "CLUSTER_BARRIER": 800.0, "CACHE_BYTES": 3e7,
-}  # fmt: skip
+FOLDS = 4
+
+
+@dataclass
+class Kernels:
+    counts: Counts
+    candidate: Indices  # Of each kernel.
 
 
 @dataclass
 class Sweep:
-    counts: dict[str, Array]  # By kernel.
-    candidate: Indices  # Of each kernel.
+    loops: Kernels
+    tiles: Kernels
     row: Indices  # Of each candidate.
     cycles: Array  # Of each candidate.
     names: list[str]  # Of each row.
+    subjects: list[str]  # Of each row: its op, or for a convolution its input's shape.
+    is_product: Mask  # Of each row.
+
+
+def numbers(value: Any, name: str = "") -> dict[str, float]:
+    """The leaves of a rating, by their paths."""
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: leaf for part, item in parts for key, leaf in numbers(item, f"{name}.{part}".lstrip(".")).items()}
+    return {name: float(value == "Wgmma") if isinstance(value, str) else float(value or 0)}
+
+
+def columns(kernels: list[tuple[int, dict[str, float]]]) -> Kernels:
+    keys = kernels[0][1] if kernels else {}
+    counts = {key: np.array([kernel[key] for _, kernel in kernels]) for key in keys}
+    return Kernels(counts, np.array([candidate for candidate, _ in kernels], dtype=np.int64))
 
 
 def load(paths: list[Path]) -> Sweep:
-    kernels, candidate, row_of, names = [], [], [], []
+    loops, tiles, row_of, names, subjects, is_product = [], [], [], [], [], []
     cycles: list[float] = []
-    for report in (json.loads(path.read_text()) for path in paths):
-        multiprocessors = report["multiprocessors"]
+    for path in paths:
+        report = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
         speed = report["copy_gb_per_s"] * 1e3 / CYCLES_PER_US
         for row in filter(lambda row: "candidates" in row, report["rows"]):
-            names.append(f"{row['op']} {row['x']} {row['dtype']} {row['pass']}")
+            names.append(f"{row['op']} {row['x']} {row['dtype']} {row.get('gradient') or row['pass']}")
+            is_product.append(row["op"] == "conv2d")
+            subjects.append(str(row["x"]) if is_product[-1] else row["op"])
             for timed in row["candidates"]:
                 for kernel in timed["kernels"]:
-                    share = {"warps": kernel["warps"] / multiprocessors, "copy": kernel["bytes"] / speed}
-                    kernels.append(kernel | share)
-                    candidate.append(len(cycles))
+                    copy = {"copy": kernel["bytes"] / speed}
+                    if kernel["pipeline"]:
+                        tiles.append((len(cycles), numbers(kernel["pipeline"]) | copy))
+                    else:
+                        warps = {"warps": kernel["warps"] / report["multiprocessors"]}
+                        loops.append((len(cycles), numbers(kernel) | copy | warps))
                 row_of.append(len(names) - 1)
                 cycles.append(timed["us"] * CYCLES_PER_US)
-    counts = {key: np.array([kernel[key] for kernel in kernels]) for key in kernels[0]}
-    return Sweep(counts, np.array(candidate), np.array(row_of), np.array(cycles), names)
+    return Sweep(columns(loops), columns(tiles), np.array(row_of), np.array(cycles), names, subjects, np.array(is_product))
 
 
-def predict(sweep: Sweep, logs: Array) -> Array:
-    """The formula of `model::predict`, summed over each candidate's kernels."""
-    k, n = dict(zip(START, np.exp(logs))), sweep.counts
+def overlapped(k: Constants, limits: list[Array]) -> Array:
+    return np.asarray((np.array(limits) ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"]))
+
+
+def in_loops(k: Constants, n: Counts) -> Array:
+    """The formula of `model::in_loops`."""
     lifetime = k["START"] + k["ROUND_TRIP"] * n["round_trips"] + k["BARRIER"] * n["barriers"]
     lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"] + k["CLUSTER_BARRIER"] * n["cluster_barriers"]
     waits = np.minimum(n["team_barriers"], n["round_trips"])
@@ -73,31 +108,62 @@ def predict(sweep: Sweep, logs: Array) -> Array:
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
     copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
-    limits = np.array([copy, waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
-    busy = (limits ** k["SHARPNESS"]).sum(axis=0) ** (1 / k["SHARPNESS"])
+    busy = overlapped(k, [copy, waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
-    waves = np.maximum(waves * np.minimum(CALIBRATED_ELEMENTS / n["elements"], 1), 1)
-    cycles = k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"]))
-    return np.bincount(sweep.candidate, cycles).astype(np.float64)
+    waves = np.maximum(waves * np.minimum(k["CALIBRATED_ELEMENTS"] / n["elements"], 1), 1)
+    return np.asarray(k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"])))
+
+
+def in_tiles(k: Constants, n: Counts) -> Array:
+    """The formula of `Pipelined::cycles`, for the instructions that Hopper runs."""
+    is_wgmma, rows, cols = (n[f"multiplier.{key}"] for key in ("engine", "own.0", "own.1"))
+    reuse = rows * cols / (rows + cols)
+    wgmma = np.minimum(k["WGMMA_RATE"], k["WGMMA_FETCH_RATE"] * 64 * cols / (64 + cols))
+    rate = np.where(is_wgmma, wgmma * 2 / n["multiplier.element_bytes"], k["SCALAR_RATE"] * reuse / (reuse + k["SCALAR_FETCH"]))
+    multiplying, copying = n["area"] * n["depth"] / rate, n["step_bytes"] / k["CACHE_RATE"]
+    busy = np.maximum(multiplying, copying) + k["UNHIDDEN"] * np.minimum(multiplying, copying)
+    step = busy * (1 + k["IDLE_WARPS"] / n["warps"]) + k["STEP"] / n["together"]
+    step = np.maximum(step, k["COPY_LATENCY"] / (n["ahead"] * n["together"]))
+    ends = (k["PIPELINE_START"] + k["STORE"] * n["area"]) / n["together"]
+    of_scalar = k["SCALAR_CROWDING"] * n["registers_short"] + k["SCALAR_ALONG_DEPTH"] * n["along_depth"]
+    of_scalar += k["SCALAR_OWN_AREA"] * np.log(rows * cols / 64)
+    of_wgmma = k["WGMMA_CROWDING"] * n["registers_short"] + k["WGMMA_TWO_STAGES"] * (n["stages"] == 2)
+    of_wgmma += k["WGMMA_FROM_REGISTERS"] * n["from_registers"] + k["WGMMA_AREA"] * np.log(n["area"] / 128**2)
+    cycles = n["blocks"] * (n["steps"] * step + ends) * np.exp(np.where(is_wgmma, of_wgmma, of_scalar))
+    for side in range(2):
+        f = {key.split(".")[-1]: count for key, count in n.items() if key.startswith(f"feeding.{side}")}
+        cycles += np.where(is_wgmma, k["EXPOSED_GATHER"], 1) * f["gathered"] * (k["GATHERED"] + k["PACE"] * f["pace"])
+        cycles += f["computed"] * (k["COMPUTED"] + k["PACE"] * f["pace"]) + k["DIVIDED"] * f["divided"]
+        cycles += k["CROSSWISE"] * f["crosswise"] + f["padding"] / rate + k["SCATTERED"] * f["scattered"]
+    return overlapped(k, [cycles, n["copy"]])
+
+
+def predict(sweep: Sweep, logs: Array) -> Array:
+    """Each candidate's time, summed over its kernels."""
+    k, total = PRESENT | dict(zip(FITTED, np.exp(logs))), np.zeros(len(sweep.cycles))
+    for kernels, formula in ((sweep.loops, in_loops), (sweep.tiles, in_tiles)):
+        if kernels.counts:
+            total += np.bincount(kernels.candidate, formula(k, kernels.counts), len(total))
+    return total
 
 
 def by_row(sweep: Sweep, values: Array) -> list[Array]:
     return np.split(values, np.flatnonzero(np.diff(sweep.row)) + 1)
 
 
-def fit(sweep: Sweep, rows: NDArray[np.bool_]) -> Array:
+def fit(sweep: Sweep, rows: Mask) -> Array:
     fastest = np.array([cycles.min() for cycles in by_row(sweep, sweep.cycles)])
     # Only the order of a row's good candidates matters: slow ones, and a row's level, count less.
     weight = rows[sweep.row] * fastest[sweep.row] / sweep.cycles
     total = np.maximum(np.bincount(sweep.row, weight), 1e-9)
-    start = np.log(list(START.values()))
 
     def residuals(logs: Array) -> Array:
         error = np.log(predict(sweep, logs) / sweep.cycles)
         level = np.bincount(sweep.row, weight * error) / total
-        return np.concatenate([weight * (error - 0.6 * level[sweep.row]), 0.15 * (logs - start)])
+        # A constant that the sweeps say little about stays near its present value.
+        return np.concatenate([weight * (error - 0.6 * level[sweep.row]), 0.15 * (logs - START)])
 
-    return np.asarray(least_squares(residuals, start, loss="soft_l1", f_scale=0.05).x)
+    return np.asarray(least_squares(residuals, START, loss="soft_l1", f_scale=0.05).x)
 
 
 def regrets(sweep: Sweep, logs: Array) -> Array:
@@ -107,18 +173,20 @@ def regrets(sweep: Sweep, logs: Array) -> Array:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", type=Path, nargs="+")
+    parser.add_argument("sweeps", type=Path, nargs="*", default=sorted((HERE / "sweeps").glob("*.json.gz")))
     sweep = load(parser.parse_args().sweeps)
-    ops = np.array([name.split()[0] for name in sweep.names])
-    logs = fit(sweep, np.full(len(ops), True))
-    for name, value in zip(START, np.exp(logs)):
+    logs = fit(sweep, np.full(len(sweep.names), True))
+    for name, value in zip(FITTED, np.exp(logs)):
         print(f"const {name}: f64 = {float(f'{value:.3g}')};")
-    regret = regrets(sweep, logs)
-    for row in np.argsort(-regret)[:12]:
-        print(f"{regret[row]:.2f} {sweep.names[row]}")
-    unseen = np.concatenate([regrets(sweep, fit(sweep, ops != op))[ops == op] for op in set(ops)])
-    print(f"{len(ops)} rows, {len(sweep.cycles)} candidates: mean regret {np.exp(np.log(regret).mean()):.3f}")
-    print(f"with each op left out of its own fit: {np.exp(np.log(unseen).mean()):.3f}")
+    present = regrets(sweep, START)
+    for row in np.argsort(-present)[:12]:
+        print(f"{present[row]:.2f} {sweep.names[row]}")
+    fold = np.unique(sweep.subjects, return_inverse=True)[1] % FOLDS
+    unseen = np.choose(fold, [regrets(sweep, fit(sweep, fold != left_out)) for left_out in range(FOLDS)])
+    print(f"{len(sweep.names)} rows, {len(sweep.cycles)} candidates. Mean regret of products, and of other rows:")
+    for label, regret in (("present", present), ("fitted", regrets(sweep, logs)), ("left out of the fit", unseen)):
+        kinds = (regret[rows] for rows in (sweep.is_product, ~sweep.is_product))
+        print(label, *(f"{np.exp(np.log(kind).mean()):.3f}" if len(kind) else "-" for kind in kinds))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use opforge::__private::codegen::plan::Plan;
+use opforge::__private::codegen::plan::{Plan, Request};
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};
 use opforge::Device;
 use serde_json::{Value, json};
@@ -111,16 +111,17 @@ pub fn run(device: &Device, suite: &str, options: &Options) -> Result<Vec<Value>
 
 type Candidates = (Box<dyn Measurable>, Vec<(Tuning, Plan, Result<()>)>);
 
-/// A row's best-rated schedules, each loaded and compared with the CPU.
+/// A row's best-rated tiles, and then its best-rated loops, each loaded and compared with the CPU.
 fn candidates(device: &Device, row: &Row) -> Result<Candidates> {
     let mut case = case(device, row, SETS)?;
     case.expect_cpu()?;
-    let choices = case.plan(Tuning::default())?.choices;
+    let first = Tuning {
+        choice: Some(0),
+        ..Tuning::default()
+    };
+    let ranks = (0..case.plan(first)?.choices.min(CANDIDATES)).chain([Request::UNTILED]);
     let mut candidates = Vec::new();
-    for choice in [None]
-        .into_iter()
-        .chain((1..choices.min(CANDIDATES)).map(Some))
-    {
+    for choice in ranks.map(Some) {
         let tuning = Tuning {
             choice,
             ..Tuning::default()
@@ -137,9 +138,9 @@ fn race(row: &Row, (mut case, candidates): Candidates) -> Result<Value> {
             let error = format!("{error}\n{}", plan.explanation);
             result["failed"] = failure(row, &error)["failed"].take();
         }
-        times.push(case.time(tuning, 3)?);
+        times.push(case.time(tuning, 1)?);
         timed.push(
-            json!({"choice": tuning.choice, "us": times.last(), "explanation": plan.explanation}),
+            json!({"choice": tuning.choice, "us": times.last(), "kernels": plan.ratings, "explanation": plan.explanation}),
         );
     }
     println!("{row:44} {:1} {times:?}", row.text("gradient"));
@@ -147,7 +148,7 @@ fn race(row: &Row, (mut case, candidates): Candidates) -> Result<Value> {
     Ok(result)
 }
 
-/// Times the candidates for each of a row's three products. An explanation holds the estimate.
+/// Times the candidates for each of a row's three products.
 pub fn sweep(device: &Device, options: &Options) -> Result<Vec<Value>> {
     let backward = |gradient| ("backward", Some(gradient));
     let passes = [("forward", None), backward("x"), backward("w")];

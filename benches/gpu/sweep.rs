@@ -1,6 +1,6 @@
 //! Timing many candidate schedules of many rows, with what the cost model counted for each.
 
-use opforge::__private::codegen::plan::{Plan, Rating};
+use opforge::__private::codegen::plan::Plan;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::Device;
 use serde_json::{Value, json};
@@ -29,32 +29,6 @@ fn variants(row: &Row) -> Vec<Row> {
         }),
         shortened.resized(0, |batch| 3 * batch),
     ]
-}
-
-fn counts(rating: &Rating) -> Value {
-    json!({
-        "warps": rating.warps,
-        "instructions": rating.instructions,
-        "lines": rating.lines,
-        "passes": rating.passes,
-        "bank_passes": rating.bank_passes,
-        "lines_read": rating.lines_read,
-        "lines_written": rating.lines_written,
-        "sectors_torn": rating.sectors_torn,
-        "round_trips": rating.round_trips,
-        "barriers": rating.barriers,
-        "team_barriers": rating.team_barriers,
-        "cluster_barriers": rating.cluster_barriers,
-        "registers": rating.registers,
-        "resident_warps": rating.resident_warps,
-        "resident_blocks": rating.resident_blocks,
-        "spilled": rating.spilled,
-        "bytes": rating.bytes,
-        "elements": rating.elements,
-        "revisited_bytes": rating.revisited_bytes,
-        "reread_bytes": rating.reread_bytes,
-        "cycles": rating.cycles,
-    })
 }
 
 type Prepared = (Box<dyn Measurable>, Vec<(Tuning, Plan)>);
@@ -87,11 +61,10 @@ fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Value> {
         case.check(tuning)
             .map_err(|error| format!("{error} with choice {:?}", tuning.choice))?;
         let time = case.time(tuning, 1)?;
-        let kernels: Vec<Value> = plan.ratings.iter().map(counts).collect();
         candidates.push(json!({
             "choice": tuning.choice,
             "us": time,
-            "kernels": kernels,
+            "kernels": plan.ratings,
             "explanation": plan.explanation,
         }));
         times.push(time);

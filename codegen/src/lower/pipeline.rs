@@ -16,11 +16,14 @@ pub struct Pipeline {
     /// Whether copies are asynchronous, and whether the instructions that read them are.
     pub awaits: bool,
     pub publishes: bool,
+    /// Whether each step starts its copies before all else. The first steps' copies are then started
+    /// by the loop too, and not by a second copy of their code, which would take as long to compile.
+    pub fills_first: bool,
 }
 
 impl Pipeline {
-    /// Carries reals through the steps. `consume` is given the stage that holds its step. It must
-    /// call its last argument once, which starts to fill the stage that is free again.
+    /// Carries reals through the steps. `consume` is given the stage that holds its step. Unless
+    /// the pipeline fills first, it must call its last argument once, to fill the stage that is free.
     pub fn run(
         &self,
         b: &mut Builder,
@@ -39,17 +42,25 @@ impl Pipeline {
                 b.push(Statement::CommitCopies);
             }
         };
-        let ahead = b.g.int(self.ahead);
-        b.each(ahead, 1, |b, stage| {
-            let step = b.g.add(first, stage);
-            start(b, stage, step);
-        });
+        // By how many turns the loop starts before the first step.
+        let early = if self.fills_first { self.ahead } else { 0 };
+        if !self.fills_first {
+            let ahead = b.g.int(self.ahead);
+            b.each(ahead, 1, |b, stage| {
+                let step = b.g.add(first, stage);
+                start(b, stage, step);
+            });
+        }
 
         let range = Interval::new(0, self.stages - 1);
-        let stages = [b.g.int(0), ahead].map(|initial| Carried { initial, range });
+        let stages =
+            [(self.stages - early) % self.stages, self.ahead - early].map(|stage| Carried {
+                initial: b.g.int(stage),
+                range,
+            });
         let carried = initial.iter().map(|&id| Carried::real(id));
         let carried: Vec<Carried> = stages.into_iter().chain(carried).collect();
-        let count = b.g.sub(end, first);
+        let count = b.g.linear(&[(end, 1), (first, -1)], early);
         let results = b.fold(count, 1, &carried, |b, index, state| {
             b.walks(index);
             if self.awaits {
@@ -61,10 +72,19 @@ impl Pipeline {
             }
             b.push(Statement::Barrier);
             let [reading, writing] = [state[0], state[1]];
-            let step = b.g.linear(&[(first, 1), (index, 1)], self.ahead);
-            let sums = consume(b, reading, state[2..].to_vec(), &|b| {
-                start(b, writing, step)
-            });
+            let step = b.g.linear(&[(first, 1), (index, 1)], self.ahead - early);
+            let refill = |b: &mut Builder| start(b, writing, step);
+            let sums = if self.fills_first {
+                refill(b);
+                let (has_begun, once) = (b.g.at_least(index, early), b.g.int(1));
+                let times = b.g.guarded(has_begun, once);
+                let sums = Vec::from_iter(state[2..].iter().map(|&id| Carried::real(id)));
+                b.fold(times, 1, &sums, |b, _, sums| {
+                    consume(b, reading, sums, &|_| ())
+                })
+            } else {
+                consume(b, reading, state[2..].to_vec(), &refill)
+            };
             let stages = [reading, writing].map(|stage| {
                 let (is_last, next) = (b.g.equals(stage, self.stages - 1), b.g.offset(stage, 1));
                 let first = b.g.int(0);

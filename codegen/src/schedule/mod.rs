@@ -2,6 +2,7 @@
 
 pub mod access;
 mod choose;
+pub mod cost;
 pub mod form;
 mod fuse;
 pub mod group;
@@ -11,7 +12,8 @@ pub mod product;
 mod request;
 pub mod sort;
 
-pub use choose::{Choice, Rating};
+pub use choose::Choice;
+pub use cost::Rating;
 pub use memory::{Buffer, Memory};
 pub use request::{Layout, Request};
 
@@ -53,7 +55,9 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         separate_outputs_that_are_read(&mut program);
     }
     let mut memory = Memory::new(&program, request);
-    let claims = product::claims(&mut program, &mut memory, request).into_iter();
+    let is_untiled = request.choice == Some(Request::UNTILED);
+    let claims = (!is_untiled).then(|| product::claims(&mut program, &mut memory, request));
+    let claims = claims.into_iter().flatten();
     let mut claims: FxHashMap<TensorId, Claim> =
         claims.map(|claim| (claim.tensor, claim)).collect();
     let claimed = claims.keys().copied().collect();
@@ -62,7 +66,7 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     program.graph.share();
     // A choice among matrix products leaves the kernels around them at their best.
     let request = &Request {
-        choice: request.choice.filter(|_| claimed.is_empty()),
+        choice: request.choice.filter(|_| claimed.is_empty() && !is_untiled),
         ..request.clone()
     };
     let (graph, mut steps) = (&mut program.graph, Vec::new());

@@ -38,5 +38,11 @@ pub struct Request {
     /// Allow TF32 in `f32` matrix products.
     pub tf32: bool,
     /// For calibration: take each kernel's candidate schedule of this rank, not the best-rated.
+    /// Whatever can run in tiles then does.
     pub choice: Option<usize>,
+}
+
+impl Request {
+    /// The [`Request::choice`] that runs every product in its best-rated loops.
+    pub const UNTILED: usize = usize::MAX;
 }

@@ -1,7 +1,9 @@
 //! What needs no GPU: plans, the program that they leave, and their compiling.
 
 use opforge::__private::runtime::cuda::Nvrtc;
+use opforge::__private::runtime::raw::RawView;
 use opforge::Result;
+use opforge::text::Op;
 use opforge_codegen::DType;
 use opforge_codegen::plan::{Plan, Target};
 
@@ -71,6 +73,40 @@ fn depthwise_and_tiny_convolutions_are_not_products() -> Result<()> {
     ] {
         let [subject, _] = Subject::passes(line)?;
         assert_eq!(products(&plan(&subject, DType::F32, false, 90)?), 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_small_change_of_shape_makes_a_small_change_of_predicted_time() -> Result<()> {
+    let cycles = |line: &'static str| -> Result<f64> {
+        let plan = plan(&Subject::passes(line)?[0], DType::F16, false, 90)?;
+        Ok(plan.ratings.iter().map(|rating| rating.cycles).sum())
+    };
+    let few = cycles("matmul x=4,4096 w=4096,4096")?;
+    let more = cycles("matmul x=6,4096 w=4096,4096")?;
+    assert!(few <= 1.1 * more, "{few} against {more}");
+    Ok(())
+}
+
+#[test]
+fn integer_factors_keep_the_bound_on_scratch() -> Result<()> {
+    let dims = "(x: [i8; [N, C, H, W]], w: [f16; [O, C, 3, 3]]) -> [f16; [N, O, H - 2, W - 2]]";
+    for (factor, engine) in [("v", "wgmma"), ("(0.1 * v)", "scalar")] {
+        let term =
+            format!("let v = x[[n, c, y + i, z + j]] as real; w[[o, c, i, j]] * {factor}.max(0.0)");
+        let source = format!(
+            "#[op] fn f{dims} {{ |n, o, y, z| sum(0..C, 0..3, 0..3, |c, i, j| {{ {term} }}) }}"
+        );
+        let op = Op::parse(&source, "f")?;
+        let plan = (op.arguments())
+            .raw_tensor("x", RawView::placeholder(DType::I8, &[32, 512, 64, 64])?)
+            .raw_tensor("w", RawView::placeholder(DType::F16, &[64, 512, 3, 3])?)
+            .raw_call()?
+            .plan(None)?;
+        assert!(plan.explanation.contains(engine), "{}", plan.explanation);
+        let most = plan.floor_bytes + (16 << 20);
+        assert!(plan.scratch_bytes as u64 <= most, "{}", plan.explanation);
     }
     Ok(())
 }

@@ -11,7 +11,8 @@ fn setting(turn: usize, tf32: bool) -> Setting {
     Setting {
         options: Options {
             tf32,
-            choice: (turn % 2 == 1).then_some(turn * 7 % 23),
+            // With no choice, some of these small products would run in loops.
+            choice: Some(turn % 2 * (turn * 7 % 23)),
             generic: Some(turn % 11 == 3),
             older_arch: [None, None, Some(80), None, None, Some(75), None][turn % 7],
             multiprocessors: None,
@@ -119,6 +120,7 @@ fn the_interpreter_runs_each_instruction_in_many_tiles() -> Result<()> {
         (setting.options.tf32, setting.options.older_arch) = (true, Some(arch));
         let mut call = subject.planned(dtype)?;
         call.options = setting.options;
+        call.options.choice = Some(0);
         let choices = call.plan(None)?.choices;
         for step in 0..choices.min(wanted) {
             setting.options.choice = Some(step * choices / choices.min(wanted));
@@ -138,7 +140,9 @@ fn gpu_runs_every_schedule() -> Result<()> {
     let line = "conv x=2,64,12,12 w=72,64,1,3 stride=1,1 pad=1 dilation=1 groups=1";
     let [subject, _] = Subject::passes(line)?;
     let expected = subject.expected()?;
-    let choices = subject.planned(DType::F16)?.plan(None)?.choices;
+    let mut call = subject.planned(DType::F16)?;
+    call.options.choice = Some(0);
+    let choices = call.plan(None)?.choices;
     let run = |choice| {
         let mut setting = Setting::default();
         setting.options.choice = Some(choice);
@@ -174,7 +178,8 @@ fn infinities_spread_no_further_than_declared(device: Option<&Device>) -> Result
                 }
             }
             let expected = subject.expected()?;
-            let setting = Setting::default();
+            let mut setting = Setting::default();
+            setting.options.choice = Some(0);
             let mismatches = match device {
                 Some(device) => [
                     subject.mismatch::<f16>(device, setting, &expected)?,
@@ -219,7 +224,7 @@ fn gpu_f32_is_rounded_to_tf32_only_if_asked_and_bits_repeat() -> Result<()> {
         let expected = subject.expected()?.concat();
         for (tf32, bounds) in [(false, 0.0..2e-6), (true, 1e-5..1.5e-3)] {
             let mut setting = Setting::default();
-            setting.options.tf32 = tf32;
+            (setting.options.tf32, setting.options.choice) = (tf32, Some(0));
             let found = subject.run::<f32>(&device, setting)?;
             let errors = found
                 .iter()

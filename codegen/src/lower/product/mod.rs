@@ -45,6 +45,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
         ahead: blocking.ahead(),
         awaits: target.copies_asynchronously(),
         publishes: is_asynchronous,
+        fills_first: tile.matrix.engine == Engine::Scalar,
     };
 
     let multipliers = Multipliers::new(b, tile.matrix);
@@ -66,7 +67,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     builder.finish(Some(tile.resident))
 }
 
-/// Multiplies one stage. Each engine starts the next copies where they delay it least.
+/// Multiplies one stage. Tensor cores start the next copies where those delay them least.
 fn multiply_step(
     b: &mut Builder,
     blocking: &Blocking,
@@ -82,16 +83,20 @@ fn multiply_step(
     };
     match multipliers.matrix.engine {
         Engine::Scalar => {
-            refill(b);
             let chunks = b.g.int(depth / chunk);
             let carried = Vec::from_iter(sums.values.iter().map(|&sum| Carried::real(sum)));
-            sums.values = b.fold(chunks, 2, &carried, |b, number, values| {
-                let (first, spread) = (b.g.scale(number, chunk), sums.spread.clone());
-                let factors = [0, 1].map(|side| load(b, side, first, chunk));
-                let mut sums = Registers { spread, values };
-                multipliers.multiply(b, &factors, chunk, &mut sums);
-                sums.values
-            });
+            sums.values = b.fold(
+                chunks,
+                2,
+                &carried,
+                |b, number, values| {
+                    let (first, spread) = (b.g.scale(number, chunk), sums.spread.clone());
+                    let factors = [0, 1].map(|side| load(b, side, first, chunk));
+                    let mut sums = Registers { spread, values };
+                    multipliers.multiply(b, &factors, chunk, &mut sums);
+                    sums.values
+                },
+            );
         }
         // Two chunks of terms fill the four blocks of an `ldmatrix`.
         Engine::Mma => {

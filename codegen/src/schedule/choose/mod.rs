@@ -1,17 +1,13 @@
 //! Choosing a group's schedule: candidates come from its access pattern, each is lowered, and the
 //! kernel that the cost model rates best wins. Nothing is timed, so the choice is repeatable.
 
-mod count;
 mod maps;
-mod model;
 mod pattern;
-mod sample;
 mod search;
 mod staged;
 mod teams;
 mod winners;
 
-pub use count::Rating;
 pub use winners::Winners;
 
 use crate::ir::Graph;
@@ -19,13 +15,13 @@ use crate::kernel::Kernel;
 use crate::lower;
 use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::Group;
-use crate::schedule::{Memory, Request};
+use crate::schedule::{Memory, Rating, Request};
 use pattern::Pattern;
 use search::descend;
 use winners::{Winner, likeness};
 
 /// With fewer reads and writes than this, a kernel's time is that of its launch.
-const SMALL_WORK: i64 = 1 << 19;
+pub const SMALL_WORK: i64 = 1 << 19;
 /// The shared memory that a block can have without opting in.
 const SHARED_BYTES: i64 = 48 << 10;
 

@@ -1,9 +1,9 @@
 //! The facts about a group from which its candidate schedules are made.
 
-use super::count::instructions;
 use crate::ir::{Graph, Id, Node, TensorId, Type, Var};
 use crate::schedule::Memory;
 use crate::schedule::access::{Access, period};
+use crate::schedule::cost::instructions;
 use crate::schedule::fuse::is_tap;
 use crate::schedule::group::{Group, Sink};
 use crate::target::VECTOR_BYTES;

@@ -5,11 +5,12 @@ use std::fmt;
 use rustc_hash::FxHashSet;
 
 use super::address::Order;
-use super::cost;
+use super::demand;
 use super::operand::{Copies, Factor, Operand, Route};
 use super::phases::Product;
 use super::tile::Tile;
 use crate::ir::{Graph, ceil_div};
+use crate::schedule::cost::{self, Feeding, Rating};
 use crate::target::{Engine, Matrix, Spread, Target, VECTOR_BYTES};
 
 /// A block adds up no more terms than this in a row, scratch allowing, which bounds its rounding.
@@ -30,7 +31,9 @@ pub struct Blocking {
     pub batches: i64,
     /// How many blocks share each sum. More than one needs a second pass.
     pub splits: i64,
-    /// The estimated time.
+    /// Of the kernel itself.
+    pub rating: Rating,
+    /// The predicted time, with the passes that repack its factors and add up its splits.
     pub cycles: f64,
 }
 
@@ -158,24 +161,37 @@ impl Blocking {
         splits
     }
 
-    /// Splits the sum, and adds the kernel's time to that of the operands.
-    fn best_split(mut self, product: &Product, limits: &Limits) -> Option<Blocking> {
+    /// Splits the sum as is fastest, and rates the result.
+    fn best_split(
+        mut self,
+        product: &Product,
+        feeding: [Feeding; 2],
+        limits: &Limits,
+    ) -> Option<Blocking> {
         let room = limits.scratch_bytes - self.repacked_bytes();
         let most = match room {
             ..0 => return None,
             _ if limits.can_split => room / self.sum_bytes(),
             _ => 1,
         };
-        let mut best = (f64::INFINITY, 1);
-        for splits in self.splits_to_try(limits.target, most.max(1)) {
+        let target = *limits.target;
+        let repacking = self.operands.iter().filter_map(demand::repacking);
+        let repacking: f64 = repacking.map(|bytes| cost::pass(bytes, target)).sum();
+        let mut best = 1;
+        for splits in self.splits_to_try(&target, most.max(1)) {
             self.splits = splits;
-            let cycles = cost::kernel(&self, product, limits.target);
-            if cycles < best.0 && self.blocks().max(self.steps()) <= i32::MAX.into() {
-                best = (cycles, splits);
+            let pipeline = demand::pipeline(&self, product, feeding, &target);
+            let rating = Rating::of_pipeline(pipeline, limits.least_bytes, target);
+            let adding = match splits {
+                1 => 0.0,
+                _ => cost::pass(splits as f64 * self.sum_bytes() as f64, target),
+            };
+            let cycles = repacking + rating.cycles + adding;
+            if cycles < self.cycles && self.blocks().max(self.steps()) <= i32::MAX.into() {
+                (best, self.rating, self.cycles) = (splits, rating, cycles);
             }
         }
-        self.cycles += best.0;
-        self.splits = best.1;
+        self.splits = best;
         self.cycles.is_finite().then_some(self)
     }
 }
@@ -229,6 +245,8 @@ pub struct Limits<'a> {
     pub tiles: &'a [Tile],
     pub copies: &'a Copies,
     pub scratch_bytes: i64,
+    /// The traffic that no schedule of the kernel avoids.
+    pub least_bytes: f64,
     /// Whether the product covers its whole map, so that a second pass can finish it.
     pub can_split: bool,
 }
@@ -251,11 +269,10 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
         let placings = limits.tiles.iter();
         for (&tile, sides) in placings.flat_map(|tile| [(tile, [0, 1]), (tile, [1, 0])]) {
             let [rows, columns] = [0, 1].map(|side| {
-                let work = cost::Work {
+                let work = demand::Work {
                     tile,
                     side,
                     batches,
-                    depth: summed.size(),
                     other: graph.points(&product.outer[sides[1 - side]]),
                 };
                 let factor = &factors[sides[side]];
@@ -264,8 +281,13 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
                     let readable = operand.along_depth || tile.can_run_across(side);
                     if readable && operand.scratch_bytes <= limits.scratch_bytes {
                         let target = limits.target;
-                        let cycles = cost::operand(graph, factor, operand, summed, &work, target);
-                        rated.push((cycles, operand));
+                        let feeding =
+                            demand::feeding(graph, factor, operand, summed, &work, target);
+                        let pass =
+                            demand::repacking(operand).map(|bytes| cost::pass(bytes, *target));
+                        let cycles =
+                            pass.unwrap_or(0.0) + feeding.cycles(&demand::multiplier(&tile));
+                        rated.push((cycles, operand, feeding));
                     }
                 }
                 rated.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -284,9 +306,10 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
                     summed: summed.clone(),
                     batches,
                     splits: 1,
-                    cycles: rows.0 + columns.0,
+                    rating: Rating::default(),
+                    cycles: f64::INFINITY,
                 };
-                schedules.extend(schedule.best_split(product, limits));
+                schedules.extend(schedule.best_split(product, [rows.2, columns.2], limits));
             }
         }
     }

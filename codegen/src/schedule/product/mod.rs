@@ -1,16 +1,17 @@
 //! Matrix products on the GPU: convolutions and their kin, with no column buffer.
 //!
-//! `product` says what a kernel computes, `operand` how each factor reaches shared memory, and
-//! `tile` what a block does. `blocking` combines these and `cost` rates them. Repacking an operand
-//! and adding up a split sum are ordinary maps, which `stages` adds to the program.
+//! `phases` says what a kernel computes, `operand` how each factor reaches shared memory, and `tile`
+//! what a block does. `blocking` combines these for the cost model to rate. Repacking an operand and
+//! adding up a split sum are ordinary maps, which `stages` adds to the program.
 
 mod address;
 mod blocking;
-mod cost;
+mod demand;
 mod operand;
 mod phases;
 mod stages;
 mod tile;
+mod verdict;
 
 pub use address::{Address, Order};
 pub use blocking::Blocking;
@@ -20,19 +21,15 @@ pub use tile::Tile;
 use crate::DType;
 use crate::ir::{Graph, Id, Program, TensorId};
 use crate::lower;
-use crate::schedule::{Memory, Rating, Request, Schedule, Step};
+use crate::schedule::choose::SMALL_WORK;
+use crate::schedule::{Memory, Request, Schedule, Step};
 use crate::target::{Matrix, Target};
-use crate::transform::contraction::{self, Phase};
+use crate::transform::contraction;
 use blocking::Limits;
 use operand::{Copies, Factor};
 use phases::Product;
+use verdict::{Offer, tiles_win};
 
-/// Below this many multiply-adds, one plain kernel is done before a tiled one has started.
-const LEAST_WORK: i64 = 1 << 18;
-const LEAST_TERMS: i64 = 8;
-/// How many products a value must take part in for shared memory to pay. Depthwise convolutions
-/// and small groups fall short, and are left to register tiles.
-const LEAST_REUSE: f64 = 5.0;
 /// The scratch that a product may use beyond the size of its own tensors.
 const SPARE_SCRATCH: i64 = 16 << 20;
 
@@ -72,47 +69,59 @@ fn claim(
     copies: &mut Copies,
 ) -> Option<Claim> {
     let phases = contraction::find(graph, tensor)?.phases;
-    let work = |phase: &Phase| phase.sizes(graph).into_iter().fold(1, i64::saturating_mul);
-    if phases.iter().map(work).fold(0, i64::saturating_add) < LEAST_WORK {
+    let sizes = phases
+        .iter()
+        .map(|phase| phase.sizes(graph).map(|size| size as f64));
+    let multiply_adds: f64 = sizes
+        .clone()
+        .map(|sizes| sizes.iter().product::<f64>())
+        .sum();
+    // Tiles share values along rows and along columns, and small work is not searched at all.
+    let is_matrix = |[_, rows, columns, terms]: [f64; 4]| rows.min(columns).min(terms) > 1.0;
+    if 2.0 * multiply_adds < SMALL_WORK as f64 || !sizes.clone().any(is_matrix) {
         return None;
     }
     let tensors = [graph.producers(tensor), vec![tensor]].concat();
     let bytes = tensors.iter().map(|&id| graph.tensor(id).bytes());
-    let scratch_bytes = bytes.fold(SPARE_SCRATCH, i64::saturating_add);
-    let factors: Vec<Id> = phases
-        .iter()
-        .flat_map(|phase| [phase.left, phase.right])
-        .collect();
+    let bytes = bytes.fold(0, i64::saturating_add);
+    let factors = Vec::from_iter(phases.iter().flat_map(|phase| [phase.left, phase.right]));
     let matrix = instruction(graph, &factors, request);
-    let element = matrix.element;
     let mut limits = Limits {
         target: &request.target,
         tiles: &Tile::all(matrix, &request.target),
         copies,
-        scratch_bytes,
+        scratch_bytes: bytes.saturating_add(SPARE_SCRATCH),
+        least_bytes: bytes as f64,
         can_split: phases.len() == 1,
+    };
+    let wins = |graph: &Graph, cycles: f64| {
+        let bytes = bytes as f64;
+        let offer = Offer {
+            cycles,
+            multiply_adds,
+            bytes,
+        };
+        tiles_win(graph, memory, tensor, &offer, request)
     };
 
     let mut products = match &phases[..] {
         [only] => {
             let mut product = Product::of(graph, tensor, only);
             for factor in &mut product.factors {
-                *factor = stages::outlined(graph, *factor, element).unwrap_or(*factor);
+                let room = &mut limits.scratch_bytes;
+                *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
             }
             vec![product]
         }
         _ => phases::join(graph, tensor, &phases),
     };
-    let claim = if products.is_empty() {
+    let (mut kernels, mut choices) = (Vec::new(), 0);
+    if products.is_empty() {
         // Phases that cannot be joined run one after another, reading their factors in place.
         limits.scratch_bytes = 0;
-        products.extend(phases.iter().map(|phase| Product::of(graph, tensor, phase)));
-        products
-            .iter()
-            .find(|product| is_worth_tiling(graph, product))?;
-        let mut kernels = Vec::new();
-        let mut choices = 0;
-        for product in products {
+        limits.least_bytes /= phases.len() as f64;
+        for phase in &phases {
+            let product = Product::of(graph, tensor, phase);
             let (blocking, count) = pick(
                 graph,
                 memory,
@@ -120,30 +129,26 @@ fn claim(
                 &limits,
                 request,
             )?;
-            let factors = blocking.sides.map(|side| product.factors[side]);
             kernels.push(Tiles {
                 tensor,
+                factors: blocking.sides.map(|side| product.factors[side]),
                 product,
                 blocking,
-                factors,
             });
             choices = choices.max(count);
         }
-        Claim {
-            tensor,
-            kernels,
-            choices,
-        }
+        wins(graph, kernels.iter().map(|each| each.blocking.cycles).sum()).then_some(())?;
     } else {
-        products.retain(|product| is_worth_tiling(graph, product));
-        let (blocking, choices) = pick(graph, memory, &products, &limits, request)?;
+        let (blocking, count) = pick(graph, memory, &products, &limits, request)?;
+        wins(graph, blocking.cycles).then_some(())?;
         let product = products.swap_remove(blocking.product);
-        let kernel = stages::add(graph, memory, product, blocking, copies);
-        Claim {
-            tensor: kernel.tensor,
-            kernels: vec![kernel],
-            choices,
-        }
+        kernels.push(stages::add(graph, memory, product, blocking, copies));
+        choices = count;
+    }
+    let claim = Claim {
+        tensor: kernels[0].tensor,
+        kernels,
+        choices,
     };
     // The schedule relies on these layouts.
     for id in [graph.producers(claim.tensor), vec![claim.tensor]].concat() {
@@ -156,10 +161,7 @@ impl Claim {
     pub fn steps(self, graph: &Graph, memory: &Memory, target: Target) -> Vec<Step> {
         let step = |tiles: Tiles| Step {
             kernel: lower::product(graph, memory, &tiles, target),
-            rating: Rating {
-                cycles: tiles.blocking.cycles,
-                ..Rating::default()
-            },
+            rating: tiles.blocking.rating.clone(),
             schedule: Schedule::Tiles(Box::new(tiles)),
             candidates: self.choices,
         };
@@ -179,14 +181,6 @@ fn instruction(graph: &Graph, factors: &[Id], request: &Request) -> Matrix {
         .filter(holds);
     let on_tensor_cores = elements.find_map(|element| request.target.matrix(element));
     on_tensor_cores.unwrap_or(Matrix::scalar(graph.precision()))
-}
-
-fn is_worth_tiling(graph: &Graph, product: &Product) -> bool {
-    let [rows, columns] = product
-        .outer
-        .each_ref()
-        .map(|vars| graph.points(vars) as f64);
-    rows * columns / (rows + columns) >= LEAST_REUSE && graph.points(&product.summed) >= LEAST_TERMS
 }
 
 /// The schedule that the request asks for, among those of alternative products, and their number.

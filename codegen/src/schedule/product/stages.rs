@@ -13,8 +13,8 @@ use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId,
 use crate::schedule::Memory;
 
 /// A factor that is a function of one element, as a read from a new map of that function. It is
-/// then computed once for each element, and can be copied in runs.
-pub fn outlined(graph: &mut Graph, factor: Id, element: DType) -> Option<Id> {
+/// then computed once for each element, and can be copied in runs. The map is taken out of `room`.
+pub fn outlined(graph: &mut Graph, factor: Id, element: DType, room: &mut i64) -> Option<Id> {
     let (guard, value) = graph.as_guarded(factor);
     let mut loads = graph.reachable(&[value]);
     loads.retain(|&id| matches!(graph.node(id), Node::Load(..)));
@@ -34,7 +34,7 @@ pub fn outlined(graph: &mut Graph, factor: Id, element: DType) -> Option<Id> {
     })[0];
     let of_padding = graph.rewrite(&[value], |graph, id| match *graph.node(id) {
         Node::RealOp(RealOp::Mul, a, b) if graph.is_zero(a) || graph.is_zero(b) => graph.real(0.0),
-        _ if id == main => graph.real(0.0),
+        _ if id == main => graph.zero(graph.ty(main)),
         _ => id,
     })[0];
     let inside = graph.in_bounds(tensor, &index);
@@ -44,9 +44,11 @@ pub fn outlined(graph: &mut Graph, factor: Id, element: DType) -> Option<Id> {
         .free_vars(function)
         .iter()
         .all(|var| vars.contains(var));
-    if main == value || !pads_alike || !elementwise {
+    let bytes = (graph.tensor(tensor).elements()).saturating_mul(element.size() as i64);
+    if main == value || !pads_alike || !elementwise || bytes > *room {
         return None;
     }
+    *room -= bytes;
     let name = format!("a function of {}", graph.tensor(tensor).name);
     let axes = vars.iter().map(|&var| vec![var]).collect();
     let map = graph.new_map(name, element, axes, function);

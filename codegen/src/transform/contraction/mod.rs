@@ -10,7 +10,7 @@ mod roles;
 mod terms;
 
 use crate::DType;
-use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Type, Unary, Var};
+use crate::ir::{Graph, Id, Interval, Node, RealOp, ReduceOp, Source, TensorId, Type, Unary, Var};
 
 /// A map as matrix products. Each of its elements belongs to exactly one phase.
 #[derive(Clone, Debug)]
@@ -95,6 +95,12 @@ pub fn fits(graph: &Graph, id: Id, dtype: DType) -> bool {
         Node::Load(tensor, _) => within(graph.tensor(tensor).dtype),
         Node::Round(held, _) | Node::FromBits(held, _) => within(held),
         Node::Real(bits) => dtype.round(f64::from_bits(bits)).to_bits() == bits,
+        // Every integer up to the first gap is exact.
+        Node::ToReal(x) if dtype.size() == 2 => {
+            let Interval { low, high } = graph.range(x);
+            let longest: i64 = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
+            -longest <= low && high <= longest
+        }
         Node::Unary(Unary::Neg | Unary::Abs, x) => fits(graph, x, dtype),
         Node::Select(_, a, b) | Node::RealOp(RealOp::Max | RealOp::Min, a, b) => {
             fits(graph, a, dtype) && fits(graph, b, dtype)

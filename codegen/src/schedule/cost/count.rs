@@ -2,8 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::model;
 use super::sample::{LANES, PAIR, Sample};
+use super::{Rating, model};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary, ceil_div};
 use crate::kernel::{Kernel, Place, Space, Statement, flattened};
 use crate::target::{
@@ -17,57 +17,9 @@ const READS_IN_FLIGHT: f64 = 48.0;
 /// NVRTC takes most of a second for this many statements. A longer kernel must be that much faster.
 const LONG_TEXT: f64 = 1900.0;
 
-/// What a kernel does. Counts are for one warp, averaged over the warps.
-#[derive(Clone, Debug, Default)]
-pub struct Rating {
-    pub warps: f64,
-    pub instructions: f64,
-    /// Cache lines touched by each global access, summed.
-    pub lines: f64,
-    /// Passes that the data of global accesses make through the L1 cache.
-    pub passes: f64,
-    /// Passes through the banks of shared memory.
-    pub bank_passes: f64,
-    /// Distinct cache lines that are read.
-    pub lines_read: f64,
-    pub lines_written: f64,
-    /// Written sectors that one access fills only in part.
-    pub sectors_torn: f64,
-    /// Trips to memory that must follow one another.
-    pub round_trips: f64,
-    pub barriers: f64,
-    /// The barriers again, if they are where a team's warps combine their totals.
-    pub team_barriers: f64,
-    /// The barriers again, if they are between the blocks of a cluster.
-    pub cluster_barriers: f64,
-    pub registers: f64,
-    /// The registers that do not fit.
-    pub spilled: f64,
-    /// The warps that one multiprocessor can hold.
-    pub resident_warps: f64,
-    pub resident_blocks: f64,
-    /// The least traffic of the whole kernel.
-    pub bytes: f64,
-    pub elements: f64,
-    /// The bytes that several passes over a row read, and those that the later passes read again.
-    pub revisited_bytes: f64,
-    pub reread_bytes: f64,
-    /// The predicted time, with a charge for being slow to compile.
-    pub cycles: f64,
-    /// The time of a copy of as many bytes, as a share of that.
-    pub efficiency: f64,
-    /// Whether issuing the instructions takes longer than moving the bytes.
-    pub arithmetic_bound: bool,
-}
-
 impl Rating {
     /// For a kernel that must move `bytes`, with `width` of its narrowest elements to a vector.
-    pub(in crate::schedule) fn of(
-        kernel: &Kernel,
-        bytes: i64,
-        width: i64,
-        target: Target,
-    ) -> Rating {
+    pub(crate) fn of(kernel: &Kernel, bytes: i64, width: i64, target: Target) -> Rating {
         let (launched, threads) = kernel.geometry();
         let warps_per_block = threads / WARP;
         let mut counter = Counter {

@@ -1,0 +1,235 @@
+//! From a kernel's counts to its time, in cycles of one multiprocessor.
+//!
+//! `benches/fit.py` has the same formula, and fits the constants to the sweeps in `benches/sweeps`.
+
+use super::{Feeding, Multiplier, Pipelined, Rating};
+use crate::target::{Engine, Target, WARP};
+
+/// An H100 copies 13 bytes a cycle for each multiprocessor, and an H200 18. One figure for both
+/// lets a cache that was warmed with no GPU serve either.
+const BYTES_PER_CYCLE: f64 = 15.0;
+
+/// The sweeps' rows move about this many elements. The fitted ramp also stands for the cost of large
+/// tiles, so it is not let fade beyond them: a larger kernel gets the schedule of one that was measured.
+const CALIBRATED_ELEMENTS: f64 = 6.25e7;
+
+/// A kernel in the middle of a plan takes this long however little it does: about 2.3 µs.
+const EXTRA_KERNEL: f64 = 4000.0;
+
+// Cycles of the busiest unit, for each of a warp's counts.
+const INSTRUCTION: f64 = 0.292;
+const LINE: f64 = 0.323;
+const PASS: f64 = 0.401;
+const BANK_PASS: f64 = 0.793;
+const LINE_READ: f64 = 1.35;
+const LINE_WRITTEN: f64 = 3.24;
+const SECTOR_TORN: f64 = 0.62;
+const SPILL: f64 = 12.0;
+// Cycles of a warp's life: to start, and for each count.
+const START: f64 = 758.0;
+const ROUND_TRIP: f64 = 544.0;
+const INSTRUCTION_LATENCY: f64 = 0.996;
+const BARRIER: f64 = 47.9;
+const CLUSTER_BARRIER: f64 = 800.0;
+const STRAGGLER: f64 = 25.0;
+// How the limits add up to a kernel's time. The formulas below give each its reason.
+const SHARPNESS: f64 = 3.19;
+const LOCKSTEP: f64 = 0.25;
+const RAMP: f64 = 0.87;
+const RAMP_WAVES: f64 = 0.741;
+const LAUNCH: f64 = 239.0;
+// The spilled registers that the L1 cache holds, and the bytes that the L2 cache does.
+const SPILL_ROOM: f64 = 1000.0;
+const CACHE_BYTES: f64 = 3e7;
+
+// A tiled product. Multiply-adds a cycle with no operands to fetch, of 16-bit elements on tensor cores.
+const SCALAR_RATE: f64 = 128.0;
+const MMA_RATE: f64 = 1600.0;
+const WGMMA_RATE: f64 = 2048.0;
+// Fetching a value from shared memory takes as long as this many of those multiply-adds.
+const SCALAR_FETCH: f64 = 1.4;
+const DOUBLE_FETCH: f64 = 1.0;
+const MMA_FETCH: f64 = 12.0;
+// The 16-bit values that `wgmma` fetches a cycle, and the bytes that come from the L2 cache.
+const WGMMA_FETCH_RATE: f64 = 48.0;
+const CACHE_RATE: f64 = 36.0;
+// A step: the share of its shorter part that the longer does not hide; the warps' worth of time lost
+// to having few warps; its barrier; and the time that a copy takes to arrive.
+const UNHIDDEN: f64 = 0.15;
+const IDLE_WARPS: f64 = 0.8;
+const STEP: f64 = 100.0;
+const COPY_LATENCY: f64 = 1000.0;
+// A block, up to its first product, and for each sum that it stores.
+const PIPELINE_START: f64 = 2500.0;
+const STORE: f64 = 0.2;
+// Cycles for each of a factor's counts. Tensor cores leave gathers less time to hide in.
+const GATHERED: f64 = 0.06;
+const COMPUTED: f64 = 0.2;
+const DIVIDED: f64 = 0.002;
+const PACE: f64 = 0.04;
+const EXPOSED_GATHER: f64 = 3.0;
+const CROSSWISE: f64 = 0.004;
+const SCATTERED: f64 = 0.1;
+// The logarithms of factors that the counts above miss.
+const SCALAR_CROWDING: f64 = 0.00234;
+const SCALAR_ALONG_DEPTH: f64 = 0.06;
+const SCALAR_OWN_AREA: f64 = 0.05;
+const WGMMA_CROWDING: f64 = 0.00813;
+const WGMMA_TWO_STAGES: f64 = 0.13;
+const WGMMA_FROM_REGISTERS: f64 = 0.14;
+const WGMMA_AREA: f64 = 0.09;
+
+fn copying(bytes: f64, multiprocessors: f64) -> f64 {
+    bytes / multiprocessors / BYTES_PER_CYCLE
+}
+
+/// Parts overlap, but not perfectly: the slowest counts most.
+fn overlapped<const N: usize>(limits: [f64; N]) -> f64 {
+    let powers = limits.map(|limit| libm::pow(limit, SHARPNESS));
+    libm::pow(powers.into_iter().sum(), 1.0 / SHARPNESS)
+}
+
+/// The time of a kernel that is yet to be scheduled, and only moves `bytes`.
+pub fn pass(bytes: f64, target: Target) -> f64 {
+    EXTRA_KERNEL + copying(bytes, target.multiprocessors.into())
+}
+
+/// No loops take less: they move the bytes, and issue an instruction for each multiply-add.
+pub fn least_in_loops(multiply_adds: f64, bytes: f64, target: Target) -> f64 {
+    let multiprocessors = f64::from(target.multiprocessors);
+    let issuing = INSTRUCTION * multiply_adds / WARP as f64 / multiprocessors;
+    issuing.max(copying(bytes, multiprocessors))
+}
+
+pub fn predict(rating: &mut Rating, multiprocessors: f64) {
+    let copying = copying(rating.bytes, multiprocessors);
+    let (cycles, computing) = match &rating.pipeline {
+        Some(pipeline) => (
+            overlapped([pipeline.cycles(), copying]),
+            pipeline.multiplying(),
+        ),
+        None => in_loops(rating, copying, multiprocessors),
+    };
+    rating.cycles = cycles;
+    rating.efficiency = copying / cycles;
+    rating.arithmetic_bound = computing > copying;
+}
+
+/// The time, and that of the arithmetic alone.
+fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
+    let warps = rating.warps / multiprocessors;
+    let waves = (warps / rating.resident_warps).max(1.0);
+    // A later pass misses the L2 cache once the rows in flight outgrow it.
+    let crowding = libm::pow(rating.revisited_bytes / waves / CACHE_BYTES, 4.0);
+    let missed = rating.reread_bytes * crowding / (1.0 + crowding);
+    let issuing = warps * INSTRUCTION * rating.instructions;
+    let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
+    // Spills cost more as they outgrow the L1 cache.
+    let overflow = 1.0 + rating.spilled * rating.resident_warps / SPILL_ROOM;
+    let second_level = LINE_READ * rating.lines_read
+        + LINE_WRITTEN * rating.lines_written
+        + SECTOR_TORN * rating.sectors_torn
+        + SPILL * rating.spilled * overflow;
+    // At a barrier, a block waits for the slowest read of any of its warps.
+    let waits = rating.team_barriers.min(rating.round_trips);
+    let lifetime = START
+        + ROUND_TRIP * rating.round_trips
+        + INSTRUCTION_LATENCY * rating.instructions
+        + BARRIER * rating.barriers
+        + CLUSTER_BARRIER * rating.cluster_barriers
+        + STRAGGLER * waits * rating.resident_warps / rating.resident_blocks;
+    let mut busy = overlapped([
+        copying + missed / multiprocessors / BYTES_PER_CYCLE,
+        issuing,
+        warps * first_level,
+        warps * second_level,
+        waves * lifetime,
+    ]);
+    // Barriers keep a block's warps in one phase, so only other blocks can fill its gaps.
+    if rating.team_barriers > 0.0 {
+        busy += LOCKSTEP * waves * lifetime / libm::pow(rating.resident_blocks, 3.0);
+    }
+    // The device is only partly used while the first wave starts and the last one ends.
+    let waves = (waves * (CALIBRATED_ELEMENTS / rating.elements).min(1.0)).max(1.0);
+    (LAUNCH + busy * (1.0 + RAMP / (waves + RAMP_WAVES)), issuing)
+}
+
+impl Multiplier {
+    /// Multiply-adds a cycle.
+    fn rate(&self) -> f64 {
+        // The products that one value fetched from shared memory takes part in.
+        let reuse = |[rows, columns]: [f64; 2]| rows * columns / (rows + columns);
+        let (own, narrowness) = (reuse(self.own), 2.0 / self.element_bytes);
+        match self.engine {
+            Engine::Scalar if self.element_bytes == 8.0 => {
+                SCALAR_RATE / 2.0 * own / (own + DOUBLE_FETCH)
+            }
+            Engine::Scalar => SCALAR_RATE * own / (own + SCALAR_FETCH),
+            Engine::Mma => narrowness * MMA_RATE * own / (own + MMA_FETCH),
+            // Each instruction fetches its own 64 rows, while it multiplies.
+            Engine::Wgmma => {
+                narrowness * WGMMA_RATE.min(WGMMA_FETCH_RATE * reuse([64.0, self.own[1]]))
+            }
+        }
+    }
+}
+
+impl Feeding {
+    pub fn cycles(&self, multiplier: &Multiplier) -> f64 {
+        let exposure = if multiplier.engine == Engine::Scalar {
+            1.0
+        } else {
+            EXPOSED_GATHER
+        };
+        exposure * self.gathered * (GATHERED + PACE * self.pace)
+            + self.computed * (COMPUTED + PACE * self.pace)
+            + DIVIDED * self.divided
+            + CROSSWISE * self.crosswise
+            + self.padding / multiplier.rate()
+            + SCATTERED * self.scattered
+    }
+}
+
+impl Pipelined {
+    fn multiplying(&self) -> f64 {
+        self.blocks * self.steps * self.area * self.depth / self.multiplier.rate()
+    }
+
+    fn cycles(&self) -> f64 {
+        let multiplying = self.area * self.depth / self.multiplier.rate();
+        let copying = self.step_bytes / CACHE_RATE;
+        let busy = multiplying.max(copying) + UNHIDDEN * multiplying.min(copying);
+        // Blocks that run together hide each other's waits.
+        let step = busy * (1.0 + IDLE_WARPS / self.warps) + STEP / self.together;
+        let step = step.max(COPY_LATENCY / (self.ahead * self.together));
+        let ends = (PIPELINE_START + STORE * self.area) / self.together;
+        let feeding = self
+            .feeding
+            .iter()
+            .map(|each| each.cycles(&self.multiplier));
+        self.blocks * (self.steps * step + ends) * libm::exp(self.handicap()) + feeding.sum::<f64>()
+    }
+
+    /// Areas count against the commonest tiles: 8 by 8 for a thread, and 128 by 128 for a block.
+    fn handicap(&self) -> f64 {
+        let [rows, columns] = self.multiplier.own;
+        match self.multiplier.engine {
+            Engine::Scalar => {
+                SCALAR_CROWDING * self.registers_short
+                    + SCALAR_ALONG_DEPTH * self.along_depth
+                    + SCALAR_OWN_AREA * libm::log(rows * columns / (8.0 * 8.0))
+            }
+            Engine::Mma => 0.0,
+            Engine::Wgmma => {
+                WGMMA_CROWDING * self.registers_short
+                    + if self.stages == 2.0 {
+                        WGMMA_TWO_STAGES
+                    } else {
+                        0.0
+                    }
+                    + WGMMA_FROM_REGISTERS * self.from_registers
+                    + WGMMA_AREA * libm::log(self.area / (128.0 * 128.0))
+            }
+        }
+    }
+}
