@@ -2,6 +2,7 @@
 
 mod attribute;
 mod contraction;
+mod folds;
 mod manual;
 mod planning;
 mod random;

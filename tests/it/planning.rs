@@ -43,7 +43,7 @@ fn longest_fixed_loop(program: &Program) -> i64 {
     let counts = nodes(program)
         .into_iter()
         .flat_map(|id| match graph.node(id) {
-            Node::Reduce(reduce) => reduce.over.to_vec(),
+            Node::Fold(fold, _) => fold.over.to_vec(),
             _ => Vec::new(),
         });
     let fixed = counts.filter(|&(_, count)| !graph.reads_data(count));

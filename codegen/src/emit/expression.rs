@@ -107,8 +107,8 @@ impl Printer<'_> {
             Node::Select(condition, a, b) => {
                 format!("{} ? {}", self.text(condition), self.infix(a, ":", b))
             }
-            Node::Load(..) | Node::Reduce(_) => {
-                unreachable!("lowering leaves no load or reduction")
+            Node::Load(..) | Node::Fold(..) | Node::State(_) => {
+                unreachable!("lowering leaves no load or fold")
             }
             _ => self.text(id),
         }

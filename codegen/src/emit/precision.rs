@@ -39,6 +39,8 @@ pub fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
     use Unary::{Ceil, Floor, Round, RoundTiesEven};
     match graph.node(id) {
         node @ (Node::ToInt(_) | Node::Compare(..)) => node.operands(),
+        // A winner compares its terms, and what any other step does with its state is not followed.
+        Node::Fold(fold, _) if fold.op().is_none() => fold.body.to_vec(),
         &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Unary::Sin | Unary::Cos, x) => vec![x],
         _ => Vec::new(),
     }
@@ -219,7 +221,9 @@ impl<'a> Flow<'a> {
             Node::RealOp(RealOp::Mul, a, b) if a == b => Need::Close,
             // Terms of one sign cannot cancel.
             Node::RealOp(RealOp::Add, ..) | Node::MulAdd(..) if may_be_negative => Need::Close,
-            Node::Reduce(ref sum) if sum.op == ReduceOp::Sum && may_be_negative => Need::Close,
+            Node::Fold(ref sum, _) if sum.op() == Some(ReduceOp::Sum) && may_be_negative => {
+                Need::Close
+            }
             _ => Need::Rough,
         }
     }
@@ -236,11 +240,10 @@ impl<'a> Flow<'a> {
             Node::RealOp(RealOp::Mul, a, b) if a == b => Some(Vec::new()),
             Node::MulAdd(a, b, c) if a == b => Some(vec![c]),
             Node::RealOp(RealOp::Sub, ..) => None,
-            Node::RealOp(..)
-            | Node::MulAdd(..)
-            | Node::Select(..)
-            | Node::Round(..)
-            | Node::Reduce(_) => Some(self.inputs(id)),
+            Node::RealOp(..) | Node::MulAdd(..) | Node::Select(..) | Node::Round(..) => {
+                Some(self.inputs(id))
+            }
+            Node::Fold(ref fold, _) if fold.op().is_some() => Some(self.inputs(id)),
             _ => None,
         }
     }

@@ -297,17 +297,15 @@ impl Graph {
         let Node::Select(condition, then, otherwise) = *self.node(id) else {
             return None;
         };
-        let Node::Reduce(reduce) = self.node(then) else {
-            return None;
-        };
-        let extents = reduce.over.iter().map(|&(var, _)| self.extent(var));
+        let fold = self.as_fold(then)?;
+        let extents = fold.over.iter().map(|&(var, _)| self.extent(var));
         let terms = extents.fold(1, i64::saturating_mul);
         let is_table = |&tensor: &TensorId| matches!(self.tensor(tensor).source, Source::Table(_));
         // A table rules out few of a short sum's uses, which gain more from being unrolled.
         let is_costly = || {
             terms > MANY_TERMS
                 || !self.tensors_read(&[condition]).iter().all(is_table)
-                    && terms * self.reachable(&[reduce.body]).len() as i64 > MANY_NODES
+                    && terms * self.reachable(&fold.body).len() as i64 > MANY_NODES
         };
         (self.reads_data(condition) && is_costly()).then_some([condition, then, otherwise])
     }

@@ -78,18 +78,19 @@ impl ReduceOp {
 
 impl Graph {
     /// Applies the operation of `id` to the values that `operand` gives. `None` for variables,
-    /// arguments, externals, loads and reductions, whose meaning the caller supplies.
+    /// arguments, externals, loads and folds, whose meaning the caller supplies.
     pub fn apply(&self, id: Id, mut operand: impl FnMut(Id) -> Value) -> Option<Value> {
         let precision = self.precision();
         let real = |value: f64| Value::Real(precision.round(value));
         Some(match *self.node(id) {
             Node::Int(_) | Node::Real(_) | Node::Bool(_) => self.as_constant(id)?,
             Node::Var(_)
+            | Node::State(_)
             | Node::IntArg(_)
             | Node::RealArg(_)
             | Node::External(_)
             | Node::Load(..)
-            | Node::Reduce(_) => return None,
+            | Node::Fold(..) => return None,
             Node::Linear(ref sum) => {
                 let terms = sum.terms.iter();
                 let products = terms.map(|&(term, k)| operand(term).int().wrapping_mul(k));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::store::{Entry, Store};
 use super::work;
-use super::{Id, Interval, Node, Reduce, ReduceOp, Source, Tensor, TensorId, Type, Value, Var};
+use super::{Id, Interval, Node, Source, Tensor, TensorId, Type, Value, Var};
 use crate::DType;
 
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ impl Graph {
         self.store.entry(id).range
     }
 
-    /// The variables that the expression mentions and does not reduce over, sorted.
+    /// The variables that the expression mentions and does not bind, sorted.
     pub fn free_vars(&self, id: Id) -> &[Var] {
         &self.store.entry(id).free
     }
@@ -96,12 +96,19 @@ impl Graph {
         if let Some(id) = self.store.find(&node) {
             return id;
         }
-        if ty == Type::Int && range.low == range.high && !matches!(node, Node::Int(_)) {
+        if ty == Type::Int
+            && range.low == range.high
+            && !matches!(node, Node::Int(_) | Node::State(_))
+        {
             return self.int(range.low);
         }
         let mut reads_data = matches!(
             node,
-            Node::Load(..) | Node::IntArg(_) | Node::RealArg(_) | Node::External(_)
+            Node::Load(..)
+                | Node::State(_)
+                | Node::IntArg(_)
+                | Node::RealArg(_)
+                | Node::External(_)
         );
         node.for_each_operand(|operand| reads_data |= self.reads_data(operand));
         self.store.push(Entry {
@@ -122,7 +129,7 @@ impl Graph {
     }
 
     fn gather_free_vars(&self, node: &Node) -> Arc<[Var]> {
-        if let Node::Var(var) = node {
+        if let Node::Var(var) | Node::State(var) = node {
             return Arc::new([*var]);
         }
         let mut free = self.no_vars.clone();
@@ -137,8 +144,8 @@ impl Graph {
                 free = both.into();
             }
         });
-        if let Node::Reduce(reduce) = node {
-            let unbound = |var: &Var| reduce.over.iter().all(|(bound, _)| bound != var);
+        if let Node::Fold(fold, _) = node {
+            let unbound = |var: &Var| self.bound_vars(fold).all(|bound| bound != *var);
             return free.iter().copied().filter(unbound).collect();
         }
         free
@@ -341,52 +348,5 @@ impl Graph {
             }
         }
         self.all(conditions)
-    }
-
-    /// A reduction. Over no integers, a sum is 0, a maximum is the low end of the body's range,
-    /// and a minimum the high end: see [`Graph::identity`].
-    pub fn reduce(&mut self, op: ReduceOp, over: &[(Var, Id)], body: Id) -> Id {
-        let (mut most, mut surely_some) = (1_i64, true);
-        for &(var, count) in over {
-            most = most.saturating_mul(self.range(count).high.clamp(0, self.extent(var)));
-            surely_some &= self.range(count).low > 0;
-        }
-        if most == 0 {
-            return self.constant(self.identity(op, body));
-        }
-        let repeats = |&&(var, count): &&(Var, Id)| {
-            let once = self.extent(var) == 1 || (op != ReduceOp::Sum && !self.mentions(body, var));
-            !(once && self.range(count).low > 0)
-        };
-        let over: Box<[_]> = over.iter().filter(repeats).copied().collect();
-        if over.is_empty() || (op == ReduceOp::Sum && self.is_zero(body)) {
-            return body;
-        }
-        let range = match op {
-            ReduceOp::Sum if most == i64::MAX => Interval::FULL,
-            ReduceOp::Sum => Interval::new(surely_some.into(), most)
-                .apply(super::IntOp::Mul, self.range(body))
-                .unwrap_or(Interval::FULL),
-            ReduceOp::Max | ReduceOp::Min => self.range(body),
-        };
-        let reduce = Reduce { op, over, body };
-        self.intern(Node::Reduce(reduce), self.ty(body), range)
-    }
-
-    /// A reduction over the whole extent of each variable.
-    pub fn reduce_all(&mut self, op: ReduceOp, vars: &[Var], body: Id) -> Id {
-        let count = |&var: &Var| (var, self.int(self.extent(var)));
-        let over: Vec<_> = vars.iter().map(count).collect();
-        self.reduce(op, &over, body)
-    }
-
-    /// What a reduction of `body` starts from, and gives when it is empty.
-    pub fn identity(&self, op: ReduceOp, body: Id) -> Value {
-        match (self.ty(body), op) {
-            (Type::Real, _) => Value::Real(op.real_identity()),
-            (_, ReduceOp::Sum) => Value::Int(0),
-            (_, ReduceOp::Max) => Value::Int(self.range(body).low),
-            (_, ReduceOp::Min) => Value::Int(self.range(body).high),
-        }
     }
 }

@@ -8,7 +8,7 @@
 mod condition;
 mod divide;
 mod eval;
-mod extremum;
+mod fold;
 mod graph;
 mod integer;
 mod interval;
@@ -22,14 +22,14 @@ mod scalar;
 mod store;
 mod table;
 mod verify;
+mod winner;
 pub mod work;
 
 pub use eval::Value;
+pub use fold::{Combine, Fold, Reduce, Rule, Written};
 pub use graph::Graph;
 pub use interval::Interval;
-pub use node::{
-    Comparison, Id, IntOp, Linear, Node, RealOp, Reduce, ReduceOp, TensorId, Type, Unary, Var,
-};
+pub use node::{Comparison, Id, IntOp, Linear, Node, RealOp, ReduceOp, TensorId, Type, Unary, Var};
 pub use program::{Check, Program, Requirement, Source, Tensor};
 pub use rewrite::Substitution;
 pub use scalar::{ceil_div, floor_div, floor_mod, gcd};

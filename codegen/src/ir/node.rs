@@ -1,5 +1,8 @@
 //! The kinds of expression.
 
+use std::sync::Arc;
+
+use super::Fold;
 use crate::DType;
 
 /// An expression in a [`Graph`](super::Graph). Operands have smaller ids than their users.
@@ -57,6 +60,8 @@ pub enum Node {
     Real(u64),
     Bool(bool),
     Var(Var),
+    /// A component of a fold's state, in its body. Its variable is no index, and has extent 1.
+    State(Var),
     /// An integer passed at launch, by its position among such integers.
     IntArg(u32),
     /// A real passed at launch, by its position among the reals.
@@ -96,7 +101,8 @@ pub enum Node {
     Select(Id, Id, Id),
     /// An element, with one index per axis; 0 where any index is out of range.
     Load(TensorId, Box<[Id]>),
-    Reduce(Reduce),
+    /// This component of the state after the last step.
+    Fold(Arc<Fold>, usize),
 }
 
 /// `constant + Σ coefficient × term`, whose exact value is known to fit in `i64`.
@@ -182,22 +188,6 @@ pub enum ReduceOp {
     Min,
 }
 
-/// Combines `body`, an integer or a real, over all values of some variables, the last fastest.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Reduce {
-    pub op: ReduceOp,
-    /// Each variable and how many values it takes: at most its extent, and none if negative.
-    /// A count does not mention the variables of its own reduction.
-    pub over: Box<[(Var, Id)]>,
-    pub body: Id,
-}
-
-impl Reduce {
-    pub fn vars(&self) -> Vec<Var> {
-        self.over.iter().map(|&(var, _)| var).collect()
-    }
-}
-
 impl Node {
     /// Calls `visit` on each operand, in order.
     pub fn for_each_operand(&self, mut visit: impl FnMut(Id)) {
@@ -206,6 +196,7 @@ impl Node {
             | Node::Real(_)
             | Node::Bool(_)
             | Node::Var(_)
+            | Node::State(_)
             | Node::IntArg(_)
             | Node::RealArg(_)
             | Node::External(_) => {}
@@ -227,10 +218,10 @@ impl Node {
                 [a, b, c].into_iter().for_each(visit);
             }
             Node::All(ids) | Node::Load(_, ids) => ids.iter().copied().for_each(visit),
-            Node::Reduce(reduce) => {
-                reduce.over.iter().for_each(|&(_, count)| visit(count));
-                visit(reduce.body);
-            }
+            Node::Fold(fold, _) => fold
+                .header()
+                .chain(fold.body.iter().copied())
+                .for_each(visit),
         }
     }
 

@@ -1,6 +1,8 @@
 //! The plain evaluator of the op IR: slow, and simple enough to test everything else against.
 
-use crate::ir::{Graph, Id, Node, Program, Reduce, Source, TensorId, Type, Value, Var};
+use crate::ir::{
+    Fold, Graph, Id, Node, Program, ReduceOp, Rule, Source, TensorId, Type, Value, Var,
+};
 
 /// What a program takes at launch, each kind by position.
 #[derive(Clone, Debug, Default)]
@@ -60,13 +62,22 @@ fn is_upper_bound(graph: &Graph, condition: Id, var: Var) -> bool {
     })
 }
 
+/// Whether `a` is strictly the better value for a winner.
+fn beats(op: ReduceOp, a: Value, b: Value) -> bool {
+    let (lesser, greater) = if op == ReduceOp::Max { (b, a) } else { (a, b) };
+    match (lesser, greater) {
+        (Value::Int(lesser), Value::Int(greater)) => lesser < greater,
+        _ => lesser.real() < greater.real() || a.real().is_nan() && !b.real().is_nan(),
+    }
+}
+
 struct Oracle<'a> {
     graph: &'a Graph,
     arguments: &'a Arguments,
     tensors: Vec<Vec<Value>>,
     clock: u64,
     /// Each variable's value, and when it was set.
-    vars: Vec<(i64, u64)>,
+    vars: Vec<(Value, u64)>,
     /// Each node's value, and when it was computed. It holds until one of its variables is set.
     known: Vec<Option<(Value, u64)>>,
 }
@@ -78,7 +89,7 @@ impl<'a> Oracle<'a> {
             arguments,
             tensors: vec![Vec::new(); graph.tensor_count()],
             clock: 0,
-            vars: vec![(0, 0); graph.var_count()],
+            vars: vec![(Value::Int(0), 0); graph.var_count()],
             known: vec![None; graph.node_count()],
         }
     }
@@ -104,7 +115,7 @@ impl<'a> Oracle<'a> {
                 values = vec![Value::zero(Type::of(tensor.dtype)); tensor.elements() as usize];
                 self.for_each_source(over, *guard, &mut |oracle| {
                     if let Some(at) = oracle.position(id, index) {
-                        let sum = crate::ir::ReduceOp::Sum;
+                        let sum = ReduceOp::Sum;
                         values[at] = sum.combine(values[at], oracle.value(*value));
                     }
                 });
@@ -142,7 +153,7 @@ impl<'a> Oracle<'a> {
             return value;
         }
         let value = match graph.node(id) {
-            Node::Var(var) => Value::Int(self.vars[var.index()].0),
+            Node::Var(var) | Node::State(var) => self.vars[var.index()].0,
             Node::IntArg(position) => Value::Int(self.arguments.ints[*position as usize]),
             Node::RealArg(position) => {
                 Value::Real(self.arguments.reals[*position as usize]).stored(graph.precision())
@@ -151,7 +162,7 @@ impl<'a> Oracle<'a> {
                 Some(at) => self.tensors[tensor.index()][at],
                 None => Value::zero(graph.ty(id)),
             },
-            Node::Reduce(reduce) => self.reduce(reduce),
+            Node::Fold(fold, component) => self.fold(fold)[*component],
             _ => {
                 let value = graph.apply(id, |operand| self.value(operand));
                 value.expect("a program has no external values")
@@ -161,17 +172,43 @@ impl<'a> Oracle<'a> {
         value
     }
 
-    fn reduce(&mut self, reduce: &Reduce) -> Value {
+    /// Takes the steps in order, and never combines two states.
+    fn fold(&mut self, fold: &Fold) -> Vec<Value> {
         let graph = self.graph;
         let count = |&(var, count): &(Var, Id)| (var, self.value(count).int());
-        let over: Vec<(Var, i64)> = reduce.over.iter().map(count).collect();
-        let mut result = graph.identity(reduce.op, reduce.body);
-        self.repeat(&over, &mut |oracle| {
-            result = reduce.op.combine(result, oracle.value(reduce.body));
+        let over: Vec<(Var, i64)> = fold.over.iter().map(count).collect();
+        let mut state = match fold.written() {
+            Some(written) => written.first.iter().map(|&id| self.value(id)).collect(),
+            None => graph.identities(fold),
+        };
+        self.repeat(&over, &mut |oracle| match &fold.rule {
+            Rule::Plain(op) => state[0] = op.combine(state[0], oracle.value(fold.body[0])),
+            &Rule::Winner(op) => {
+                let [value, place] = [0, 1].map(|at| oracle.value(fold.body[at]));
+                let is_before = place.int() < state[1].int();
+                if beats(op, value, state[0]) || is_before && !beats(op, state[0], value) {
+                    state.copy_from_slice(&[value, place]);
+                }
+            }
+            Rule::Written(written) => {
+                let mut held = graph.state_at(&written.state, &state);
+                oracle.exchange(&mut held);
+                state = fold.body.iter().map(|&id| oracle.value(id)).collect();
+                oracle.exchange(&mut held);
+            }
         });
-        match result {
-            Value::Real(_) => result.stored(graph.precision()),
-            _ => result,
+        let rounded = |value: Value| match value {
+            Value::Real(_) => value.stored(graph.precision()),
+            _ => value,
+        };
+        state.into_iter().map(rounded).collect()
+    }
+
+    /// Sets variables, and leaves their old values in `pairs`.
+    fn exchange(&mut self, pairs: &mut [(Var, Value)]) {
+        for (var, value) in pairs {
+            let new = std::mem::replace(value, self.vars[var.index()].0);
+            self.set(*var, new);
         }
     }
 
@@ -196,7 +233,7 @@ impl<'a> Oracle<'a> {
                 && (!graph.mentions(condition, var) || is_upper_bound(graph, condition, var))
         });
         for value in 0..graph.extent(var) {
-            self.set(var, value);
+            self.set(var, Value::Int(value));
             if !ends.iter().all(|&end| self.value(end).is_true()) {
                 break;
             }
@@ -210,13 +247,13 @@ impl<'a> Oracle<'a> {
         };
         let outer_value = self.vars[var.index()].0;
         for value in 0..count.min(self.graph.extent(var)) {
-            self.set(var, value);
+            self.set(var, Value::Int(value));
             self.repeat(inner, visit);
         }
         self.set(var, outer_value);
     }
 
-    fn set(&mut self, var: Var, value: i64) {
+    fn set(&mut self, var: Var, value: Value) {
         self.clock += 1;
         self.vars[var.index()] = (value, self.clock);
     }

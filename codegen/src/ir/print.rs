@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Id, Node, Program, Source, TensorId, Var};
+use super::{Fold, Graph, Id, Node, Program, Source, TensorId, Var};
 
 impl Display for Var {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -47,6 +47,7 @@ impl Graph {
             Node::Real(bits) => format!("{:?}", f64::from_bits(*bits)),
             Node::Bool(value) => value.to_string(),
             Node::Var(var) => var.to_string(),
+            Node::State(var) => format!("state{}", var.0),
             Node::IntArg(position) => format!("int_arg{position}"),
             Node::RealArg(position) => format!("real_arg{position}"),
             Node::External(number) => format!("external{number}"),
@@ -75,13 +76,26 @@ impl Graph {
             Node::Not(x) => format!("!{}", text(*x)),
             Node::All(_) => format!("({})", operands.join(" && ")),
             Node::Load(tensor, _) => format!("{tensor}[{}]", operands.join(", ")),
-            Node::Reduce(reduce) => {
-                let range = |&(var, count): &(Var, Id)| format!("{var} < {}", text(count));
-                let over: Vec<String> = reduce.over.iter().map(range).collect();
-                let op = format!("{:?}", reduce.op).to_lowercase();
-                format!("{op}({}: {})", over.join(", "), text(reduce.body))
+            Node::Fold(fold, _) if fold.op().is_some() => self.show_fold(fold, &text),
+            Node::Fold(fold, component) => format!("{}.{component}", self.show_fold(fold, &text)),
+        }
+    }
+
+    fn show_fold<'a>(&self, fold: &Fold, text: &dyn Fn(Id) -> &'a str) -> String {
+        let range = |&(var, count): &(Var, Id)| format!("{var} < {}", text(count));
+        let mut header: Vec<String> = fold.over.iter().map(range).collect();
+        let mut body = Vec::from_iter(fold.body.iter().map(|&id| text(id))).join(", ");
+        if let Some(written) = fold.written() {
+            let start = |(&state, &first)| format!("{} = {}", self.show(state), text(first));
+            header.extend(written.state.iter().zip(&written.first).map(start));
+            if let Some(combine) = &written.combine {
+                let [earlier, later, both] = [&combine.earlier, &combine.later, &combine.both]
+                    .map(|ids| Vec::from_iter(ids.iter().map(|&id| self.show(id))).join(", "));
+                let joint = if combine.commutes { "and" } else { "then" };
+                body += &format!("; {earlier} {joint} {later}: {both}");
             }
         }
+        format!("{}({}: {body})", fold.name(), header.join(", "))
     }
 
     fn show_vars(&self, vars: &[Var]) -> String {

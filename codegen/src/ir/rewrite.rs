@@ -1,21 +1,25 @@
 //! Rebuilding expressions from new parts, which simplifies them again.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Id, Node, Reduce, Source, TensorId, Var, work};
+use super::{Fold, Graph, Id, Node, Source, TensorId, Var, work};
 
 /// Replaces variables by expressions, all at once. It remembers its results between uses.
 #[derive(Clone, Debug, Default)]
 pub struct Substitution {
     pairs: Vec<(Var, Id)>,
     done: FxHashMap<Id, Id>,
+    /// So that the components of one fold remain those of one fold.
+    folds: FxHashMap<Arc<Fold>, Vec<Id>>,
 }
 
 impl Substitution {
     pub fn new(pairs: impl IntoIterator<Item = (Var, Id)>) -> Substitution {
         Substitution {
             pairs: pairs.into_iter().collect(),
-            done: FxHashMap::default(),
+            ..Substitution::default()
         }
     }
 
@@ -29,47 +33,48 @@ impl Substitution {
         }
         let result = match graph.node(id) {
             _ if work::is_exhausted() => graph.zero(graph.ty(id)),
-            Node::Var(var) => {
+            Node::Var(var) | Node::State(var) => {
                 let pair = self.pairs.iter().find(|(from, _)| from == var);
                 pair.map_or(id, |&(_, to)| to)
             }
-            Node::Reduce(reduce) => self.under_binder(&reduce.clone(), graph),
+            &Node::Fold(ref fold, component) => match self.folds.get(fold) {
+                Some(state) => state[component],
+                None => {
+                    let fold = fold.clone();
+                    let state = self.under_binder(Fold::clone(&fold), graph);
+                    self.folds.entry(fold).or_insert(state)[component]
+                }
+            },
             _ => graph.rebuild(id, |graph, operand| self.apply(graph, operand)),
         };
         self.done.insert(id, result);
         result
     }
 
-    /// Renames the reduction's own variables where they would be replaced, or would capture one.
-    fn under_binder(&mut self, reduce: &Reduce, graph: &mut Graph) -> Id {
+    /// Renames the fold's own variables where they would be replaced, or would capture one.
+    fn under_binder(&mut self, mut fold: Fold, graph: &mut Graph) -> Vec<Id> {
         work::spend(self.pairs.len());
-        let mut over = reduce.over.to_vec();
         let mut pairs = self.pairs.clone();
-        pairs.retain(|&(from, _)| graph.mentions(reduce.body, from));
-        let mut unchanged = true;
-        for (var, count) in &mut over {
-            *count = self.apply(graph, *count);
-            unchanged &= pairs.iter().all(|(from, _)| from != var);
-            pairs.retain(|(from, _)| from != var);
+        pairs.retain(|&(from, _)| graph.body_mentions(&fold, from));
+        for id in fold.header_mut() {
+            *id = self.apply(graph, *id);
         }
-        for at in 0..over.len() {
-            let var = over[at].0;
-            let mut outside = pairs
-                .iter()
-                .map(|pair| pair.1)
-                .chain(over.iter().map(|o| o.1));
-            if outside.any(|id| graph.mentions(id, var)) {
-                over[at].0 = graph.new_var(graph.extent(var));
-                pairs.push((var, graph.var(over[at].0)));
+        let bound: Vec<Var> = graph.bound_vars(&fold).collect();
+        let mut unchanged = pairs.iter().all(|(from, _)| !bound.contains(from));
+        pairs.retain(|(from, _)| !bound.contains(from));
+        for var in bound {
+            let outside = pairs.iter().map(|pair| pair.1);
+            if (outside.chain(fold.header())).any(|id| graph.mentions(id, var)) {
+                pairs.push((var, graph.rebind(&mut fold, var)));
                 unchanged = false;
             }
         }
-        let body = if unchanged {
-            self.apply(graph, reduce.body)
-        } else {
-            Substitution::new(pairs).apply(graph, reduce.body)
-        };
-        graph.reduce(reduce.op, &over, body)
+        let mut own = Substitution::new(pairs);
+        let within = if unchanged { self } else { &mut own };
+        for id in &mut fold.body {
+            *id = within.apply(graph, *id);
+        }
+        graph.fold(fold)
     }
 }
 
@@ -109,6 +114,7 @@ impl Graph {
             | Node::Real(_)
             | Node::Bool(_)
             | Node::Var(_)
+            | Node::State(_)
             | Node::IntArg(_)
             | Node::RealArg(_)
             | Node::External(_) => id,
@@ -134,10 +140,12 @@ impl Graph {
             Node::All(_) => self.all(operands),
             Node::Select(..) => self.select(at(0), at(1), at(2)),
             Node::Load(tensor, _) => self.load(tensor, &operands),
-            Node::Reduce(mut reduce) => {
-                let counts = reduce.over.iter_mut().zip(&operands);
-                counts.for_each(|(over, &new)| over.1 = new);
-                self.reduce(reduce.op, &reduce.over, at(reduce.over.len()))
+            Node::Fold(fold, component) => {
+                let mut fold = Fold::clone(&fold);
+                let (header, body) = operands.split_at(operands.len() - fold.body.len());
+                (fold.header_mut().zip(header)).for_each(|(old, &new)| *old = new);
+                fold.body = body.into();
+                self.fold(fold)[component]
             }
         }
     }

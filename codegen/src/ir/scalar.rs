@@ -156,7 +156,7 @@ impl ReduceOp {
         }
     }
 
-    /// The result over no reals. Over no integers, see [`Graph::reduce`](super::Graph::reduce).
+    /// The result over no reals. Over no integers, see [`Graph::identity`](super::Graph::identity).
     pub fn real_identity(self) -> f64 {
         match self {
             ReduceOp::Sum => 0.0,

@@ -11,7 +11,7 @@ impl Graph {
         let order = self.reachable(&[expression]);
         let is_unknown = |&id: &Id| match self.node(id) {
             Node::Var(var) => !vars.contains(var),
-            node => matches!(node, Node::Reduce(_)) || self.reads_data(id),
+            node => matches!(node, Node::Fold(..)) || self.reads_data(id),
         };
         if order.iter().any(is_unknown) {
             return None;

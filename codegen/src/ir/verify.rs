@@ -2,7 +2,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Graph, Id, Node, Program, Source, TensorId, Type, Var, work};
+use super::{
+    Combine, Fold, Graph, Id, Node, Program, ReduceOp, Rule, Source, TensorId, Type, Var, work,
+};
 
 impl Program {
     /// Describes the first broken invariant, if any.
@@ -74,10 +76,38 @@ fn well_typed(graph: &Graph, id: Id) -> bool {
         Node::Load(tensor, index) => {
             all(Type::Int) && index.len() == graph.tensor(*tensor).shape.len()
         }
-        Node::Reduce(reduce) => {
-            let counts = &types[..reduce.over.len()];
-            counts.iter().all(|&ty| ty == Type::Int) && graph.ty(reduce.body) != Type::Bool
-        }
+        Node::Fold(fold, _) => is_well_formed(graph, fold),
         _ => all(Type::Int),
     }
+}
+
+fn is_well_formed(graph: &Graph, fold: &Fold) -> bool {
+    let types = |ids: &[Id]| Vec::from_iter(ids.iter().map(|&id| graph.ty(id)));
+    let carried = types(&fold.body);
+    let is_state = |ids: &[Id]| {
+        let is_variable = |&id: &Id| matches!(graph.node(id), Node::State(_));
+        types(ids) == carried && ids.iter().all(is_variable)
+    };
+    let is_closed = |combine: &Combine| {
+        let is_allowed = |id: Id| match graph.node(id) {
+            Node::State(_) => combine.earlier.contains(&id) || combine.later.contains(&id),
+            Node::Var(_) | Node::Load(..) | Node::Fold(..) => false,
+            _ => well_typed(graph, id),
+        };
+        is_state(&combine.earlier)
+            && is_state(&combine.later)
+            && types(&combine.both) == carried
+            && graph.reachable(&combine.both).into_iter().all(is_allowed)
+    };
+    let suits_rule = match &fold.rule {
+        Rule::Plain(_) => carried.len() == 1,
+        Rule::Winner(op) => *op != ReduceOp::Sum && matches!(carried[..], [_, Type::Int]),
+        Rule::Written(written) => {
+            is_state(&written.state)
+                && types(&written.first) == carried
+                && written.combine.as_ref().is_none_or(is_closed)
+        }
+    };
+    let is_count = |&(_, count): &(Var, Id)| graph.ty(count) == Type::Int;
+    suits_rule && !carried.contains(&Type::Bool) && fold.over.iter().all(is_count)
 }

@@ -167,7 +167,7 @@ impl<'a> Scope<'a> {
         match *statement {
             Statement::Let(id) => !matches!(
                 graph.node(id),
-                Node::Load(..) | Node::Reduce(_) | Node::External(_)
+                Node::Load(..) | Node::Fold(..) | Node::State(_) | Node::External(_)
             ),
             Statement::Read(place, ref elements) => {
                 is_vector(place.space, elements.len())

@@ -19,14 +19,16 @@ mod threads;
 mod vectors;
 mod walk;
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 pub use product::lower as product;
 pub use sort::lower as sort;
 
 use crate::DType;
-use crate::ir::{Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
-use crate::kernel::{Kernel, Place, SharedArray, Space, Statement};
+use crate::ir::{Fold, Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
+use crate::kernel::{Accumulator, Kernel, Place, SharedArray, Space, Statement};
 use crate::schedule::Memory;
 use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::{Destination, Group, Sink};
@@ -47,13 +49,11 @@ enum Definition {
     Barrier(Vec<Id>),
     /// An accumulator's value during a step of its loop.
     Current,
-    /// An accumulator's value after its loop.
+    /// The result of one of these accumulators, whose steps may use each other's values.
     Fold {
         var: Var,
         count: Id,
-        initial: Id,
-        current: Id,
-        next: Id,
+        accumulators: Vec<Accumulator>,
     },
     /// A loop around writes.
     Each {
@@ -76,12 +76,27 @@ impl Definition {
             Definition::Current => Vec::new(),
             Definition::Fold {
                 count,
-                initial,
-                next,
+                accumulators,
                 ..
-            } => vec![*count, *initial, *next],
+            } => {
+                let ends = accumulators
+                    .iter()
+                    .flat_map(|each| [each.initial, each.next]);
+                [*count].into_iter().chain(ends).collect()
+            }
             Definition::Each { count, effects, .. } => [&[*count], &effects[..]].concat(),
         }
+    }
+
+    fn free_vars(&self, g: &Graph) -> Vec<Var> {
+        let mut free = Vec::new();
+        for operand in self.operands() {
+            free.extend(g.free_vars(operand));
+        }
+        if let Some((bound, _)) = self.header() {
+            free.retain(|&var| var != bound);
+        }
+        free
     }
 
     /// The variable and count of a loop.
@@ -133,6 +148,8 @@ struct Lowering<'a> {
     bindings: FxHashMap<Var, Id>,
     /// Results by source expression and the values of its variables.
     done: FxHashMap<(Id, Vec<Id>), Id>,
+    /// Likewise the last states of folds.
+    folds: FxHashMap<(Arc<Fold>, Vec<Id>), reduce::State>,
     /// By count and depth, so that loops that could be one have the same variable.
     loop_vars: FxHashMap<(Id, usize), Var>,
     depth: usize,
@@ -156,6 +173,7 @@ impl<'a> Lowering<'a> {
             externals: FxHashMap::default(),
             bindings: FxHashMap::default(),
             done: FxHashMap::default(),
+            folds: FxHashMap::default(),
             loop_vars: FxHashMap::default(),
             depth: 0,
             unroll,
@@ -180,7 +198,7 @@ impl<'a> Lowering<'a> {
     /// The value of a source expression at the current point.
     fn value(&mut self, g: &mut Graph, id: Id) -> Id {
         match g.node(id) {
-            Node::Var(var) => return self.bindings[var],
+            Node::Var(var) | Node::State(var) => return self.bindings[var],
             Node::Int(_) | Node::Real(_) | Node::Bool(_) => return id,
             _ => {}
         }
@@ -194,12 +212,12 @@ impl<'a> Lowering<'a> {
                 let index = self.values(g, &index);
                 self.load(g, tensor, &index)
             }
-            Node::Reduce(reduce) => self.reduce(g, id, &reduce),
+            Node::Fold(fold, component) => self.component(g, id, &fold, component),
             Node::AtLeast(x, bound) if g.reads_data(x) => {
                 let x = self.value(g, x);
                 g.narrowed_at_least(x, bound)
             }
-            _ => match self.reduce_if(g, id) {
+            _ => match self.fold_if(g, id) {
                 Some(result) => result,
                 None => g.rebuild(id, |g, operand| self.value(g, operand)),
             },
@@ -225,14 +243,7 @@ impl<'a> Lowering<'a> {
         if let Some(&id) = self.externals.get(&definition) {
             return id;
         }
-        let mut free = Vec::new();
-        for operand in definition.operands() {
-            free.extend(g.free_vars(operand));
-        }
-        if let Some((bound, _)) = definition.header() {
-            free.retain(|&var| var != bound);
-        }
-        let id = g.external_of(ty, range, free);
+        let id = g.external_of(ty, range, definition.free_vars(g));
         self.definitions.insert(id, definition.clone());
         self.externals.insert(definition, id);
         id
@@ -297,7 +308,7 @@ impl<'a> Lowering<'a> {
             let dtype = g.tensor(tensor).dtype;
             let read = Definition::Read(place, None);
             let old = self.define(g, read, Type::of(dtype), Interval::of(dtype));
-            value = reduce::combine(g, ReduceOp::Sum, old, value);
+            value = g.combine_by(ReduceOp::Sum, old, value);
         }
         self.write(g, place, value)
     }

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::vectors::{Vector, join};
 use super::{Definition, Lowering};
 use crate::ir::{Graph, Id, Node, Var};
-use crate::kernel::{Accumulator, Lane, Place, Space, Statement, flattened};
+use crate::kernel::{Lane, Place, Space, Statement, flattened};
 
 /// How many registers' worth of reads are issued before their values are used.
 const READ_AHEAD: usize = 40;
@@ -303,22 +303,15 @@ impl<'a> Scope<'a> {
     fn one_loop(&self, (var, count): (Var, Id), members: &[Id]) -> Statement {
         let (mut accumulators, mut roots) = (Vec::new(), Vec::new());
         let mut done = self.done.clone();
-        for &result in members {
-            match self.definition(result) {
-                Some(&Definition::Fold {
-                    initial,
-                    current,
-                    next,
-                    ..
+        for &member in members {
+            match self.definition(member) {
+                Some(Definition::Fold {
+                    accumulators: own, ..
                 }) => {
-                    done.insert(current);
-                    roots.push(next);
-                    accumulators.push(Accumulator {
-                        initial,
-                        current,
-                        next,
-                        result,
-                    });
+                    for each in own.iter().filter(|each| done.insert(each.current)) {
+                        roots.push(each.next);
+                        accumulators.push(*each);
+                    }
                 }
                 Some(Definition::Each { effects, .. }) => roots.extend(effects),
                 _ => {}

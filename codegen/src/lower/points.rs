@@ -1,8 +1,9 @@
 //! Walking a box of points in tiles, alone or shared out among lanes.
 
 use super::Lowering;
+use super::reduce::State;
 use super::walk::Leg;
-use crate::ir::{Graph, Id, IntOp, Reduce, Var, ceil_div};
+use crate::ir::{Fold, Graph, Id, IntOp, Rule, Var, ceil_div};
 use crate::schedule::form::Axis;
 
 /// One point of a tile.
@@ -154,32 +155,34 @@ impl Lowering<'_> {
         })]
     }
 
-    /// `so_far`, combined with one lane's terms on a leg of a reduction's walk.
-    pub(super) fn reduce_share(
+    /// The state after one lane's terms on a leg of a fold's walk.
+    pub(super) fn fold_share(
         &mut self,
         g: &mut Graph,
         lanes: Lanes,
         leg: &Leg,
-        &Reduce { op, body, .. }: &Reduce,
-        so_far: Id,
-    ) -> Id {
+        fold: &Fold,
+        so_far: State,
+    ) -> State {
         let tiling = &leg.tiling;
-        let identity = g.constant(g.identity(op, body));
-        let add_all = |this: &mut Self, g: &mut Graph, points: Vec<Point>, so_far: Id| {
+        let take_all = |this: &mut Self, g: &mut Graph, points: Vec<Point>, so_far: State| {
+            if let Rule::Winner(op) = fold.rule {
+                let terms = points.iter().map(|point| (leg.bind(g, point), point.valid));
+                let terms = terms.collect();
+                return this.contest(g, fold, op, terms, so_far);
+            }
             points.iter().fold(so_far, |so_far, point| {
                 let bindings = leg.bind(g, point);
-                this.at(&bindings, |this| {
-                    this.step(g, op, body, so_far, point.valid)
-                })
+                this.at(&bindings, |this| this.step(g, fold, so_far, point.valid))
             })
         };
         if let Some(points) = lanes.unrolled(g, tiling) {
-            return add_all(self, g, points, so_far);
+            return take_all(self, g, points, so_far);
         }
         let steps = lanes.steps(g, tiling);
-        self.fold(g, op, identity, steps, so_far, |this, g, step, so_far| {
+        self.carry(g, fold, steps, so_far, |this, g, step, so_far| {
             let points = lanes.points_of_step(g, tiling, step);
-            add_all(this, g, points, so_far)
+            take_all(this, g, points, so_far)
         })
     }
 }

@@ -1,57 +1,45 @@
-//! Reductions within one thread. Terms are taken in order, however the loops are unrolled, so the
-//! choice of a tile cannot change the bits.
+//! Folds within one thread. Terms are taken in order, however the loops are unrolled, so the choice
+//! of a tile cannot change the bits.
+
+use std::sync::Arc;
 
 use super::{Definition, Lowering};
-use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Reduce, ReduceOp, Type, Var};
+use crate::ir::{
+    Comparison, Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Type, Var,
+};
+use crate::kernel::Accumulator;
 
 /// A loop of fixed length takes up to this many terms a step, which lets their reads overlap.
 const LONGEST_STEP: i64 = 8;
 /// A variable with more values than this is a loop.
 const LONGEST_UNROLLED: i64 = 16;
 
-pub fn combine(g: &mut Graph, op: ReduceOp, so_far: Id, next: Id) -> Id {
-    match g.ty(so_far) {
-        Type::Real if op != ReduceOp::Sum && g.as_real(so_far) == Some(op.real_identity()) => next,
-        Type::Real => g.real_op(op.on_reals(), so_far, next),
-        _ => match *g.node(next) {
-            // min(x, c ? a : b) = c ? a : x, for a <= x <= b
-            Node::Select(condition, a, b)
-                if op == ReduceOp::Min
-                    && g.range(so_far)
-                        .within(Interval::new(g.range(a).high, g.range(b).low)) =>
-            {
-                g.select(condition, a, so_far)
-            }
-            _ => g.int_op(op.on_ints(), so_far, next),
-        },
-    }
-}
+/// The lowered components of a fold's state.
+pub type State = Vec<Id>;
+
+/// The values of a fold's variables at one term, and whether there is such a term.
+pub type Term = (Vec<(Var, Id)>, Id);
 
 impl Lowering<'_> {
-    /// `condition ? reduction : otherwise`, where data decides and the reduction is worth skipping.
-    pub(super) fn reduce_if(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
-        let (condition, reduce, otherwise) = self.skippable(g, id)?;
+    /// `condition ? fold : otherwise`, where data decides and the fold is worth skipping.
+    pub(super) fn fold_if(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
+        let [condition, then, otherwise] = self.skippable(g, id)?;
+        let Node::Fold(fold, component) = g.node(then).clone() else {
+            return None;
+        };
         let (condition, otherwise) = (self.value(g, condition), self.value(g, otherwise));
-        let total = self.reduce_serially(g, &reduce, Some(condition));
-        Some(g.select(condition, total, otherwise))
+        let state = self.fold_serially(g, &fold, Some(condition));
+        Some(g.select(condition, state[component], otherwise))
     }
 
-    fn skippable(&self, g: &Graph, id: Id) -> Option<(Id, Reduce, Id)> {
-        let [condition, then, otherwise] = g.as_skippable(id)?;
-        match g.node(then) {
-            Node::Reduce(reduce) if !self.group.shares(g, then, reduce) => {
-                Some((condition, reduce.clone(), otherwise))
-            }
-            _ => None,
-        }
+    fn skippable(&self, g: &Graph, id: Id) -> Option<[Id; 3]> {
+        (g.as_skippable(id)).filter(|&[_, then, _]| !self.group.shares(g, then))
     }
 
-    pub(super) fn reduce(&mut self, g: &mut Graph, id: Id, reduce: &Reduce) -> Id {
-        if self.group.shares(g, id, reduce) {
-            return self.reduce_by_team(g, reduce);
-        }
-        if self.group.on_chip.is_empty() {
-            return self.reduce_serially(g, reduce, None);
+    /// The value of `id`, which is this component of `fold`.
+    pub(super) fn component(&mut self, g: &mut Graph, id: Id, fold: &Arc<Fold>, at: usize) -> Id {
+        if self.group.on_chip.is_empty() || self.group.shares(g, id) {
+            return self.last_state(g, id, fold)[at];
         }
         // Many points of a tile ask for one window of a producer, each in its own terms.
         let point: Vec<(Var, Id)> = (g.free_vars(id).iter())
@@ -61,7 +49,7 @@ impl Lowering<'_> {
         if let Some(&result) = self.done.get(&key) {
             return result;
         }
-        let result = self.reduce_serially(g, reduce, None);
+        let result = self.last_state(g, id, fold)[at];
         // A variable that folded out of the key may be out of scope at the next use.
         if (g.free_vars(result).iter()).all(|&var| g.mentions(key.0, var)) {
             self.done.insert(key, result);
@@ -69,63 +57,77 @@ impl Lowering<'_> {
         result
     }
 
+    /// Lowers a fold once for all of its components, of which `id` is one.
+    fn last_state(&mut self, g: &mut Graph, id: Id, fold: &Arc<Fold>) -> State {
+        let point = g.free_vars(id).iter().map(|var| self.bindings[var]);
+        let key = (fold.clone(), point.collect());
+        if let Some(state) = self.folds.get(&key) {
+            return state.clone();
+        }
+        let state = match self.group.shares(g, id) {
+            true => self.fold_by_team(g, fold),
+            false => self.fold_serially(g, fold, None),
+        };
+        self.folds.insert(key, state.clone());
+        state
+    }
+
+    pub(super) fn first_state(&mut self, g: &mut Graph, fold: &Fold) -> State {
+        let first = g.first_state(fold);
+        self.values(g, &first)
+    }
+
     /// The result is needed only where `needed`, if there is such a condition, holds.
-    fn reduce_serially(&mut self, g: &mut Graph, reduce: &Reduce, needed: Option<Id>) -> Id {
-        let mut over = reduce.over.to_vec();
+    fn fold_serially(&mut self, g: &mut Graph, fold: &Fold, needed: Option<Id>) -> State {
+        let mut over = fold.over.to_vec();
         for (var, count) in &mut over {
             let wanted = self.value(g, *count);
             *count = g.with_constant(IntOp::Min, wanted, g.extent(*var));
         }
-        let identity = g.constant(g.identity(reduce.op, reduce.body));
-        self.reduce_over(g, reduce, &over, identity, needed)
+        let first = self.first_state(g, fold);
+        self.fold_over(g, fold, &over, first, needed)
     }
 
-    fn reduce_over(
+    fn fold_over(
         &mut self,
         g: &mut Graph,
-        reduce: &Reduce,
+        fold: &Fold,
         over: &[(Var, Id)],
-        so_far: Id,
+        so_far: State,
         needed: Option<Id>,
-    ) -> Id {
+    ) -> State {
         let Some((&(var, count), inner)) = over.split_first() else {
             let always = g.bool(true);
-            return self.step(g, reduce.op, reduce.body, so_far, always);
+            return self.step(g, fold, so_far, always);
         };
         let inner_terms = inner.iter().map(|&(_, count)| g.as_int(count));
         let inner_terms = inner_terms.fold(1_i64, |terms, count| {
             terms.saturating_mul(count.unwrap_or(i64::MAX).max(1))
         });
-        let enclosing = self
-            .unrolling
-            .iter()
-            .filter(|&&(outer, _)| g.mentions(reduce.body, outer));
+        let enclosing = (self.unrolling.iter()).filter(|&&(outer, _)| g.body_mentions(fold, outer));
         let room = enclosing.fold(self.unroll / inner_terms, |room, &(_, terms)| room / terms);
         let fixed = g.as_int(count).filter(|_| self.group.serial != Some(var));
-        let identity = g.constant(g.identity(reduce.op, reduce.body));
-        // max(a, b, c, d) = max(max(a, b), max(c, d)), so overlapping windows share their rows'.
-        let regroups = reduce.op != ReduceOp::Sum && g.ty(so_far) == Type::Real && inner_terms > 1;
         // Takes `terms` values of the variable, from `first` on.
-        let run = |this: &mut Self, g: &mut Graph, first: Id, terms: i64, so_far: Id| {
+        let run = |this: &mut Self, g: &mut Graph, first: Id, terms: i64, so_far: State| {
             this.unrolling.push((var, terms.max(1)));
-            let total = (0..terms).fold(so_far, |so_far, term| {
-                // Integers combine in any order, and a first position is cheapest from the last.
-                let term = if g.ty(so_far) == Type::Int {
-                    terms - 1 - term
-                } else {
-                    term
-                };
-                let point = [(var, g.offset(first, term))];
-                this.at(&point, |this| {
-                    if !regroups {
-                        return this.reduce_over(g, reduce, inner, so_far, None);
-                    }
-                    let part = this.reduce_over(g, reduce, inner, identity, None);
-                    combine(g, reduce.op, so_far, part)
-                })
-            });
+            let state = match fold.rule {
+                Rule::Winner(op) if inner.is_empty() => {
+                    let term = |term| (vec![(var, g.offset(first, term))], g.bool(true));
+                    let terms = (0..terms).map(term).collect();
+                    this.contest(g, fold, op, terms, so_far)
+                }
+                _ => (0..terms).fold(so_far, |so_far, term| {
+                    // Integers combine in any order, and a first place is cheapest from the last.
+                    let backward = fold.op().is_some() && g.ty(so_far[0]) == Type::Int;
+                    let term = if backward { terms - 1 - term } else { term };
+                    let point = [(var, g.offset(first, term))];
+                    this.at(&point, |this| {
+                        this.fold_row(g, fold, inner, inner_terms, so_far)
+                    })
+                }),
+            };
             this.unrolling.pop();
-            total
+            state
         };
         if let Some(terms) =
             fixed.filter(|&terms| terms <= room.clamp(1, LONGEST_UNROLLED) && needed.is_none())
@@ -136,39 +138,64 @@ impl Lowering<'_> {
         let divides = |&step: &i64| step <= room && fixed.is_some_and(|terms| terms % step == 0);
         let step = [LONGEST_STEP, 4, 2].into_iter().find(divides);
         // Terms that branch do not overlap.
-        let step = step
-            .filter(|_| self.skippable(g, reduce.body).is_none())
-            .unwrap_or(1);
+        let branches = fold.body.iter().any(|&id| self.skippable(g, id).is_some());
+        let step = step.filter(|_| !branches).unwrap_or(1);
         let steps = g.div_by(count, step);
         let steps = needed.map_or(steps, |needed| g.guarded(needed, steps));
-        self.fold(g, reduce.op, identity, steps, so_far, |this, g, at, sum| {
+        self.carry(g, fold, steps, so_far, |this, g, at, so_far| {
             let first = g.scale(at, step);
-            run(this, g, first, step, sum)
+            run(this, g, first, step, so_far)
         })
     }
 
-    /// `so_far` combined with `body` at the current point, if `valid` holds there.
-    pub(super) fn step(
+    /// Takes the `terms` that the `inner` variables give at the current point of the others.
+    fn fold_row(
         &mut self,
         g: &mut Graph,
-        op: ReduceOp,
-        body: Id,
-        so_far: Id,
-        valid: Id,
-    ) -> Id {
+        fold: &Fold,
+        inner: &[(Var, Id)],
+        terms: i64,
+        so_far: State,
+    ) -> State {
+        let is_extremum = matches!(fold.op(), Some(ReduceOp::Max | ReduceOp::Min));
+        if !(is_extremum && g.ty(so_far[0]) == Type::Real && terms > 1) {
+            return self.fold_over(g, fold, inner, so_far, None);
+        }
+        // max(a, b, c, d) = max(max(a, b), max(c, d)), so overlapping windows share their rows'.
+        let first = g.first_state(fold);
+        let row = self.fold_over(g, fold, inner, first, None);
+        g.combine(fold, &so_far, &row)
+    }
+
+    /// The state after the term at the current point, if `valid` holds there.
+    pub(super) fn step(&mut self, g: &mut Graph, fold: &Fold, so_far: State, valid: Id) -> State {
         if self.over_budget(g) {
             return so_far;
         }
-        if op != ReduceOp::Sum || g.ty(body) != Type::Real {
-            let term = self.value(g, body);
-            if g.ty(body) == Type::Real {
-                let next = combine(g, op, so_far, term);
-                return g.select(valid, next, so_far);
+        let next = match &fold.rule {
+            Rule::Plain(ReduceOp::Sum) if g.ty(so_far[0]) == Type::Real => {
+                return vec![self.add_term(g, fold.body[0], so_far[0], valid)];
             }
-            let identity = g.constant(g.identity(op, body));
-            let term = g.select(valid, term, identity);
-            return combine(g, op, so_far, term);
-        }
+            Rule::Written(written) => {
+                let state = g.state_at(&written.state, &so_far);
+                self.at(&state, |this| this.values(g, &fold.body))
+            }
+            // An idle integer is the identity, which keeps the range of the state narrow.
+            _ if has_integers(g, &so_far) => {
+                let (term, idle) = (self.values(g, &fold.body), g.first_state(fold));
+                let term = g.select_state(valid, &term, &idle);
+                return g.combine(fold, &so_far, &term);
+            }
+            _ => {
+                let term = self.values(g, &fold.body);
+                g.combine(fold, &so_far, &term)
+            }
+        };
+        g.select_state(valid, &next, &so_far)
+    }
+
+    /// The step of a sum of reals, which for a product is a multiply-add.
+    fn add_term(&mut self, g: &mut Graph, body: Id, so_far: Id, valid: Id) -> Id {
         // Whether a product is fused follows from the source alone, not from what folds here.
         let (guard, term) = match self.skippable(g, body) {
             Some(_) => (g.bool(true), body),
@@ -192,50 +219,137 @@ impl Lowering<'_> {
         g.select(guard, next, so_far)
     }
 
-    /// Carries `so_far` through `count` uses of `body`, which takes the index and the running value.
-    pub(super) fn fold(
+    /// Several steps of a winner. Through a run of terms whose places are known to fall, it goes
+    /// with no test of a place, which halves the instructions.
+    pub(super) fn contest(
         &mut self,
         g: &mut Graph,
+        fold: &Fold,
         op: ReduceOp,
-        identity: Id,
+        terms: Vec<Term>,
+        mut so_far: State,
+    ) -> State {
+        let idle = g.first_state(fold);
+        // The winner of each run, and the place at which the last run starts.
+        let (mut runs, mut start): (Vec<State>, _) = (Vec::new(), None);
+        for (point, valid) in terms.into_iter().rev() {
+            if self.over_budget(g) {
+                return so_far;
+            }
+            let term = self.at(&point, |this| this.values(g, &fold.body));
+            let later = start.replace(term[1]);
+            let is_before = later.map(|later| g.compare(Comparison::Less, term[1], later));
+            match runs.last_mut() {
+                Some(best) if is_before.and_then(|id| g.as_bool(id)) == Some(true) => {
+                    let wins = g.wins_from_before(op, term[0], best[0]);
+                    let wins = g.and(wins, valid);
+                    *best = g.select_state(wins, &term, best);
+                }
+                _ => runs.push(g.select_state(valid, &term, &idle)),
+            }
+        }
+        for best in runs.iter().rev() {
+            so_far = g.combine(fold, &so_far, best);
+        }
+        so_far
+    }
+
+    /// Carries `so_far` through `count` uses of `body`, which takes the index and the state.
+    pub(super) fn carry(
+        &mut self,
+        g: &mut Graph,
+        fold: &Fold,
         count: Id,
-        so_far: Id,
-        body: impl FnOnce(&mut Self, &mut Graph, Id, Id) -> Id,
-    ) -> Id {
+        so_far: State,
+        body: impl FnOnce(&mut Self, &mut Graph, Id, State) -> State,
+    ) -> State {
         let most = g.range(count).high;
         if most <= 0 {
             return so_far;
         }
-        let ty = g.ty(so_far);
+        // Under a named rule integers combine in any order, so a step's own result, from the
+        // identity, can set the range of the whole.
+        let apart = fold.written().is_none() && has_integers(g, &so_far);
+        let initial = match apart {
+            true => g.first_state(fold),
+            false => so_far.clone(),
+        };
         let (var, (current, next)) = self.in_loop(g, count, |this, g, var| {
             let index = g.var(var);
-            let new_current = |g: &mut Graph, range: Interval| g.external_of(ty, range, vec![var]);
-            if ty == Type::Real {
-                let current = new_current(g, Interval::FULL);
-                return (current, body(this, g, index, current));
-            }
-            // Integers combine in any order, so a step's own total can set the range of the whole.
-            let part = body(this, g, index, identity);
-            let range = match op {
-                ReduceOp::Sum => Interval::new(0, most).apply(IntOp::Mul, g.range(part)),
-                _ => Some(g.range(part).union(g.range(identity))),
+            let new_current = |g: &mut Graph, like: Id, range: Interval| {
+                g.external_of(g.ty(like), range, vec![var])
             };
-            let current = new_current(g, range.unwrap_or(Interval::FULL));
-            (current, combine(g, op, current, part))
+            if !apart {
+                let declared = fold.written().map_or(&fold.body, |rule| &rule.state);
+                let current = declared.iter().map(|&id| new_current(g, id, g.range(id)));
+                let current: State = current.collect();
+                return (current.clone(), body(this, g, index, current));
+            }
+            let part = body(this, g, index, initial.clone());
+            let current = part.iter().zip(&initial).map(|(&part, &identity)| {
+                let range = match fold.op() {
+                    Some(ReduceOp::Sum) => Interval::new(0, most).apply(IntOp::Mul, g.range(part)),
+                    _ => Some(g.range(part).union(g.range(identity))),
+                };
+                new_current(g, part, range.unwrap_or(Interval::FULL))
+            });
+            let current: State = current.collect();
+            let next = g.combine(fold, &current, &part);
+            (current, next)
         });
-        self.definitions.insert(current, Definition::Current);
-        let fold = Definition::Fold {
+        let mut accumulators = Vec::new();
+        for (at, &current) in current.iter().enumerate() {
+            self.definitions.insert(current, Definition::Current);
+            let [initial, next] = [initial[at], next[at]].map(|id| match fold.written() {
+                Some(_) => confined(g, id, g.range(current)),
+                None => id,
+            });
+            accumulators.push(Accumulator {
+                initial,
+                current,
+                next,
+                result: current,
+            });
+        }
+        let state = self.define_loop(g, var, count, accumulators);
+        match apart {
+            true => g.combine(fold, &so_far, &state),
+            false => state,
+        }
+    }
+
+    /// Gives each accumulator its result.
+    fn define_loop(
+        &mut self,
+        g: &mut Graph,
+        var: Var,
+        count: Id,
+        mut accumulators: Vec<Accumulator>,
+    ) -> State {
+        let definition = |accumulators: &[Accumulator]| Definition::Fold {
             var,
             count,
-            initial: if ty == Type::Real { so_far } else { identity },
-            current,
-            next,
+            accumulators: accumulators.into(),
         };
-        let total = self.define(g, fold, ty, g.range(current));
-        if ty == Type::Real {
-            total
-        } else {
-            combine(g, op, so_far, total)
+        let free = definition(&accumulators).free_vars(g);
+        for each in &mut accumulators {
+            each.result = g.external_of(g.ty(each.current), g.range(each.current), free.clone());
         }
+        let state: State = accumulators.iter().map(|each| each.result).collect();
+        let defined = state.iter().map(|&id| (id, definition(&accumulators)));
+        self.definitions.extend(defined);
+        state
+    }
+}
+
+fn has_integers(g: &Graph, state: &[Id]) -> bool {
+    state.iter().any(|&id| g.ty(id) == Type::Int)
+}
+
+/// A state keeps its declared range only for rows that exist, and a tile may overhang them.
+fn confined(g: &mut Graph, value: Id, range: Interval) -> Id {
+    match g.ty(value) == Type::Int && !g.range(value).within(range) {
+        true => g.clamp(value, range.low, range.high),
+        false => value,
     }
 }

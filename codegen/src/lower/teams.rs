@@ -1,10 +1,10 @@
 //! Kernels in which a team of threads shares the reductions and elements of each row.
 
 use super::points::{Lanes, Tiling, bind};
-use super::reduce::combine;
+use super::reduce::State;
 use super::{Definition, Lowering};
 use crate::DType;
-use crate::ir::{Graph, Id, IntOp, Interval, Reduce, ReduceOp, Type, Var, ceil_div};
+use crate::ir::{Fold, Graph, Id, IntOp, Interval, Type, Var, ceil_div};
 use crate::kernel::{Place, Statement};
 use crate::schedule::form::{Loops, Teams};
 use crate::schedule::group::Sink;
@@ -86,7 +86,7 @@ impl Lowering<'_> {
             return Vec::from_iter(self.sink(g, sink, valid));
         }
         let mut effects = Vec::new();
-        for leg in self.walk(g, team.shape, &sink.within, sink.value) {
+        for leg in self.walk(g, team.shape, &sink.within, &[sink.value]) {
             effects.extend(self.for_each_shared(
                 g,
                 team.lanes,
@@ -101,50 +101,70 @@ impl Lowering<'_> {
         effects
     }
 
-    pub(super) fn reduce_by_team(&mut self, g: &mut Graph, reduce: &Reduce) -> Id {
+    pub(super) fn fold_by_team(&mut self, g: &mut Graph, fold: &Fold) -> State {
         let team = self.team.expect("a group by teams has a schedule of teams");
-        let mut own = g.constant(g.identity(reduce.op, reduce.body));
-        for leg in self.walk(g, team.shape, &reduce.vars(), reduce.body) {
-            own = self.reduce_share(g, team.lanes, &leg, reduce, own);
+        let mut own = self.first_state(g, fold);
+        for leg in self.walk(g, team.shape, &fold.vars(), &fold.body) {
+            own = self.fold_share(g, team.lanes, &leg, fold, own);
         }
         let Teams { lanes, abreast, .. } = team.shape;
-        let in_warp = self.butterfly(g, reduce.op, own, abreast, (lanes * abreast).min(WARP));
+        let in_warp = self.butterfly(g, team, fold, own, (lanes * abreast).min(WARP));
         if lanes * abreast <= WARP || lanes == 1 {
             return in_warp;
         }
-        self.across_warps(g, team, reduce.op, in_warp)
+        self.across_warps(g, team, fold, &in_warp)
     }
 
-    /// Combines the values of lanes `from`, `2·from`, … and less than `to` apart. Each step is
-    /// commutative, so all of those lanes end with the same total.
-    fn butterfly(&mut self, g: &mut Graph, op: ReduceOp, mut value: Id, from: i64, to: i64) -> Id {
-        let mut distance = from;
-        while distance < to {
-            let shuffle = Definition::Shuffle(value, distance);
-            let other = self.define(g, shuffle, g.ty(value), g.range(value));
-            value = combine(g, op, value, other);
+    /// Combines the states of a team's lanes among `span` threads, which all end with the same bits.
+    fn butterfly(
+        &mut self,
+        g: &mut Graph,
+        team: Team,
+        fold: &Fold,
+        mut state: State,
+        span: i64,
+    ) -> State {
+        let mut distance = team.shape.abreast;
+        while distance < span {
+            let shuffled = |&value: &Id| {
+                let shuffle = Definition::Shuffle(value, distance);
+                self.define(g, shuffle, g.ty(value), g.range(value))
+            };
+            let mut other: State = state.iter().map(shuffled).collect();
+            // A written rule may commute only up to rounding, so both lanes take one order.
+            if fold.written().is_some() {
+                let thread = g.var(team.thread);
+                let in_pair = g.mod_by(thread, 2 * distance);
+                let is_first = g.below(in_pair, distance);
+                let first = g.select_state(is_first, &state, &other);
+                (other, state) = (g.select_state(is_first, &other, &state), first);
+            }
+            state = g.combine(fold, &state, &other);
             distance *= 2;
         }
-        value
+        state
     }
 
-    /// Combines the totals of a team's warps through shared memory.
-    fn across_warps(&mut self, g: &mut Graph, team: Team, op: ReduceOp, value: Id) -> Id {
+    /// Combines the states of a team's warps through shared memory, in an array for each component.
+    fn across_warps(&mut self, g: &mut Graph, team: Team, fold: &Fold, state: &[Id]) -> State {
         let Teams { lanes, abreast, .. } = team.shape;
-        let (ty, range) = (g.ty(value), g.range(value));
-        let dtype = match ty {
-            Type::Real => g.precision(),
-            _ if range.within(Interval::of(DType::I32)) => DType::I32,
-            _ => DType::I64,
-        };
         let warps = lanes * abreast / WARP;
-        let space = self.new_shared(dtype, g.extent(team.thread) / WARP * abreast);
         let thread = g.var(team.thread);
         let (warp, in_warp) = (g.div_by(thread, WARP), g.mod_by(thread, WARP));
         let slot = g.linear(&[(warp, abreast), (in_warp, 1)], 0);
         let writes = g.below(in_warp, abreast);
-        let place = Place::new(g, space, slot, writes);
-        let written = Vec::from_iter(self.write(g, place, value));
+        let (mut spaces, mut written) = (Vec::new(), Vec::new());
+        for &value in state {
+            let dtype = match g.ty(value) {
+                Type::Real => g.precision(),
+                _ if g.range(value).within(Interval::of(DType::I32)) => DType::I32,
+                _ => DType::I64,
+            };
+            let space = self.new_shared(dtype, g.extent(team.thread) / WARP * abreast);
+            let place = Place::new(g, space, slot, writes);
+            written.extend(self.write(g, place, value));
+            spaces.push(space);
+        }
         let barrier = self.effect(g, Definition::Barrier(written));
 
         let first_warp = g.div_by(thread, lanes * abreast);
@@ -152,13 +172,19 @@ impl Lowering<'_> {
         let per_read = (warps * abreast).min(WARP);
         let own = g.mod_by(thread, per_read);
         let always = g.bool(true);
-        let mut total = None;
+        let mut total = State::new();
         for start in (0..warps * abreast).step_by(WARP as usize) {
             let slot = g.linear(&[(first, 1), (own, 1)], start);
-            let read = Definition::Read(Place::new(g, space, slot, always), Some(barrier));
-            let part = self.define(g, read, ty, range);
-            total = Some(total.map_or(part, |total| combine(g, op, total, part)));
+            let read = |(&space, &value): (_, &Id)| {
+                let read = Definition::Read(Place::new(g, space, slot, always), Some(barrier));
+                self.define(g, read, g.ty(value), g.range(value))
+            };
+            let part: State = spaces.iter().zip(state).map(read).collect();
+            total = match start {
+                0 => part,
+                _ => g.combine(fold, &total, &part),
+            };
         }
-        self.butterfly(g, op, total.unwrap_or(value), abreast, per_read)
+        self.butterfly(g, team, fold, total, per_read)
     }
 }

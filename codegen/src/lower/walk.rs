@@ -54,9 +54,9 @@ impl Lowering<'_> {
         g: &mut Graph,
         shape: Teams,
         vars: &[Var],
-        value: Id,
+        values: &[Id],
     ) -> Vec<Leg> {
-        let loads = Access::loads(g, self.memory, &[value]);
+        let loads = Access::loads(g, self.memory, values);
         let moved = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) > 0.0);
         let main = loads.iter().find(moved);
         let vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));

@@ -103,7 +103,7 @@ fn slope(graph: &Graph, id: Id, var: Var, depth: usize) -> f64 {
         },
         Node::IntOp(_, a, b) | Node::Select(_, a, b) => of(a).max(of(b)),
         Node::Wrap(_, x) => of(x),
-        Node::Load(..) | Node::Reduce(_) => SCATTERED,
+        Node::Load(..) | Node::Fold(..) => SCATTERED,
         Node::ToInt(x) if graph.reads_data(x) => 2.0,
         _ => 1.0,
     }

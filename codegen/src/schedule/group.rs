@@ -1,6 +1,6 @@
 //! The work of one kernel, before it is scheduled.
 
-use crate::ir::{Graph, Id, Reduce, Source, TensorId, Var};
+use crate::ir::{Fold, Graph, Id, Source, TensorId, Var};
 
 /// The fewest terms for which a team shares out a reduction.
 pub const SHORTEST_SHARED: i64 = 8;
@@ -112,19 +112,22 @@ impl Group {
         self.sinks.iter().filter_map(Sink::tensor).collect()
     }
 
-    /// Whether a row's team shares out the reduction `id`.
-    pub fn shares(&self, graph: &Graph, id: Id, reduce: &Reduce) -> bool {
+    /// Whether `id` is a component of a fold that a row's team shares out.
+    pub fn shares(&self, graph: &Graph, id: Id) -> bool {
         let per_row = |var: &Var| self.rows.contains(var) || self.serial == Some(*var);
-        self.by_teams
-            && graph.free_vars(id).iter().all(per_row)
-            && reduce.over.iter().all(|&(var, _)| self.serial != Some(var))
-            && fixed_terms(graph, reduce).is_some_and(|terms| terms >= SHORTEST_SHARED)
+        graph.as_fold(id).is_some_and(|fold| {
+            self.by_teams
+                && fold.commutes()
+                && graph.free_vars(id).iter().all(per_row)
+                && fold.over.iter().all(|&(var, _)| self.serial != Some(var))
+                && fixed_terms(graph, fold).is_some_and(|terms| terms >= SHORTEST_SHARED)
+        })
     }
 }
 
-/// The number of terms, if the reduction runs over the whole extent of each variable.
-pub fn fixed_terms(graph: &Graph, reduce: &Reduce) -> Option<i64> {
+/// The number of terms, if the fold runs over the whole extent of each variable.
+pub fn fixed_terms(graph: &Graph, fold: &Fold) -> Option<i64> {
     let whole = |&(var, count): &(Var, Id)| graph.as_int(count) == Some(graph.extent(var));
-    let fixed = reduce.over.iter().all(whole);
-    fixed.then(|| graph.points(&reduce.vars()))
+    let fixed = fold.over.iter().all(whole);
+    fixed.then(|| graph.points(&fold.vars()))
 }

@@ -78,7 +78,7 @@ fn common_values(graph: &Graph, value: Id, uses: &FxHashMap<Id, usize>) -> Vec<I
             continue;
         }
         match graph.node(id) {
-            Node::Load(..) | Node::Reduce(_) => {}
+            Node::Load(..) | Node::Fold(..) => {}
             &Node::Unary(Unary::Neg, inner) => pending.push(inner),
             node if uses[&id] < FEWEST_USES => pending.extend(node.operands()),
             _ => common.extend(Some(id).filter(|&id| is_worth_storing(graph, id))),

@@ -1,10 +1,7 @@
 //! Ways of building and editing IR that several passes use.
 
 use crate::DType;
-use crate::ir::{
-    Graph, Id, Interval, Node, Program, RealOp, Reduce, Source, Substitution, TensorId, Type,
-    Unary, Var,
-};
+use crate::ir::{Graph, Id, Interval, Node, Program, RealOp, Source, TensorId, Type, Unary, Var};
 
 /// A new map that holds the elements of `tensor` as `dtype`.
 pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
@@ -94,24 +91,12 @@ pub(super) fn times(graph: &mut Graph, a: Id, b: Id) -> Id {
     }
 }
 
-/// The same reduction over new variables.
-pub(super) fn renamed(graph: &mut Graph, reduce: &Reduce) -> Reduce {
-    let mut copy = reduce.clone();
-    let mut pairs = Vec::new();
-    for (var, _) in &mut copy.over {
-        let new = graph.new_var(graph.extent(*var));
-        pairs.push((std::mem::replace(var, new), graph.var(new)));
-    }
-    copy.body = Substitution::new(pairs).apply(graph, reduce.body);
-    copy
-}
-
 /// Whether the host computes the very bits that any device would, knowing only the variables.
 pub(super) fn is_known_exactly(graph: &Graph, id: Id) -> bool {
     use Unary::{Abs, Ceil, Floor, Neg, Round, RoundTiesEven, Sqrt};
     let exact = |&id: &Id| match graph.node(id) {
         Node::Unary(op, _) => matches!(op, Neg | Abs | Floor | Ceil | Round | RoundTiesEven | Sqrt),
-        Node::RealOp(RealOp::Pow, ..) | Node::Reduce(_) => false,
+        Node::RealOp(RealOp::Pow, ..) | Node::Fold(..) => false,
         _ => true,
     };
     !graph.reads_data(id) && graph.reachable(&[id]).iter().all(exact)

@@ -24,9 +24,7 @@ pub(super) fn instructions(graph: &Graph, nodes: &[Id]) -> f64 {
 /// The two reads, if `id` is a long sum of their products in which each is used many times over.
 /// `outer` are the variables of the map.
 pub(super) fn contraction_operands(graph: &mut Graph, id: Id, outer: &[Var]) -> Option<[Id; 2]> {
-    let Node::Reduce(reduce) = graph.node(id).clone() else {
-        return None;
-    };
+    let reduce = graph.as_reduce(id)?;
     if reduce.op != ReduceOp::Sum || graph.points(&reduce.vars()) < CONTRACTION_SIZE {
         return None;
     }

@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::{mentioned, renamed, set_roots, stored_over};
+use super::build::{mentioned, set_roots, stored_over};
 use super::scope::{Scope, is_ragged, ragged_count, scopes};
-use crate::ir::{Graph, Id, Node, Program, Reduce, Source, Var, work};
+use crate::ir::{Fold, Graph, Id, Node, Program, Source, Var, work};
 
 /// Executors unroll a reduction of this many terms, and then share what its terms have in common.
 const UNROLLED_TERMS: i64 = 64;
@@ -16,9 +16,8 @@ pub(super) fn hoist_repeated(program: &mut Program) {
         let outer: Vec<Var> = site.outer.iter().copied().filter(unmentioned).collect();
         let loops = site.scope.loops.iter().map(|&(var, _)| var);
         let loops: Vec<Var> = loops.filter(unmentioned).collect();
-        // The maximum of a window stays inside the search for its place, which reads the same.
         let both_unrolled = graph.points(&loops) <= UNROLLED_TERMS
-            && graph.points(&site.reduce.vars()) <= UNROLLED_TERMS;
+            && graph.points(&site.fold.vars()) <= UNROLLED_TERMS;
         graph.points(&outer) > 1 || (graph.points(&loops) > 1 && !both_unrolled)
     });
 }
@@ -31,14 +30,14 @@ pub(super) fn outline(program: &mut Program) {
         !site.is_root
             && site.scope.unconditional
             && site.scope.loops.is_empty()
-            && site.reduce.over.iter().all(is_constant)
+            && site.fold.over.iter().all(is_constant)
     });
 }
 
 /// Where a reduction stands.
 struct Site<'a> {
     id: Id,
-    reduce: &'a Reduce,
+    fold: &'a Fold,
     is_root: bool,
     /// The variables of the tensor or check.
     outer: &'a [Var],
@@ -73,7 +72,7 @@ fn move_within(
     should_move: &impl Fn(&Graph, &Site) -> bool,
 ) -> Vec<Id> {
     let order = graph.reachable(roots);
-    if !(order.iter()).any(|&id| matches!(graph.node(id), Node::Reduce(_))) {
+    if !(order.iter()).any(|&id| matches!(graph.node(id), Node::Fold(..))) {
         return roots.to_vec();
     }
     let scopes = scopes(graph, roots);
@@ -81,16 +80,19 @@ fn move_within(
     ragged_outer.retain(|&var| guard.is_some_and(|g| ragged_count(graph, g, var).is_some()));
 
     let mut done: FxHashMap<Id, Id> = FxHashMap::default();
+    let mut renamed = FxHashMap::default();
     for id in order {
         let mut new = graph.rebuild(id, |_, operand| done[&operand]);
-        if let Node::Reduce(reduce) = graph.node(new).clone()
-            && matches!(graph.node(id), Node::Reduce(_))
+        if let Node::Fold(fold, component) = graph.node(new).clone()
+            && matches!(graph.node(id), Node::Fold(..))
         {
             let scope = &scopes[&id];
             let mut around = outer.to_vec();
             let loops = scope.loops.iter().map(|&(var, _)| var);
             around.extend(loops.filter(|var| !outer.contains(var)));
             let vars = mentioned(graph, &around, &[id]);
+            // What follows the state of a fold around it has no index to be stored by.
+            let is_indexed = graph.free_vars(id).iter().all(|var| vars.contains(var));
             let is_dense = vars.iter().all(|var| {
                 let is_its_range =
                     |&(bound, count): &(Var, Id)| bound == *var && is_ragged(graph, bound, count);
@@ -98,18 +100,19 @@ fn move_within(
             });
             let site = Site {
                 id,
-                reduce: &reduce,
+                fold: &fold,
                 is_root: roots == [id],
                 outer,
                 scope,
             };
-            if is_dense && should_move(graph, &site) {
-                let name = format!("{:?}", reduce.op).to_lowercase();
-                new = stored_over(graph, &name, &vars, new);
-            } else if reduce.over.iter().any(|(var, _)| around.contains(var)) {
+            if is_indexed && is_dense && should_move(graph, &site) {
+                new = stored_over(graph, fold.name(), &vars, new);
+            } else if fold.over.iter().any(|(var, _)| around.contains(var)) {
                 // Later passes rely on no variable hiding another.
-                let copy = renamed(graph, &reduce);
-                new = graph.reduce(copy.op, &copy.over, copy.body);
+                new = renamed.entry(fold).or_insert_with_key(|fold| {
+                    let copy = graph.renamed(fold);
+                    graph.fold(copy)
+                })[component];
             }
         }
         done.insert(id, new);

@@ -113,7 +113,7 @@ impl Stage {
                     index: index.to_vec(),
                     scope: scopes[&id].clone(),
                 }),
-                Node::Reduce(_) => {
+                Node::Fold(..) => {
                     has_reduction = true;
                     let found = contraction_operands(graph, id, &axes.concat());
                     operands.extend(found.into_iter().flatten());

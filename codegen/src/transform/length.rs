@@ -36,10 +36,11 @@ fn terms(graph: &Graph, root: Id) -> f64 {
     for id in graph.reachable(&[root]) {
         let mut most = 1.0_f64;
         (graph.node(id)).for_each_operand(|operand| most = most.max(found[&operand]));
-        if let Node::Reduce(reduce) = graph.node(id) {
-            let fixed = reduce.over.iter().filter(|over| !graph.reads_data(over.1));
+        if let Node::Fold(fold, _) = graph.node(id) {
+            let fixed = fold.over.iter().filter(|over| !graph.reads_data(over.1));
             let counts = fixed.map(|&(var, count)| graph.range(count).high.min(graph.extent(var)));
-            most = most.max(found[&reduce.body] * counts.map(|n| n as f64).product::<f64>());
+            let per_step = fold.body.iter().map(|id| found[id]).fold(1.0, f64::max);
+            most = most.max(per_step * counts.map(|n| n as f64).product::<f64>());
         }
         found.insert(id, most);
     }

@@ -98,11 +98,11 @@ fn span(graph: &Graph, id: Id, room: &mut u32) -> Option<Span> {
                 top: a.top - b.grain,
             }
         }
-        Node::Reduce(ref reduce) if reduce.op == ReduceOp::Sum => {
-            let terms = graph.points(&reduce.vars()).max(1);
-            of(reduce.body)?.grown(terms.ilog2() as i32 + 1)
+        Node::Fold(ref sum, _) if sum.op() == Some(ReduceOp::Sum) => {
+            let terms = graph.points(&sum.vars()).max(1);
+            of(sum.body[0])?.grown(terms.ilog2() as i32 + 1)
         }
-        Node::Reduce(ref reduce) => of(reduce.body)?,
+        Node::Fold(ref extremum, _) if extremum.op().is_some() => of(extremum.body[0])?,
         _ => return None,
     };
     let all = Span::of(graph.precision());

@@ -35,11 +35,9 @@ pub(super) fn scopes(graph: &Graph, roots: &[Id]) -> FxHashMap<Id, Scope> {
             }
         };
         match graph.node(id) {
-            Node::Reduce(reduce) => {
-                for &(_, count) in &reduce.over {
-                    enter(count, &[], true);
-                }
-                enter(reduce.body, &reduce.over, true);
+            Node::Fold(fold, _) => {
+                fold.header().for_each(|id| enter(id, &[], true));
+                (fold.body.iter()).for_each(|&id| enter(id, &fold.over, true));
             }
             &Node::Select(condition, then, otherwise) => {
                 enter(condition, &[], true);

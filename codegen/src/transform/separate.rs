@@ -6,7 +6,7 @@
 use super::build::{is_known_exactly, load_at, mentions_any, rewrite_program, times};
 use super::cost::instructions;
 use super::product::{Factor, factors, multiply, take_factors};
-use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Type, Var};
+use crate::ir::{Graph, Id, Program, ReduceOp, Source, Type, Var};
 
 const LARGEST_TABLE: i64 = 1 << 16;
 /// A weight of fewer instructions is cheaper than its lookup.
@@ -19,9 +19,7 @@ pub(super) fn separate(program: &mut Program) {
 }
 
 fn separated(graph: &mut Graph, id: Id) -> Option<Id> {
-    let Node::Reduce(reduce) = graph.node(id).clone() else {
-        return None;
-    };
+    let reduce = graph.as_reduce(id)?;
     if reduce.op != ReduceOp::Sum || graph.ty(id) != Type::Real {
         return None;
     }

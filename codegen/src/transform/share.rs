@@ -4,15 +4,16 @@ use rustc_hash::FxHashMap;
 
 use super::build::extents;
 use crate::DType;
-use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Substitution, TensorId, Var, work};
+use crate::ir::{Graph, Id, Node, Program, Rule, Source, Substitution, TensorId, Var, work};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Definition {
     Map {
         dtype: DType,
         axes: Vec<Vec<i64>>,
-        reduction: Option<(ReduceOp, Vec<i64>)>,
-        /// The counts of the reduction and then its body, or else the value.
+        /// The rule, component and extents of a fold that is the whole value.
+        reduction: Option<(Rule, usize, Vec<i64>)>,
+        /// The operands of that fold, or else the value.
         parts: Vec<Id>,
     },
     SortOrder(TensorId, i64),
@@ -78,10 +79,11 @@ fn standardize(
 ) -> Definition {
     let mut vars = axes.concat();
     let (reduction, parts) = match graph.node(value) {
-        node @ Node::Reduce(reduce) => {
-            let reduced = reduce.vars();
+        node @ Node::Fold(fold, component) => {
+            let reduced = fold.vars();
             vars.extend(&reduced);
-            (Some((reduce.op, extents(graph, &reduced))), node.operands())
+            let reduction = (fold.rule.clone(), *component, extents(graph, &reduced));
+            (Some(reduction), node.operands())
         }
         _ => (None, vec![value]),
     };

@@ -4,7 +4,7 @@ use opforge_codegen::DType;
 use opforge_codegen::front::bind::{Arg, Binding, TensorType, Vjp, bind};
 use opforge_codegen::front::syntax;
 use opforge_codegen::ir::oracle::{self, Arguments};
-use opforge_codegen::ir::{IntOp, Node, Program, Reduce, ReduceOp, Source, Value};
+use opforge_codegen::ir::{Fold, IntOp, Node, Program, ReduceOp, Source, Value};
 use opforge_codegen::transform::{self, contraction};
 
 /// The derivative of this order of `fn f(params) -> [f32; shape] { body }`, with respect to the
@@ -60,9 +60,9 @@ fn nodes(program: &Program) -> Vec<&Node> {
         .collect()
 }
 
-fn reductions(program: &Program) -> Vec<&Reduce> {
+fn reductions(program: &Program) -> Vec<&Fold> {
     let reductions = nodes(program).into_iter().filter_map(|node| match node {
-        Node::Reduce(reduce) => Some(reduce),
+        Node::Fold(fold, _) => Some(&**fold),
         _ => None,
     });
     reductions.collect()
@@ -70,7 +70,7 @@ fn reductions(program: &Program) -> Vec<&Reduce> {
 
 /// The most terms of each reduction.
 fn terms(program: &Program) -> Vec<i64> {
-    let most = |reduce: &Reduce| {
+    let most = |reduce: &Fold| {
         let counts = reduce.over.iter();
         counts
             .map(|&(_, count)| program.graph.range(count).high)
@@ -358,7 +358,7 @@ fn a_branch_not_taken_gives_zero_through_a_reduction() {
     assert!(
         reductions(&program)
             .iter()
-            .all(|reduce| reduce.op == ReduceOp::Sum)
+            .all(|reduce| reduce.op() == Some(ReduceOp::Sum))
     );
 }
 

@@ -1,6 +1,6 @@
 //! Chooses what runs along the columns of a tile: the output's last axes, or a reduced one.
 
-use opforge_codegen::ir::{Graph, Id, Node, Reduce, ReduceOp, Type, Var};
+use opforge_codegen::ir::{Fold, Graph, Id, Node, ReduceOp, Rule, Type, Var};
 
 use super::machine::SHORT_LOOP;
 
@@ -23,21 +23,21 @@ pub fn of_stage(graph: &Graph, value: Id, vars: &[Var]) -> usize {
     let varies = |id: Id| columns.iter().any(|&var| graph.mentions(id, var));
     let (mut along_output, mut along_reduced) = (0.0, 0.0);
     for id in graph.reachable(&[value]) {
-        let Node::Reduce(reduce) = graph.node(id) else {
+        let Node::Fold(fold, _) = graph.node(id) else {
             continue;
         };
         // Rows can be run apart when the data gives them very different counts; columns cannot.
         let ragged = |&(var, count): &(Var, Id)| {
             graph.extent(var) > SHORT_LOOP && graph.reads_data(count) && varies(count)
         };
-        if reduce.over.iter().any(ragged) {
+        if fold.over.iter().any(ragged) {
             return 0;
         }
         if varies(id) {
-            let steps = steps(graph, reduce);
-            let along_rows = cost(graph, reduce, &[]);
-            along_output += steps * cost(graph, reduce, columns);
-            along_reduced += steps * best(graph, reduce).map_or(along_rows, |(_, cost)| cost);
+            let steps = steps(graph, fold);
+            let along_rows = cost(graph, fold, &[]);
+            along_output += steps * cost(graph, fold, columns);
+            along_reduced += steps * best(graph, fold).map_or(along_rows, |(_, cost)| cost);
         }
     }
     if along_reduced < along_output {
@@ -48,19 +48,25 @@ pub fn of_stage(graph: &Graph, value: Id, vars: &[Var]) -> usize {
 }
 
 /// The position of the variable that a reduction does best to take as its columns, if any.
-pub fn of_reduction(graph: &Graph, reduce: &Reduce) -> Option<usize> {
-    best(graph, reduce).map(|(position, _)| position)
+pub fn of_reduction(graph: &Graph, fold: &Fold) -> Option<usize> {
+    best(graph, fold).map(|(position, _)| position)
 }
 
-fn best(graph: &Graph, reduce: &Reduce) -> Option<(usize, f64)> {
+fn best(graph: &Graph, fold: &Fold) -> Option<(usize, f64)> {
     // The first of equal reals wins, so their order is kept.
-    let ordered = reduce.op != ReduceOp::Sum && graph.ty(reduce.body) == Type::Real;
-    let first = if ordered { reduce.over.len() - 1 } else { 0 };
+    let ordered = match fold.rule {
+        Rule::Plain(op) => op != ReduceOp::Sum && graph.ty(fold.body[0]) == Type::Real,
+        Rule::Winner(_) => true,
+        // No kernel takes a written step along a row. Parts of the terms can be lanes instead.
+        Rule::Written(_) => return None,
+    };
+    let first = if ordered { fold.over.len() - 1 } else { 0 };
     let mut best = None;
-    for (position, &(var, count)) in reduce.over.iter().enumerate().skip(first) {
+    for (position, &(var, count)) in fold.over.iter().enumerate().skip(first) {
         let from_data = graph.reads_data(count) && !graph.free_vars(count).is_empty();
-        if graph.extent(var) >= SHORTEST_ROW && graph.mentions(reduce.body, var) && !from_data {
-            let cost = cost(graph, reduce, &[var]) + ROW_COST / graph.extent(var) as f64;
+        let varies = fold.body.iter().all(|&id| graph.mentions(id, var));
+        if graph.extent(var) >= SHORTEST_ROW && varies && !from_data {
+            let cost = cost(graph, fold, &[var]) + ROW_COST / graph.extent(var) as f64;
             if best.is_none_or(|(_, least)| cost <= least) {
                 best = Some((position, cost));
             }
@@ -70,13 +76,13 @@ fn best(graph: &Graph, reduce: &Reduce) -> Option<(usize, f64)> {
 }
 
 /// The most steps that a reduction takes.
-pub fn steps(graph: &Graph, reduce: &Reduce) -> f64 {
-    let extents = reduce.over.iter().map(|over| graph.extent(over.0) as f64);
+pub fn steps(graph: &Graph, fold: &Fold) -> f64 {
+    let extents = fold.over.iter().map(|over| graph.extent(over.0) as f64);
     extents.product()
 }
 
 /// A rough cost of one term of a reduction, given the variables that are the columns.
-fn cost(graph: &Graph, reduce: &Reduce, columns: &[Var]) -> f64 {
+fn cost(graph: &Graph, fold: &Fold, columns: &[Var]) -> f64 {
     let per_row = ROW_COST / graph.points(columns) as f64;
     let cost_of = |position: Id| match columns {
         [] => 2.0 * GATHER_COST,
@@ -89,18 +95,18 @@ fn cost(graph: &Graph, reduce: &Reduce, columns: &[Var]) -> f64 {
         },
         _ => per_row + GATHER_COST,
     };
-    let mut positions = positions_read(graph, reduce.body);
-    positions.retain(|&at| reduce.over.iter().any(|over| graph.mentions(at, over.0)));
+    let mut positions = positions_read(graph, &fold.body);
+    positions.retain(|&at| fold.over.iter().any(|over| graph.mentions(at, over.0)));
     per_row / 4.0 + positions.into_iter().map(cost_of).sum::<f64>()
 }
 
-/// The last index of each load under `root`, which for a load from memory is its position.
-pub fn positions_read(graph: &Graph, root: Id) -> Vec<Id> {
+/// The last index of each load under `roots`, which for a load from memory is its position.
+pub fn positions_read(graph: &Graph, roots: &[Id]) -> Vec<Id> {
     let last_index = |id: Id| match graph.node(id) {
         Node::Load(_, index) => index.last().copied(),
         _ => None,
     };
-    let nodes = graph.reachable(&[root]).into_iter();
+    let nodes = graph.reachable(roots).into_iter();
     nodes.filter_map(last_index).collect()
 }
 

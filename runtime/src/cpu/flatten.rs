@@ -1,7 +1,7 @@
 //! Turns indices into positions in memory, and merges the axes that then step as one.
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Graph, Id, Interval, Node, Reduce, Source, Substitution, TensorId, Var};
+use opforge_codegen::ir::{Fold, Graph, Id, Interval, Node, Source, Substitution, TensorId, Var};
 use rustc_hash::FxHashMap;
 
 /// The strides of the tensors that are not row-major.
@@ -125,17 +125,20 @@ pub fn merge_axes(graph: &mut Graph, roots: &mut [Id], vars: &[Var]) -> Vec<Var>
 
 /// Likewise within each reduction that takes the whole extent of all its variables.
 pub fn merge_reduced_axes(graph: &mut Graph, root: Id) -> Id {
+    let mut states = FxHashMap::default();
     graph.rewrite(&[root], |graph, id| {
-        let Node::Reduce(Reduce { op, over, body }) = graph.node(id).clone() else {
+        let Node::Fold(fold, component) = graph.node(id).clone() else {
             return id;
         };
-        if !over.iter().all(|&over| is_whole(graph, over)) {
+        if !fold.over.iter().all(|&over| is_whole(graph, over)) {
             return id;
         }
-        let vars: Vec<Var> = over.iter().map(|&(var, _)| var).collect();
-        let mut body = [body];
-        let vars = merge_axes(graph, &mut body, &vars);
-        graph.reduce_all(op, &vars, body[0])
+        states.entry(fold).or_insert_with_key(|fold| {
+            let mut merged = Fold::clone(fold);
+            let vars = merge_axes(graph, &mut merged.body, &fold.vars());
+            merged.over = graph.whole_extents(&vars);
+            graph.fold(merged)
+        })[component]
     })[0]
 }
 

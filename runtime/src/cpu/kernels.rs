@@ -222,6 +222,26 @@ pub fn accumulate(lane: DType, op: ReduceOp) -> Kernel {
     }
 }
 
+/// How a value stands against a rival for a maximum or minimum: 0 if it loses, 1 if they tie, and 2
+/// if it wins. A NaN beats any number.
+pub fn standing(lane: DType, op: ReduceOp) -> Kernel {
+    #[inline(always)]
+    fn of<T: PartialOrd + Copy>(a: T, b: T, reaches: impl Fn(T, T) -> bool) -> u8 {
+        u8::from(reaches(a, b) | is_nan(a)) + u8::from(!(reaches(b, a) | is_nan(b)))
+    }
+    match (lane, op) {
+        (DType::I64, ReduceOp::Max) => binary(|a: i64, b| of(a, b, |a, b| a >= b)),
+        (DType::I64, _) => binary(|a: i64, b| of(a, b, |a, b| a <= b)),
+        (_, ReduceOp::Max) => with_real!(lane, F => binary(|a: F, b| of(a, b, |a, b| a >= b))),
+        _ => with_real!(lane, F => binary(|a: F, b| of(a, b, |a, b| a <= b))),
+    }
+}
+
+/// Whether a term wins, given its [`standing`] and whether its place is the earlier.
+pub fn wins() -> Kernel {
+    binary(|standing: u8, is_before| u8::from(standing + is_before > 1))
+}
+
 /// `out += a × b`, with the product rounded.
 pub fn accumulate_product(precision: DType) -> Kernel {
     with_real!(precision, F => combine(|sum: F, a: F, b| sum + a * b))

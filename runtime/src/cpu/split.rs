@@ -1,7 +1,8 @@
 //! Splits a long reduction into few results, so that all threads get a share of it.
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Graph, Id, IntOp, Node, TensorId, Type, Var};
+use opforge_codegen::ir::{Fold, Graph, Id, IntOp, Node, TensorId, Type, Var};
+use rustc_hash::FxHashMap;
 
 use super::{columns, flatten};
 
@@ -12,31 +13,36 @@ const SHORTEST_PART: f64 = 2048.0;
 
 /// `value`, with such reductions taken over new maps of partial results, and those maps.
 pub fn long_reductions(graph: &mut Graph, vars: &[Var], value: Id) -> (Id, Vec<TensorId>) {
-    let mut partials = Vec::new();
-    let value = graph.rewrite(&[value], |graph, id| match split(graph, vars, id) {
-        Some((combined, partial)) => {
-            partials.push(partial);
-            combined
-        }
-        None => id,
+    let (mut partials, mut states) = (Vec::new(), FxHashMap::default());
+    let value = graph.rewrite(&[value], |graph, id| {
+        let Node::Fold(fold, component) = graph.node(id).clone() else {
+            return id;
+        };
+        let state = states.entry(fold);
+        let state = state.or_insert_with_key(|fold| split(graph, vars, id, fold, &mut partials));
+        state.as_ref().map_or(id, |state| state[component])
     });
     (value[0], partials)
 }
 
-fn split(graph: &mut Graph, vars: &[Var], id: Id) -> Option<(Id, TensorId)> {
-    let Node::Reduce(reduce) = graph.node(id).clone() else {
-        return None;
-    };
+/// The last state of `fold`, of which `id` is a component, from a new map for each component.
+fn split(
+    graph: &mut Graph,
+    vars: &[Var],
+    id: Id,
+    fold: &Fold,
+    partials: &mut Vec<TensorId>,
+) -> Option<Vec<Id>> {
     let mut results = vars.to_vec();
     results.retain(|&var| graph.mentions(id, var));
-    let counted_by_data = reduce.over.iter().any(|over| graph.reads_data(over.1));
-    if counted_by_data || results.len() != graph.free_vars(id).len() {
+    let counted_by_data = fold.over.iter().any(|over| graph.reads_data(over.1));
+    if !fold.combines() || counted_by_data || results.len() != graph.free_vars(id).len() {
         return None;
     }
     // Only the slowest variable is split, which keeps the order of the terms.
-    let (slowest, count) = reduce.over[0];
+    let (slowest, count) = fold.over[0];
     let extent = graph.extent(slowest);
-    let most = (columns::steps(graph, &reduce) / SHORTEST_PART) as i64;
+    let most = (columns::steps(graph, fold) / SHORTEST_PART) as i64;
     let wanted = (ENOUGH_RESULTS / graph.points(&results))
         .min(most)
         .min(extent);
@@ -49,23 +55,25 @@ fn split(graph: &mut Graph, vars: &[Var], id: Id) -> Option<(Id, TensorId)> {
         graph.new_var(length),
     );
     let (part_id, within_id) = (graph.var(part), graph.var(within));
-    let mut body = [reduce.body];
+    let mut partial = fold.clone();
     let position = graph.linear(&[(part_id, length), (within_id, 1)], 0);
-    flatten::substitute(graph, &mut body, &[(slowest, position)]);
+    flatten::substitute(graph, &mut partial.body, &[(slowest, position)]);
     let count = graph.clamp(count, 0, extent);
     let left = graph.linear(&[(count, 1), (part_id, -length)], 0);
-    let mut over = reduce.over.to_vec();
-    over[0] = (within, graph.with_constant(IntOp::Min, left, length));
-    let partial = graph.reduce(reduce.op, &over, body[0]);
+    partial.over[0] = (within, graph.with_constant(IntOp::Min, left, length));
 
-    let dtype = match graph.ty(id) {
-        Type::Real => graph.precision(),
-        _ => DType::I64,
-    };
     results.insert(0, part);
-    let axes = results.iter().map(|&var| vec![var]).collect();
-    let partials = graph.new_map("partial results", dtype, axes, partial);
-    let index: Vec<Id> = results.iter().map(|&var| graph.var(var)).collect();
-    let term = graph.load(partials, &index);
-    Some((graph.reduce_all(reduce.op, &[part], term), partials))
+    let mut state = graph.fold(partial);
+    for component in &mut state {
+        let dtype = match graph.ty(*component) {
+            Type::Real => graph.precision(),
+            _ => DType::I64,
+        };
+        let axes = results.iter().map(|&var| vec![var]).collect();
+        let tensor = graph.new_map("partial results", dtype, axes, *component);
+        let index: Vec<Id> = results.iter().map(|&var| graph.var(var)).collect();
+        *component = graph.load(tensor, &index);
+        partials.push(tensor);
+    }
+    Some(graph.fold_parts(fold, part, &state))
 }

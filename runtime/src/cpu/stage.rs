@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use opforge_codegen::ir::{Graph, Id, Node, RealOp, TensorId, Type, Var};
+use opforge_codegen::ir::{Fold, Graph, Id, Node, RealOp, TensorId, Type, Var};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -247,7 +247,7 @@ impl Stage {
 
 /// Whether some load takes each value of `var` from another cache line.
 fn transposes(graph: &Graph, value: Id, var: Var) -> bool {
-    let positions = columns::positions_read(graph, value).into_iter();
+    let positions = columns::positions_read(graph, &[value]).into_iter();
     let mut strides = positions.filter_map(|at| columns::stride_along(graph, at, var));
     strides.any(|stride| stride.unsigned_abs() >= 16)
 }
@@ -262,7 +262,7 @@ fn steps_per_point(graph: &Graph, value: Id) -> f64 {
         .reachable(&[value])
         .into_iter()
         .map(|id| match graph.node(id) {
-            Node::Reduce(reduce) => reduce.over.iter().map(likely).product(),
+            Node::Fold(fold, _) => fold.over.iter().map(likely).product(),
             _ => 1.0 / 16.0,
         });
     1.0 + steps.sum::<f64>()
@@ -309,9 +309,10 @@ fn empty_where_unused(graph: &mut Graph, id: Id) -> Id {
     };
     let adds_no_variable = |&var: &Var| graph.mentions(then, var);
     match graph.node(then).clone() {
-        Node::Reduce(mut reduce) if graph.free_vars(condition).iter().all(adds_no_variable) => {
-            reduce.over[0].1 = graph.guarded(condition, reduce.over[0].1);
-            let shortened = graph.reduce(reduce.op, &reduce.over, reduce.body);
+        Node::Fold(fold, component) if graph.free_vars(condition).iter().all(adds_no_variable) => {
+            let mut fold = Fold::clone(&fold);
+            fold.over[0].1 = graph.guarded(condition, fold.over[0].1);
+            let shortened = graph.fold(fold)[component];
             graph.select(condition, shortened, otherwise)
         }
         _ => id,

@@ -132,7 +132,7 @@ impl Binder<'_> {
 
     /// The fault as a condition on launch-time integers alone, where there is one.
     fn on_host(&mut self, bad: Id) -> Option<Id> {
-        let is_reduction = |&id: &Id| matches!(self.graph.node(id), Node::Reduce(_));
+        let is_reduction = |&id: &Id| matches!(self.graph.node(id), Node::Fold(..));
         if self.launch_ints(bad)?.is_empty()
             || self.graph.reachable(&[bad]).iter().any(is_reduction)
         {

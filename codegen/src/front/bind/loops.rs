@@ -241,28 +241,20 @@ impl Binder<'_> {
             let terms = self.graph.points(&vars);
             self.check_sum(body, terms, |graph, limb| graph.reduce(op, &over, limb));
         }
-        let result = self.graph.reduce(op, &over, body);
-        Ok(if wants_place {
-            self.place_of(result, &over, body)
-        } else {
-            result
-        })
+        if !wants_place {
+            return Ok(self.graph.reduce(op, &over, body));
+        }
+        let place = self.place_among(&over);
+        Ok(self.graph.winner(op, &over, body, place)[1])
     }
 
-    /// The row-major position of the term that the extremum `winner` took.
-    fn place_of(&mut self, winner: Id, over: &[(Var, Id)], body: Id) -> Id {
+    /// The row-major position of the current term.
+    fn place_among(&mut self, over: &[(Var, Id)]) -> Id {
         let graph = &mut self.graph;
-        let (mut again, mut renaming, mut place) = (Vec::new(), Vec::new(), graph.int(0));
-        for &(old, count) in over {
-            let extent = graph.extent(old);
-            let var = graph.new_var(extent);
-            let (index, stride) = (graph.var(var), graph.clamp(count, 0, extent));
+        over.iter().fold(graph.int(0), |place, &(var, count)| {
+            let (index, stride) = (graph.var(var), graph.clamp(count, 0, graph.extent(var)));
             let before = graph.mul(place, stride);
-            place = graph.add(before, index);
-            again.push((var, count));
-            renaming.push((old, index));
-        }
-        let value = graph.substitute(body, &renaming);
-        graph.first_place_of(winner, &again, value, place)
+            graph.add(before, index)
+        })
     }
 }

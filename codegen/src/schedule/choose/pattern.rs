@@ -59,8 +59,8 @@ impl<'a> Pattern<'a> {
 
         let mut open_ended = Vec::new();
         for &id in &nodes {
-            if let Node::Reduce(reduce) = graph.node(id) {
-                let open = reduce
+            if let Node::Fold(fold, _) = graph.node(id) {
+                let open = fold
                     .over
                     .iter()
                     .filter(|(_, count)| graph.as_int(*count).is_none());

@@ -6,7 +6,6 @@ use super::pattern::{Pattern, UNROLL};
 use crate::ir::{Node, Var, ceil_div, gcd};
 use crate::schedule::form::{Axis, Form, Loops, SHORTEST_PEELED, Teams};
 use crate::schedule::fuse::is_taken_whole;
-use crate::schedule::group::fixed_terms;
 use crate::target::WARP;
 
 /// How many elements of a row one lane keeps in registers: as a rule, and at most.
@@ -38,11 +37,10 @@ impl Rows {
         let (graph, group) = (pattern.graph, pattern.group);
         let mut walks: Vec<Vec<Var>> = group.sinks.iter().map(|sink| sink.within.clone()).collect();
         for &id in &pattern.nodes {
-            if let Node::Reduce(reduce) = graph.node(id)
-                && fixed_terms(graph, reduce).is_some()
-                && group.shares(graph, id, reduce)
+            if let Node::Fold(fold, _) = graph.node(id)
+                && group.shares(graph, id)
             {
-                walks.push(reduce.vars());
+                walks.push(fold.vars());
             }
         }
         let walked = walks.iter().max_by_key(|vars| graph.points(vars));

@@ -52,7 +52,7 @@ pub fn likeness(graph: &Graph, memory: &Memory, group: &Group, request: &Request
             Node::Unary(op, _) => op.hash(hasher),
             Node::RealOp(op, ..) => op.hash(hasher),
             Node::Load(read, _) => tensor(*read).hash(hasher),
-            Node::Reduce(reduce) => reduce.op.hash(hasher),
+            Node::Fold(fold, component) => (fold.name(), fold.commutes(), component).hash(hasher),
             _ => {}
         }
         hashes.insert(id, hasher.finish());

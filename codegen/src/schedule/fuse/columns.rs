@@ -46,7 +46,7 @@ impl Fuser<'_> {
         let graph = &self.program.graph;
         let (rows, length) = (longest.terms, graph.points(&stage.vars));
         if longest.along_memory
-            || longest.reduce.op != ReduceOp::Sum
+            || longest.fold.op() != Some(ReduceOp::Sum)
             || graph.ty(longest.id) != Type::Real
             || !ROW_LENGTHS.contains(&length)
             || rows < 64 * STEPS.0
@@ -69,12 +69,12 @@ impl Fuser<'_> {
                 step: graph.new_var(steps),
                 rows,
             });
-        let reduced = longest.reduce.vars();
+        let reduced = longest.fold.vars();
         let mut terms = Stage {
             tensor: stage.tensor,
             axes: stage.axes.clone(),
             vars: stage.vars.clone(),
-            value: longest.reduce.body,
+            value: longest.fold.body[0],
         };
         let partial = self.partial_tensor(&stage, &[stepping.team], longest.id);
         terms.tensor = partial;
@@ -96,7 +96,7 @@ impl Fuser<'_> {
         let decision = self.decisions.entry(partial).or_default();
         decision.rows = Some(vec![stepping.team]);
         decision.stepping = Some(stepping);
-        self.finish_from_parts(&mut stage, longest.id, partial, &[stepping.team]);
+        self.finish_from_parts(&mut stage, &longest.fold, &[partial], &[stepping.team]);
     }
 
     /// Whether some other stage works through as many rows of the largest tensor that `sum` reads.

@@ -138,15 +138,17 @@ impl Fuser<'_> {
             .decisions
             .get(&stage.tensor)
             .and_then(|d| d.rows.as_deref());
-        let own = own_reductions(graph, &producer.vars, producer.value);
+        let own = own_reductions(graph, &producer.vars, &[producer.value]);
         let terms = own.iter().map(|&(.., terms)| terms).max().unwrap_or(1);
         let per_row = graph.points(&stage.vars) / graph.points(rows);
         // Any long reduction of the consumer must be the row's too, or one lane would do it all.
         let suits = |id: Id| match graph.node(id) {
-            Node::Reduce(reduce) if graph.free_vars(id).iter().all(|var| rows.contains(var)) => {
-                fixed_terms(graph, reduce).is_some_and(|own| own / 4 <= terms)
+            Node::Fold(fold, _)
+                if fold.commutes() && graph.free_vars(id).iter().all(|var| rows.contains(var)) =>
+            {
+                fixed_terms(graph, fold).is_some_and(|own| own / 4 <= terms)
             }
-            Node::Reduce(reduce) => fixed_terms(graph, reduce).is_some_and(|own| own <= 16),
+            Node::Fold(fold, _) => fixed_terms(graph, fold).is_some_and(|own| own <= 16),
             _ => true,
         };
         rows.iter().all(|var| stage.vars.contains(var))
@@ -162,7 +164,7 @@ impl Fuser<'_> {
         let reads = reads_per_element(graph, stage, |tensor| tensor == producer.tensor);
         let evaluations = graph.points(&stage.vars).saturating_mul(reads);
         let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
-        !own_reductions(graph, &producer.vars, producer.value).is_empty()
+        !own_reductions(graph, &producer.vars, &[producer.value]).is_empty()
             && !self.memory.is_output(producer.tensor)
             && graph.reachable(&[producer.value]).len() <= LARGEST_PRODUCER
             && indices(graph, stage.value, producer.tensor)

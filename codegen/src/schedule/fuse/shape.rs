@@ -1,7 +1,9 @@
 //! Telling, from a stage's access pattern and sizes, who should do its reductions.
 
+use std::sync::Arc;
+
 use super::{Fuser, Stage};
-use crate::ir::{Graph, Id, Node, Reduce, Var, ceil_div};
+use crate::ir::{Fold, Graph, Id, Var, ceil_div};
 use crate::schedule::access::Access;
 use crate::schedule::group::fixed_terms;
 
@@ -14,7 +16,7 @@ const MANY_OUTPUTS: i64 = 1 << 14;
 /// The longest reduction of a stage that depends on the stage's variables alone.
 pub struct Longest {
     pub id: Id,
-    pub reduce: Reduce,
+    pub fold: Arc<Fold>,
     pub terms: i64,
     /// The reduced variables in the order of memory, the fastest last.
     pub order: Vec<Var>,
@@ -45,32 +47,29 @@ pub fn is_taken_whole(graph: &Graph, loads: &[Access], var: Var) -> bool {
     is_tap(graph, loads, var) || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
 }
 
-/// The reductions of fixed length under `value` that depend on `vars` alone, with their lengths.
-pub fn own_reductions(graph: &Graph, vars: &[Var], value: Id) -> Vec<(Id, Reduce, i64)> {
-    let own = |id: Id| match graph.node(id) {
-        Node::Reduce(reduce) if graph.free_vars(id).iter().all(|var| vars.contains(var)) => {
-            Some((id, reduce.clone(), fixed_terms(graph, reduce)?))
-        }
-        _ => None,
+/// The folds under `roots` that a team could share out, with their lengths: those of fixed length
+/// that depend on `vars` alone, and take their terms in any order.
+pub fn own_reductions(graph: &Graph, vars: &[Var], roots: &[Id]) -> Vec<(Id, Arc<Fold>, i64)> {
+    let own = |id: Id| {
+        let fold = graph.as_fold(id).filter(|fold| fold.commutes())?;
+        let terms = fixed_terms(graph, fold)?;
+        let is_own = graph.free_vars(id).iter().all(|var| vars.contains(var));
+        is_own.then(|| (id, fold.clone(), terms))
     };
-    graph
-        .reachable(&[value])
-        .into_iter()
-        .filter_map(own)
-        .collect()
+    graph.reachable(roots).into_iter().filter_map(own).collect()
 }
 
 impl Fuser<'_> {
     pub(super) fn longest(&self, stage: &Stage) -> Option<Longest> {
-        let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
-        let (id, reduce, terms) = reductions.into_iter().max_by_key(|&(.., terms)| terms)?;
-        Some(self.assess(&stage.vars, id, reduce, terms))
+        let reductions = own_reductions(&self.program.graph, &stage.vars, &[stage.value]);
+        let (id, fold, terms) = reductions.into_iter().max_by_key(|&(.., terms)| terms)?;
+        Some(self.assess(&stage.vars, id, fold, terms))
     }
 
-    pub(super) fn assess(&self, vars: &[Var], id: Id, reduce: Reduce, terms: i64) -> Longest {
+    pub(super) fn assess(&self, vars: &[Var], id: Id, fold: Arc<Fold>, terms: i64) -> Longest {
         let graph = &self.program.graph;
-        let reduced = reduce.vars();
-        let mut loads = Access::loads(graph, self.memory, &[reduce.body]);
+        let reduced = fold.vars();
+        let mut loads = Access::loads(graph, self.memory, &fold.body);
         loads.retain(|load| reduced.iter().any(|&var| load.stride(graph, var) > 0.0));
         let mut kept = vars.to_vec();
         // With results to spare, channels are results of their own.
@@ -116,7 +115,7 @@ impl Fuser<'_> {
         let parts = if starved { for_speed } else { 1 }.max(for_accuracy);
         Longest {
             id,
-            reduce,
+            fold,
             terms,
             order,
             along_memory,

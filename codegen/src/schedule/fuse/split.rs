@@ -5,7 +5,7 @@ use super::shape::{Longest, own_reductions};
 use super::{Fuser, Stage};
 use crate::DType;
 use crate::ir::{
-    Comparison, Graph, Id, IntOp, Node, Reduce, ReduceOp, TensorId, Type, Var, ceil_div,
+    Comparison, Fold, Graph, Id, IntOp, Node, ReduceOp, TensorId, Type, Var, ceil_div,
 };
 use crate::schedule::group::{Group, fixed_terms};
 
@@ -14,8 +14,12 @@ const LONGEST_RUN: i64 = 4096;
 /// An inner reduction this long is worth a stage of its own.
 const LONG_INNER: i64 = 256;
 
-fn replace(graph: &mut Graph, root: Id, old: Id, new: Id) -> Id {
-    graph.rewrite(&[root], |_, id| if id == old { new } else { id })[0]
+/// `root`, with `state` in the place of the components of `fold`.
+fn replace(graph: &mut Graph, root: Id, fold: &Fold, state: &[Id]) -> Id {
+    graph.rewrite(&[root], |graph, id| match graph.node(id) {
+        Node::Fold(found, component) if **found == *fold => state[*component],
+        _ => id,
+    })[0]
 }
 
 /// A length near `wanted` into which `extent` divides evenly, if there is one.
@@ -34,13 +38,17 @@ impl Fuser<'_> {
         self.redefine(&mut stage, value);
         self.pad_ragged_rows(&mut stage);
         self.store_inner_reductions(&mut stage);
+        // Lanes take terms out of order, so the first of two zeros wins only by its place.
         if let Some(longest) = self.longest(&stage)
             && longest.by_teams
             && self.memory.is_output(stage.tensor)
+            && let Some(op @ (ReduceOp::Max | ReduceOp::Min)) = longest.fold.op()
+            && self.program.graph.ty(longest.id) == Type::Real
         {
-            let graph = &mut self.program.graph;
-            let exact = with_first_zero(graph, longest.id, &longest.reduce);
-            let value = replace(graph, stage.value, longest.id, exact);
+            let (graph, fold) = (&mut self.program.graph, &longest.fold);
+            let place = graph.flatten_vars(&fold.vars());
+            let winner = graph.winner(op, &fold.over, fold.body[0], place);
+            let value = replace(graph, stage.value, fold, &winner);
             self.redefine(&mut stage, value);
         }
     }
@@ -55,37 +63,38 @@ impl Fuser<'_> {
             .rev()
         {
             let graph = &mut self.program.graph;
-            let Node::Reduce(ragged) = graph.node(id).clone() else {
+            let Node::Fold(ragged, component) = graph.node(id).clone() else {
                 continue;
             };
             let (free, vars) = (graph.free_vars(id).to_vec(), ragged.vars());
-            let reads = graph.tensors_read(&[ragged.body]).into_iter();
+            let reads = graph.tensors_read(&ragged.body).into_iter();
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
             let terms = graph.points(&vars);
-            let loops_per_term = graph.reachable(&[ragged.body]).into_iter().any(|inner| {
-                matches!(graph.node(inner), Node::Reduce(_))
+            let loops_per_term = graph.reachable(&ragged.body).into_iter().any(|inner| {
+                matches!(graph.node(inner), Node::Fold(..))
                     && vars.iter().any(|&var| graph.mentions(inner, var))
             });
             // Padded, it must still amount to about one pass over its input.
             if fixed_terms(graph, &ragged).is_some()
+                || !ragged.commutes()
                 || loops_per_term
                 || !free.iter().all(|var| stage.vars.contains(var))
                 || graph.points(&free).saturating_mul(terms) / 2 >= elements.unwrap_or(0)
             {
                 continue;
             }
-            let mut body = ragged.body;
-            let identity = graph.constant(graph.identity(ragged.op, body));
+            let mut padded = Fold::clone(&ragged);
             for &(var, count) in &ragged.over {
                 let at = graph.var(var);
                 let exists = graph.compare(Comparison::Less, at, count);
-                body = graph.select(exists, body, identity);
+                graph.skip_unless(&mut padded, exists);
             }
-            let padded = graph.reduce_all(ragged.op, &vars, body);
-            if let Node::Reduce(reduce) = graph.node(padded).clone()
-                && self.assess(&free, padded, reduce, terms).by_teams
+            padded.over = graph.whole_extents(&vars);
+            let state = graph.fold(padded);
+            if let Some(padded) = graph.as_fold(state[component]).cloned()
+                && self.assess(&free, state[component], padded, terms).by_teams
             {
-                let value = replace(&mut self.program.graph, stage.value, id, padded);
+                let value = replace(&mut self.program.graph, stage.value, &ragged, &state);
                 self.redefine(stage, value);
             }
         }
@@ -93,25 +102,28 @@ impl Fuser<'_> {
 
     /// Gives a long reduction inside another a stage, where one lane alone would crawl through it.
     fn store_inner_reductions(&mut self, stage: &mut Stage) {
-        for (_, outer, _) in own_reductions(&self.program.graph, &stage.vars, stage.value) {
+        for (_, outer, _) in own_reductions(&self.program.graph, &stage.vars, &[stage.value]) {
             let graph = &self.program.graph;
             let vars = [stage.vars.clone(), outer.vars()].concat();
-            let mut inner = own_reductions(graph, &vars, outer.body).into_iter();
+            let mut inner = own_reductions(graph, &vars, &outer.body).into_iter();
             let varies = |id: Id| outer.over.iter().any(|&(var, _)| graph.mentions(id, var));
-            let Some((id, reduce, terms)) = inner.rfind(|found| varies(found.0)) else {
+            let Some((id, fold, terms)) = inner.rfind(|found| varies(found.0)) else {
                 continue;
             };
             let free = graph.free_vars(id).to_vec();
-            if terms < LONG_INNER || !self.assess(&free, id, reduce, terms).by_teams {
+            if terms < LONG_INNER || !self.assess(&free, id, fold.clone(), terms).by_teams {
                 continue;
             }
             let graph = &mut self.program.graph;
-            let axes = free.iter().map(|&var| vec![var]).collect();
             let name = format!("inner sums of {}", graph.tensor(stage.tensor).name);
-            let tensor = graph.new_map(name, exact_dtype(graph, id), axes, id);
-            let index: Vec<Id> = free.iter().map(|&var| graph.var(var)).collect();
-            let stored = graph.load(tensor, &index);
-            let value = replace(graph, stage.value, id, stored);
+            let mut state = graph.fold(Fold::clone(&fold));
+            for component in &mut state {
+                let axes = free.iter().map(|&var| vec![var]).collect();
+                let tensor = graph.new_map(&name, exact_dtype(graph, *component), axes, *component);
+                let index: Vec<Id> = free.iter().map(|&var| graph.var(var)).collect();
+                *component = graph.load(tensor, &index);
+            }
+            let value = replace(graph, stage.value, &fold, &state);
             self.redefine(stage, value);
         }
     }
@@ -136,16 +148,15 @@ impl Fuser<'_> {
     }
 
     fn next_to_split(&self, stage: &Stage) -> Option<Longest> {
-        let reductions = own_reductions(&self.program.graph, &stage.vars, stage.value);
+        let reductions = own_reductions(&self.program.graph, &stage.vars, &[stage.value]);
         let mut assessed = (reductions.into_iter())
-            .map(|(id, reduce, terms)| self.assess(&stage.vars, id, reduce, terms));
+            .map(|(id, fold, terms)| self.assess(&stage.vars, id, fold, terms));
         assessed.find(|longest| longest.parts > 1)
     }
 
     fn split(&mut self, stage: &mut Stage, longest: &Longest) {
         let graph = &mut self.program.graph;
-        let (mut parts, mut inner, mut body) = (Vec::new(), Vec::new(), longest.reduce.body);
-        let identity = graph.constant(graph.identity(longest.reduce.op, body));
+        let (mut parts, mut inner, mut part) = (Vec::new(), Vec::new(), Fold::clone(&longest.fold));
         let mut wanted = longest.parts;
         for (position, &var) in longest.order.iter().enumerate() {
             let (extent, is_last) = (graph.extent(var), position + 1 == longest.order.len());
@@ -161,20 +172,24 @@ impl Fuser<'_> {
                 let cut = [ceil_div(extent, length), length].map(|size| graph.new_var(size));
                 let at = graph.flatten_vars(&cut);
                 let exists = graph.below(at, extent);
-                body = graph.substitute(body, &[(var, at)]);
-                body = graph.select(exists, body, identity);
+                part.body = graph.substitute_all(&part.body, vec![(var, at)]).into();
+                graph.skip_unless(&mut part, exists);
                 parts.push(cut[0]);
                 inner.push(cut[1]);
                 wanted = 1;
             }
         }
-        let part = graph.reduce_all(longest.reduce.op, &inner, body);
-        let partial = self.partial_tensor(stage, &parts, part);
-        let graph = &self.program.graph;
+        part.over = graph.whole_extents(&inner);
         let mut rows = [&parts[..], &stage.vars[..]].concat();
         rows.retain(|&var| graph.extent(var) != 1);
-        self.decisions.entry(partial).or_default().rows = Some(rows);
-        self.finish_from_parts(stage, longest.id, partial, &parts);
+        // The components read the same data on the same rows, so their maps become one kernel.
+        let mut partials = Vec::new();
+        for component in graph.fold(part) {
+            let partial = self.partial_tensor(stage, &parts, component);
+            self.decisions.entry(partial).or_default().rows = Some(rows.clone());
+            partials.push(partial);
+        }
+        self.finish_from_parts(stage, &longest.fold, &partials, &parts);
     }
 
     /// A map over `parts` and then the stage's own axes.
@@ -185,24 +200,21 @@ impl Fuser<'_> {
         graph.new_map(name, exact_dtype(graph, value), axes, value)
     }
 
-    /// Replaces the reduction `whole` by one over its stored parts.
+    /// Replaces the fold `whole` by one over its stored parts, which are a tensor for each component.
     pub(super) fn finish_from_parts(
         &mut self,
         stage: &mut Stage,
-        whole: Id,
-        partial: TensorId,
+        whole: &Fold,
+        partials: &[TensorId],
         parts: &[Var],
     ) {
         let graph = &mut self.program.graph;
-        let Node::Reduce(Reduce { op, .. }) = *graph.node(whole) else {
-            return;
-        };
         let part = graph.new_var(graph.points(parts));
         let mut index = vec![graph.var(part)];
         index.extend(stage.axes.iter().map(|axis| graph.flatten_vars(axis)));
-        let stored = graph.load(partial, &index);
-        let total = graph.reduce_all(op, &[part], stored);
-        let value = replace(graph, stage.value, whole, total);
+        let stored = Vec::from_iter(partials.iter().map(|&partial| graph.load(partial, &index)));
+        let state = graph.fold_parts(whole, part, &stored);
+        let value = replace(graph, stage.value, whole, &state);
         self.redefine(stage, value);
     }
 }
@@ -217,50 +229,28 @@ fn exact_dtype(graph: &Graph, value: Id) -> DType {
 
 /// A long reduction of a like reduction is one reduction over the variables of both.
 fn join_nested(graph: &mut Graph, id: Id) -> Id {
-    if let Node::Reduce(outer) = graph.node(id)
-        && let Node::Reduce(inner) = graph.node(outer.body)
+    if let Some(outer) = graph.as_fold(id)
+        && let Some(op) = outer.op()
+        && let Some(inner) = graph.as_fold(outer.body[0])
         && let Some((few, many)) = fixed_terms(graph, outer).zip(fixed_terms(graph, inner))
-        && outer.op == inner.op
+        && inner.op() == Some(op)
         && few.saturating_mul(many) >= LONG_INNER
         && !outer.over.iter().any(|var| inner.over.contains(var))
     {
-        let (op, body) = (outer.op, inner.body);
+        let body = inner.body[0];
         let over = [&outer.over[..], &inner.over[..]].concat();
         return graph.reduce(op, &over, body);
     }
     id
 }
 
-/// Lanes take terms out of order, and the only equals that differ are the two zeros. So where an
-/// extremum is zero, this looks up the first zero.
-fn with_first_zero(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
-    if reduce.op == ReduceOp::Sum || graph.ty(id) != Type::Real {
-        return id;
-    }
-    let vars = reduce.vars();
-    let zero = graph.real(0.0);
-    let is_zero = |graph: &mut Graph, x: Id| graph.compare(Comparison::Equal, x, zero);
-    let (position, last) = (graph.flatten_vars(&vars), graph.points(&vars) - 1);
-    let (found, last) = (is_zero(graph, reduce.body), graph.int(last));
-    let candidate = graph.select(found, position, last);
-    let first = graph.reduce_all(ReduceOp::Min, &vars, candidate);
-    let sizes: Vec<i64> = vars.iter().map(|&var| graph.extent(var)).collect();
-    let at: Vec<(Var, Id)> = vars
-        .into_iter()
-        .zip(graph.unflatten(first, &sizes))
-        .collect();
-    let first_zero = graph.substitute(reduce.body, &at);
-    let tied = is_zero(graph, id);
-    graph.select(tied, first_zero, id)
-}
-
 /// Gives subtotals to every long sum of reals that one thread does.
 pub fn block_long_sums(graph: &mut Graph, group: &mut Group) {
-    let blocked = graph.rewrite(&group.values(), |graph, id| match graph.node(id).clone() {
-        Node::Reduce(reduce)
+    let blocked = graph.rewrite(&group.values(), |graph, id| match graph.as_reduce(id) {
+        Some(reduce)
             if reduce.op == ReduceOp::Sum
                 && graph.ty(id) == Type::Real
-                && !group.shares(graph, id, &reduce) =>
+                && !group.shares(graph, id) =>
         {
             blocked_sum(graph, &reduce.over, reduce.body)
         }

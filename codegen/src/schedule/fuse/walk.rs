@@ -20,7 +20,7 @@ fn digits(graph: &mut Graph, at: Id) -> Option<Vec<Var>> {
 /// `host`, with the sinks of `guest` computed along its walk of a tensor that both read.
 pub fn along_walk(graph: &mut Graph, host: &Group, guest: &Group) -> Option<Group> {
     let is_short = |id: Id| match graph.node(id) {
-        Node::Reduce(reduce) => fixed_terms(graph, reduce).is_some_and(|terms| terms <= MOST_TAPS),
+        Node::Fold(fold, _) => fixed_terms(graph, fold).is_some_and(|terms| terms <= MOST_TAPS),
         _ => true,
     };
     let simple = graph.reachable(&guest.values()).into_iter().all(is_short);
@@ -31,15 +31,15 @@ pub fn along_walk(graph: &mut Graph, host: &Group, guest: &Group) -> Option<Grou
     let reads = guest.reads(graph);
     let mut walks = Vec::new();
     for id in graph.reachable(&host.values()) {
-        if let Node::Reduce(reduce) = graph.node(id)
-            && host.shares(graph, id, reduce)
+        if let Node::Fold(fold, _) = graph.node(id)
+            && host.shares(graph, id)
         {
-            for load in graph.reachable(&[reduce.body]) {
+            for load in graph.reachable(&fold.body) {
                 if let Node::Load(tensor, index) = graph.node(load)
                     && reads.contains(tensor)
                     && graph.tensor(*tensor).shape == *shape
                 {
-                    walks.push((reduce.vars(), index.to_vec()));
+                    walks.push((fold.vars(), index.to_vec()));
                 }
             }
         }

@@ -35,10 +35,7 @@ pub struct Product {
 
 impl Product {
     pub fn of(graph: &mut Graph, tensor: TensorId, phase: &Phase) -> Product {
-        let term = |exact: Id| match graph.node(exact) {
-            Node::Reduce(reduce) => reduce.body,
-            _ => exact,
-        };
+        let term = |exact: Id| graph.as_reduce(exact).map_or(exact, |sum| sum.body);
         Product {
             exact_term: phase.exact.map(term),
             batch: phase.batch.clone(),

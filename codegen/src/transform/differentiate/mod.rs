@@ -14,12 +14,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
-    renamed, stored_over,
+    stored_over,
 };
 use super::product::factors;
 use super::scope::ragged_count;
 use crate::ir::work;
-use crate::ir::{Comparison, Graph, Id, Node, Reduce, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Graph, Id, Node, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
 pub use sources::gradient_sources;
 
@@ -213,7 +213,7 @@ impl<'a> Sweep<'a> {
                     let always = self.graph.as_bool(adjoint.when) == Some(true);
                     self.contribute(tensor, part, !always || flow.may_be_silent.is_some());
                 }
-                Node::Reduce(_) => {
+                Node::Fold(..) => {
                     let flows = self.pending.entry((id, Sink::Reduction(id))).or_default();
                     flows.push(arriving());
                 }
@@ -255,8 +255,8 @@ impl<'a> Sweep<'a> {
     /// Passes the flow at a reduction on to its terms.
     fn through_terms(&mut self, id: Id, mut flow: Flow, is_ragged: bool) {
         let graph = &mut *self.graph;
-        let Node::Reduce(reduce) = graph.node(id).clone() else {
-            unreachable!("only reductions are queued as such");
+        let Some(reduce) = graph.as_reduce(id) else {
+            unreachable!("the language has no other fold of reals");
         };
         // In a higher derivative the flow may already run over the reduction's own variables.
         let mut pairs = Vec::new();
@@ -277,7 +277,7 @@ impl<'a> Sweep<'a> {
             conditions.push(graph.compare(Comparison::Less, at, count));
         }
         if reduce.op != ReduceOp::Sum {
-            let mut winner = winner(graph, id, &reduce);
+            let mut winner = winner(graph, id, reduce.op);
             if !is_ragged {
                 let vars = mentioned(graph, &flow.over, &[id]);
                 winner = stored_over(graph, "winner", &vars, winner);
@@ -348,10 +348,11 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
 }
 
 /// The position of the term that the extremum `id` took.
-fn winner(graph: &mut Graph, id: Id, reduce: &Reduce) -> Id {
-    let search = renamed(graph, reduce);
-    let position = graph.flatten_vars(&search.vars());
-    graph.first_place_of(id, &search.over, search.body, position)
+fn winner(graph: &mut Graph, id: Id, op: ReduceOp) -> Id {
+    let extremum = graph.as_fold(id).expect("an extremum is a fold").clone();
+    let terms = graph.renamed(&extremum);
+    let position = graph.flatten_vars(&terms.vars());
+    graph.winner(op, &terms.over, terms.body[0], position)[1]
 }
 
 fn gradient_name(graph: &Graph, tensor: TensorId) -> String {

@@ -24,7 +24,7 @@ pub(super) fn cancelling_extrema(graph: &Graph, tensors: &[TensorId]) -> FxHashS
         let roots = graph.tensor(tensor).source.roots();
         let order = graph.reachable(&roots);
         for &id in work::while_allowed(&order) {
-            if matches!(graph.node(id), Node::Reduce(reduce) if reduce.op != ReduceOp::Sum) {
+            if (graph.as_reduce(id)).is_some_and(|reduce| reduce.op != ReduceOp::Sum) {
                 let found = dependences(graph, &order, id);
                 match roots.iter().all(|root| found[root] == Dependence::None) {
                     true => cancelling.insert(id),
@@ -68,8 +68,8 @@ fn dependences(graph: &Graph, order: &[Id], m: Id) -> FxHashMap<Id, Dependence> 
                 Scaled(k)
             }
             // The factor is common to all terms only if `m` is the same for all.
-            (Node::Reduce(sum), [counts @ .., Scaled(k)])
-                if sum.op == ReduceOp::Sum
+            (Node::Fold(sum, _), [counts @ .., Scaled(k)])
+                if sum.op() == Some(ReduceOp::Sum)
                     && counts.iter().all(|&count| count == None)
                     && sum.over.iter().all(|&(var, _)| !graph.mentions(m, var)) =>
             {

@@ -110,7 +110,7 @@ fn as_digits(graph: &Graph, index: Id, size: i64) -> Option<Vec<(Id, i64)>> {
 /// A sum that skips terms by a `%` test, as a transposed convolution does, is such a problem too. So
 /// is one of which data picks a small part.
 fn solve_strides(graph: &mut Graph, id: Id) -> Id {
-    let Node::Reduce(reduce) = graph.node(id).clone() else {
+    let Some(reduce) = graph.as_reduce(id) else {
         return id;
     };
     let is_whole = |&(var, count): &(Var, Id)| graph.as_int(count) == Some(graph.extent(var));

@@ -204,7 +204,7 @@ fn a_moving_window_has_a_constant_length() {
     }";
     let program = call().shape(&[9]).bind(source).unwrap();
     let value = program.graph.tensor(program.outputs[0]).source.roots()[0];
-    let Node::Reduce(sum) = program.graph.node(value) else {
+    let Node::Fold(sum, _) = program.graph.node(value) else {
         panic!("the value is a sum");
     };
     assert_eq!(program.graph.as_int(sum.over[0].1), Some(4));

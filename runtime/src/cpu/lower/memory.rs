@@ -165,7 +165,7 @@ impl Lowering<'_> {
         let is_operand = operands
             .iter()
             .any(|lanes| lanes.register.id == tile.register.id);
-        let is_total = matches!(self.graph.node(value), Node::Reduce(_));
+        let is_total = matches!(self.graph.node(value), Node::Fold(..));
         let producer = self.blocks[block].pop_if(|last| match last {
             Instruction::Apply { out, .. }
             | Instruction::Load {

@@ -3,9 +3,12 @@
 mod memory;
 mod reduce;
 
+use std::sync::Arc;
+
 use opforge_codegen::DType;
 use opforge_codegen::ir::{
-    Comparison, Graph, Id, IntOp, Interval, Linear, Node, TensorId, Type, Unary, Value, Var,
+    Comparison, Fold, Graph, Id, IntOp, Interval, Linear, Node, Rule, TensorId, Type, Unary, Value,
+    Var,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -30,7 +33,7 @@ struct Binding {
 
 #[derive(Clone, Copy)]
 enum Kind {
-    /// One at a time, from a loop.
+    /// One at a time, from a loop: its position, or a component of its state.
     Serial(Register),
     /// Along an axis of the tile, `divisor` lanes for each. The axis has `vars` in all.
     Axis {
@@ -54,6 +57,8 @@ pub struct Lowering<'a> {
     /// The innermost last.
     bindings: Vec<Binding>,
     lowered: FxHashMap<(Id, usize), Lanes>,
+    /// Likewise the last states of folds.
+    folds: FxHashMap<(Arc<Fold>, usize), Vec<Lanes>>,
     /// The elements from which a register was decoded, by its id.
     elements: FxHashMap<usize, (DType, Lanes)>,
     registers: usize,
@@ -73,13 +78,11 @@ fn join(a: usize, b: usize) -> usize {
 pub fn decisive(graph: &Graph, roots: &[Id]) -> Vec<Id> {
     use Unary::{Ceil, Floor, Round, RoundTiesEven};
     let mut jumps = graph.reachable(roots);
-    jumps.retain(|&id| {
-        matches!(
-            graph.node(id),
-            Node::Compare(..)
-                | Node::ToInt(_)
-                | Node::Unary(Floor | Ceil | Round | RoundTiesEven, _)
-        )
+    jumps.retain(|&id| match graph.node(id) {
+        Node::Compare(..) | Node::ToInt(_) => true,
+        Node::Unary(op, _) => matches!(op, Floor | Ceil | Round | RoundTiesEven),
+        Node::Fold(fold, _) => matches!(fold.rule, Rule::Winner(_)),
+        _ => false,
     });
     graph.reachable(&jumps)
 }
@@ -111,6 +114,7 @@ impl<'a> Lowering<'a> {
             blocks: (SETUP..=PER_TILE).map(|_| Vec::new()).collect(),
             bindings: Vec::new(),
             lowered: FxHashMap::default(),
+            folds: FxHashMap::default(),
             elements: FxHashMap::default(),
             registers: 0,
             reduced_width: 1,
@@ -158,7 +162,7 @@ impl<'a> Lowering<'a> {
         bindings.fold((SETUP, Shape::SCALAR), |(block, shape), binding| {
             let block = join(block, binding.block);
             match binding.kind {
-                Kind::Serial(_) => (block, shape),
+                Kind::Serial(register) => (block, shape | register.shape),
                 Kind::Axis { shape: axis, .. } => (block, shape | axis),
             }
         })
@@ -264,7 +268,7 @@ impl<'a> Lowering<'a> {
             return Ok(self.constant(value, lane));
         }
         let kernel = match node {
-            Node::Var(var) => return Ok(self.variable(var)),
+            Node::Var(var) | Node::State(var) => return Ok(self.variable(var)),
             Node::IntArg(at) => {
                 return Ok(self.emit(placement, size, |out| Instruction::IntArg(out, at as usize)));
             }
@@ -281,7 +285,7 @@ impl<'a> Lowering<'a> {
             Node::AtLeast(x, bound) => return self.compare(Comparison::LessOrEqual, bound, x),
             Node::Equals(x, value) => return self.compare(Comparison::Equal, value, x),
             Node::Load(tensor, index) => return self.load(tensor, index[0]),
-            Node::Reduce(reduce) => return Ok(self.reduce(&reduce, placement)),
+            Node::Fold(fold, component) => return Ok(self.last_state(fold, placement)[component]),
             Node::Wrap(dtype, x) | Node::Round(dtype, x) => {
                 let elements = self.encode(dtype, self.ready(&[x])?[0]);
                 return Ok(self.decode(dtype, elements));

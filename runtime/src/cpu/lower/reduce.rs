@@ -1,7 +1,9 @@
-//! Reductions, as loops that accumulate into a register.
+//! Folds, as loops that update a register for each component.
+
+use std::sync::Arc;
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Comparison, Id, Node, RealOp, Reduce, ReduceOp, Type, Value, Var};
+use opforge_codegen::ir::{Comparison, Fold, Id, Node, RealOp, ReduceOp, Rule, Type, Value, Var};
 
 use super::{Binding, Kind, Lanes, Lowering};
 use crate::cpu::code::{Instruction, Shape, Walk};
@@ -20,27 +22,50 @@ struct OpenLoop {
     body: usize,
 }
 
+/// The innermost body of a fold's loops.
+struct Body {
+    block: usize,
+    /// Of the fold's result.
+    placement: (usize, Shape),
+    by_columns: bool,
+    /// A loop runs to the largest count in the tile. These fail in the lanes that are done.
+    live: Vec<Lanes>,
+}
+
+/// The registers that the loops of a fold leave.
+enum Totals {
+    State(Vec<Lanes>),
+    /// A sum in `f64`, and the terms that are not yet carried to it.
+    Wide(Lanes, Option<Lanes>),
+}
+
 impl Lowering<'_> {
-    pub(super) fn reduce(&mut self, reduce: &Reduce, placement: (usize, Shape)) -> Lanes {
+    /// Lowers a fold once for all of its components.
+    pub(super) fn last_state(&mut self, fold: Arc<Fold>, placement: (usize, Shape)) -> Vec<Lanes> {
+        let key = (fold, placement.0);
+        if let Some(state) = self.folds.get(&key) {
+            return state.clone();
+        }
+        let state = self.fold(&key.0, placement);
+        self.folds.insert(key, state.clone());
+        state
+    }
+
+    fn fold(&mut self, fold: &Fold, placement: (usize, Shape)) -> Vec<Lanes> {
         let (block, shape) = placement;
-        let mut over = reduce.over.to_vec();
-        let by_columns = columns::of_reduction(self.graph, reduce).filter(|_| !shape.columns);
+        let mut over = fold.over.to_vec();
+        let by_columns = columns::of_reduction(self.graph, fold).filter(|_| !shape.columns);
         if let Some(position) = by_columns {
             over[position..].rotate_left(1);
         }
         let counts: Vec<Lanes> = over.iter().map(|over| self.value(over.1)).collect();
+        let first = fold.op().is_none().then(|| self.graph.first_state(fold));
+        let first = self.values(&first.unwrap_or_default());
         let outer_bindings = self.bindings.len();
         let mut loops = Vec::new();
         for (at, (&(var, _), count)) in over.iter().zip(counts).enumerate() {
             loops.push(self.open_loop(var, count, by_columns.is_some() && at + 1 == over.len()));
         }
-
-        let lane = self.lane_type(self.graph.ty(reduce.body));
-        let identity = self.graph.identity(reduce.op, reduce.body);
-        let innermost = loops[loops.len() - 1].body;
-        let real_sum = reduce.op == ReduceOp::Sum && self.graph.ty(reduce.body) == Type::Real;
-        let long = columns::steps(self.graph, reduce) > BLOCK as f64;
-        // A loop runs to the largest count in the tile, so lanes that are done take the identity.
         let mut live = Vec::new();
         for (&(var, _), open) in over.iter().zip(&loops) {
             if open.count.register.shape != Shape::SCALAR {
@@ -50,40 +75,144 @@ impl Lowering<'_> {
             }
         }
 
-        let wide = (real_sum && (long || by_columns.is_some())).then_some(DType::F64);
-        let total = self.filled(placement, identity, wide.unwrap_or(lane));
-        let mut partial = None;
-        if by_columns.is_some() {
-            let operand = self.term(reduce.body, live, identity).register;
-            self.blocks[innermost].push(Instruction::Fold {
-                out: total.register,
-                operand,
-                kernel: kernels::fold_rows(lane, reduce.op),
-            });
-        } else {
-            partial = wide.map(|_| self.filled(placement, identity, lane));
-            let (kernel, operands) = match *self.graph.node(reduce.body) {
-                Node::RealOp(RealOp::Mul, a, b) if real_sum && live.is_empty() => (
-                    kernels::accumulate_product(lane),
-                    vec![self.value(a), self.value(b)],
-                ),
-                _ => {
-                    let term = self.term(reduce.body, live, identity);
-                    (kernels::accumulate(lane, reduce.op), vec![term])
+        let body = Body {
+            block: loops[loops.len() - 1].body,
+            placement,
+            by_columns: by_columns.is_some(),
+            live,
+        };
+        // The state is set before the loops, and varies within them.
+        let copy = |from: Lanes| Lanes {
+            block: body.block,
+            ..self.copied(placement, from)
+        };
+        let state: Vec<Lanes> = first.into_iter().map(copy).collect();
+        let totals = match &fold.rule {
+            &Rule::Plain(op) => self.accumulate(fold, op, body),
+            &Rule::Winner(op) => self.contest(fold, op, state, body),
+            Rule::Written(written) => {
+                for (var, lanes) in self.graph.state_at(&written.state, &state) {
+                    let (block, kind) = (body.block, Kind::Serial(lanes.register));
+                    self.bindings.push(Binding { var, block, kind });
                 }
-            };
-            self.apply_into(innermost, partial.unwrap_or(total), kernel, &operands);
-            if let Some(partial) = partial {
-                self.carry_blocks(innermost, total, partial);
+                let next = self.values(&fold.body);
+                self.update(state, next, body)
             }
-        }
-
+        };
         self.bindings.truncate(outer_bindings);
         self.close_loops(block, loops);
-        if let Some(partial) = partial {
-            self.apply_into(block, total, kernels::carry(lane), &[partial]);
+        match totals {
+            Totals::State(state) => state,
+            Totals::Wide(total, partial) => {
+                if let Some(partial) = partial {
+                    let carry = kernels::carry(self.graph.precision());
+                    self.apply_into(block, total, carry, &[partial]);
+                }
+                vec![self.decode(DType::F64, total)]
+            }
         }
-        wide.map_or(total, |wide| self.decode(wide, total))
+    }
+
+    /// The step of a plain sum or extremum, which is one kernel that works in place.
+    fn accumulate(&mut self, fold: &Fold, op: ReduceOp, body: Body) -> Totals {
+        let (term, placement) = (fold.body[0], body.placement);
+        let lane = self.lane_type(self.graph.ty(term));
+        let identity = self.graph.identity(op, term);
+        let real_sum = op == ReduceOp::Sum && self.graph.ty(term) == Type::Real;
+        let wide = real_sum && (body.by_columns || columns::steps(self.graph, fold) > BLOCK as f64);
+        let total = self.filled(placement, identity, if wide { DType::F64 } else { lane });
+        let partial = (wide && !body.by_columns).then(|| self.filled(placement, identity, lane));
+        if body.by_columns {
+            let operand = self.term(term, body.live, identity).register;
+            self.blocks[body.block].push(Instruction::Fold {
+                out: total.register,
+                operand,
+                kernel: kernels::fold_rows(lane, op),
+            });
+        } else {
+            let (kernel, operands) = match *self.graph.node(term) {
+                Node::RealOp(RealOp::Mul, a, b) if real_sum && body.live.is_empty() => {
+                    (kernels::accumulate_product(lane), self.values(&[a, b]))
+                }
+                _ => {
+                    let term = self.term(term, body.live, identity);
+                    (kernels::accumulate(lane, op), vec![term])
+                }
+            };
+            self.apply_into(body.block, partial.unwrap_or(total), kernel, &operands);
+        }
+        if let Some(partial) = partial {
+            self.carry_blocks(body.block, total, partial);
+        }
+        match wide {
+            true => Totals::Wide(total, partial),
+            false => Totals::State(vec![total]),
+        }
+    }
+
+    /// The step of a winner, by one term or by the winner among the columns of each row.
+    fn contest(&mut self, fold: &Fold, op: ReduceOp, best: Vec<Lanes>, mut body: Body) -> Totals {
+        let lane = self.lane_type(self.graph.ty(fold.body[0]));
+        let mut term = self.values(&fold.body);
+        if body.by_columns {
+            let (idle, live) = (self.graph.identities(fold), std::mem::take(&mut body.live));
+            let values = self.masked(term[0], live.clone(), idle[0], lane);
+            let extremum = self.along_rows(values, op, idle[0], lane, body.block);
+            let standing = self.apply(kernels::standing(lane, op), &[term[0], extremum], 1);
+            // None beats the extremum, so each standing is the condition that the term has it.
+            let live = [live, vec![standing]].concat();
+            let places = self.masked(term[1], live, idle[1], DType::I64);
+            let place = self.along_rows(places, ReduceOp::Min, idle[1], DType::I64, body.block);
+            term = vec![extremum, place];
+        }
+        let standing = self.apply(kernels::standing(lane, op), &[term[0], best[0]], 1);
+        let is_before = self.apply(kernels::compare_ints(Comparison::Less), &[term[1], best[1]], 1);
+        (body.live).push(self.apply(kernels::wins(), &[standing, is_before], 1));
+        self.update(best, term, body)
+    }
+
+    /// The extremum of each row of `terms`.
+    fn along_rows(
+        &mut self,
+        terms: Lanes,
+        op: ReduceOp,
+        identity: Value,
+        lane: DType,
+        block: usize,
+    ) -> Lanes {
+        let mut shape = terms.register.shape;
+        shape.columns = false;
+        let out = self.filled((block, shape), identity, lane);
+        self.blocks[block].push(Instruction::Fold {
+            out: out.register,
+            operand: terms.register,
+            kernel: kernels::fold_rows(lane, op),
+        });
+        out
+    }
+
+    /// Gives the live lanes of all components their next values, at once.
+    fn update(&mut self, state: Vec<Lanes>, mut next: Vec<Lanes>, body: Body) -> Totals {
+        let live = (!body.live.is_empty()).then(|| self.all(body.live));
+        for (next, &own) in next.iter_mut().zip(&state) {
+            let size = own.register.size;
+            if let Some(live) = live {
+                *next = self.apply(lanes::select(size), &[live, *next, own], size);
+            } else if (state.iter()).any(|other| other.register.id == next.register.id) {
+                // That component may be updated first.
+                *next = self.copied((body.block, next.register.shape), *next);
+            }
+        }
+        for (&own, next) in state.iter().zip(next) {
+            let copy = lanes::broadcast(own.register.size);
+            self.apply_into(body.block, own, copy, &[next]);
+        }
+        let (block, _) = body.placement;
+        Totals::State(state.iter().map(|&own| Lanes { block, ..own }).collect())
+    }
+
+    fn values(&mut self, ids: &[Id]) -> Vec<Lanes> {
+        ids.iter().map(|&id| self.value(id)).collect()
     }
 
     fn new_block(&mut self) -> usize {
@@ -134,15 +263,28 @@ impl Lowering<'_> {
 
     /// A new register with `value` in every lane.
     fn filled(&mut self, placement: (usize, Shape), value: Value, dtype: DType) -> Lanes {
-        let (constant, size) = (self.constant(value, dtype), dtype.size());
-        let out = self.allocate(placement, size);
-        self.apply_into(out.block, out, lanes::broadcast(size), &[constant]);
+        let constant = self.constant(value, dtype);
+        self.copied(placement, constant)
+    }
+
+    fn copied(&mut self, placement: (usize, Shape), from: Lanes) -> Lanes {
+        let out = self.allocate(placement, from.register.size);
+        self.apply_into(
+            out.block,
+            out,
+            lanes::broadcast(from.register.size),
+            &[from],
+        );
         out
     }
 
     /// `body` where all of `live` hold, and `identity` elsewhere.
     fn term(&mut self, body: Id, live: Vec<Lanes>, identity: Value) -> Lanes {
         let (term, lane) = (self.value(body), self.lane_type(self.graph.ty(body)));
+        self.masked(term, live, identity, lane)
+    }
+
+    fn masked(&mut self, term: Lanes, live: Vec<Lanes>, identity: Value, lane: DType) -> Lanes {
         if live.is_empty() {
             return term;
         }

@@ -141,7 +141,7 @@ impl Builder<'_> {
     /// A rough cost of each element, if `factor` is gathered in rows along `var`.
     fn cost_along(&mut self, factor: Id, var: Var) -> i64 {
         let (flat, _) = flatten::flatten_loads(self.graph, self.strides, factor);
-        let positions = columns::positions_read(self.graph, flat).into_iter();
+        let positions = columns::positions_read(self.graph, &[flat]).into_iter();
         let strides = positions.map(|at| columns::stride_along(self.graph, at, var));
         let costs =
             strides.map(|stride| stride.map_or(4, |stride| stride.saturating_abs().min(32)));
