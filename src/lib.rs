@@ -46,8 +46,8 @@ pub mod text;
 /// `#[default(..)]` and are no `Option`, and one method for each field. An op takes the struct as a
 /// parameter marked `#[options]`.
 ///
-/// `#[op(dynamic(offset, L))]` passes those integers and sizes at launch, so that a new value never
-/// causes a recompile. `#[op(crate = path)]` serves a renamed dependency.
+/// `#[op(dynamic(offset, L))]` passes those integers and sizes at launch, so that many values
+/// share one plan. `#[op(crate = path)]` serves a renamed dependency.
 pub use opforge_macros::op;
 pub use opforge_runtime::call::{Call, Destination, Outputs, Together, together};
 pub use opforge_runtime::{

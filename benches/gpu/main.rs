@@ -4,17 +4,19 @@
 //! |---|---|
 //! | `memory`, `awkward`, `hard`, `assorted`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
 //! | `scaling` | The `memory` rows with ten times the batch |
+//! | `lengths` | Ops with `dynamic`, beside the same ops without it |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
 //! | `conv-sweep` | The best-rated schedules of both sets of convolutions |
 //!
-//! `--generic` passes every size at launch. `--pause` waits for a line of input before timing, so
+//! `--generic` makes constants parameters. `--pause` waits for a line of input before timing, so
 //! that suites can compile and check side by side. `score.py` compares the output with `peers.py`'s.
 
 mod case;
 mod classic;
 mod conv;
 mod data;
+mod lengths;
 mod rows;
 mod subject;
 mod suite;
@@ -106,6 +108,7 @@ fn run() -> Result<()> {
         }
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
         "conv-sweep" => conv::sweep(&device, &options)?,
+        "lengths" => lengths::run(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
         "sweep" => sweep::run(&device, &options)?,
         _ => return Err(USAGE.into()),

@@ -80,8 +80,7 @@ fn layouts(program: &Program) -> [Vec<Layout>; 2] {
 }
 
 pub fn plan_for_cpu(program: &Program) -> cpu::Executable {
-    let strides = |layout: Layout| layout.strides.iter().map(|&step| step as usize).collect();
-    let [inputs, outputs] = layouts(program).map(|each| each.into_iter().map(strides).collect());
+    let [inputs, outputs] = layouts(program);
     let request = cpu::Request {
         inputs,
         outputs,

@@ -16,6 +16,7 @@ impl Counter {
 }
 
 pub(crate) static WARM_CALLS: Counter = Counter(AtomicU64::new(0));
+pub(crate) static BINDINGS: Counter = Counter(AtomicU64::new(0));
 pub(crate) static PLANS: Counter = Counter(AtomicU64::new(0));
 pub(crate) static MEMORY_HITS: Counter = Counter(AtomicU64::new(0));
 pub(crate) static DISK_HITS: Counter = Counter(AtomicU64::new(0));
@@ -28,6 +29,8 @@ pub(crate) static COMPILE_MICROS: Counter = Counter(AtomicU64::new(0));
 pub struct Counters {
     /// Calls that found their plan ready.
     pub warm_calls: u64,
+    /// Times that a declaration was run to check a call, as its shapes or integers were new.
+    pub bindings: u64,
     /// Calls that had to be planned, as their shapes, layouts or integers were new.
     pub plans: u64,
     /// Kernels that a new plan found already loaded.
@@ -45,6 +48,7 @@ impl Counters {
     pub fn read() -> Self {
         Self {
             warm_calls: WARM_CALLS.get(),
+            bindings: BINDINGS.get(),
             plans: PLANS.get(),
             memory_hits: MEMORY_HITS.get(),
             disk_hits: DISK_HITS.get(),

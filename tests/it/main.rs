@@ -3,6 +3,7 @@
 mod attribute;
 mod contraction;
 mod folds;
+mod lengths;
 mod manual;
 mod planning;
 mod random;

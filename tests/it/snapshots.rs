@@ -6,13 +6,18 @@ use opforge::__private::Tune;
 use opforge::__private::runtime::call::listing;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::ops::{self, Window};
-use opforge::{Call, Device, Element, Float, Result, Tensor, bf16, f16};
+use opforge::{Call, Device, Element, Float, Result, Tensor, bf16, f16, op};
 use opforge_codegen::plan::{Plan, Target};
 
 const BATCH: usize = 32;
 
 fn zeros<T: Element>(shape: &[usize]) -> Result<Tensor<T>> {
     Tensor::zeros(&Device::cpu(), shape)
+}
+
+#[op(dynamic(L))]
+fn row_means<T: Float>(x: [T; [R, L]]) -> [T; [R]] {
+    |r| sum(0..L, |t| x[[r, t]]) / L as real
 }
 
 /// Named plans for one architecture.
@@ -39,6 +44,10 @@ impl Plans {
         plans.filters::<f16>(1)?;
         plans.filters::<i8>(3)?;
         plans.filters::<i64>(1)?;
+        for (name, length) in [("aligned", 1536), ("unaligned", 1537)] {
+            let x = zeros::<f16>(&[4096, length])?;
+            plans.add(&format!("{name}_length_at_launch"), row_means::call(&x))?;
+        }
         Ok(plans)
     }
 

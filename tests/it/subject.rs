@@ -67,6 +67,7 @@ impl Lying {
         let lying = if dtype.is_float() { self } else { Lying::Dense };
         let (strides, offset, _) = lying.place(shape);
         Layout {
+            at_launch: Vec::new(),
             strides: strides.into_iter().map(|stride| stride as i64).collect(),
             alignment: if offset == 0 { 16 } else { dtype.size() },
         }

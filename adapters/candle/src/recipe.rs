@@ -57,7 +57,7 @@ pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<(Vec<Value>, Arc<Summa
 
     let summary = call.summary().map_err(Error::wrap)?;
     let mut results = Vec::new();
-    for output in &summary.outputs {
+    for output in &call.output_types().map_err(Error::wrap)? {
         let storage = storage::allocate(home, output.dtype, &output.shape).map_err(refuse)?;
         results.push((storage, Shape::from_dims(&output.shape)));
     }

@@ -1,5 +1,7 @@
 //! The meaning of one node, given the values of its operands.
 
+use std::hash::{Hash, Hasher};
+
 use super::{Graph, Id, Node, ReduceOp, Type, scalar};
 use crate::DType;
 
@@ -8,6 +10,16 @@ pub enum Value {
     Int(i64),
     Real(f64),
     Bool(bool),
+}
+
+impl Hash for Value {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let bits = match *self {
+            Value::Real(real) => real.to_bits(),
+            _ => self.int() as u64,
+        };
+        (std::mem::discriminant(self), bits).hash(hasher);
+    }
 }
 
 impl Value {

@@ -1,12 +1,13 @@
 //! The store of interned expressions, variables and tensors.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 use super::store::{Entry, Store};
 use super::work;
-use super::{Id, Interval, Node, Source, Tensor, TensorId, Type, Value, Var};
+use super::{Id, Interval, Length, Node, Source, Tensor, TensorId, Type, Value, Var};
 use crate::DType;
 
 #[derive(Clone, Debug)]
@@ -15,6 +16,20 @@ pub struct Graph {
     store: Store,
     tensors: Arc<Vec<Tensor>>,
     no_vars: Arc<[Var]>,
+}
+
+impl Hash for Graph {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (
+            self.precision,
+            self.node_count(),
+            self.var_count(),
+            &self.tensors,
+        )
+            .hash(hasher);
+        self.ids().for_each(|id| self.store.entry(id).hash(hasher));
+        (0..self.var_count()).for_each(|var| self.extent(Var(var as u32)).hash(hasher));
+    }
 }
 
 impl Graph {
@@ -69,7 +84,17 @@ impl Graph {
 
     /// Whether the value depends on a tensor or a launch argument, and not on its variables alone.
     pub fn reads_data(&self, id: Id) -> bool {
-        self.store.entry(id).reads_data
+        let entry = self.store.entry(id);
+        entry.is_unforeseen || entry.has_lengths
+    }
+
+    /// Whether the value depends on no more than its variables and the launch's lengths.
+    pub fn is_known_at_launch(&self, id: Id) -> bool {
+        !self.store.entry(id).is_unforeseen
+    }
+
+    pub fn has_lengths(&self, id: Id) -> bool {
+        self.store.entry(id).has_lengths
     }
 
     /// The expressions under `roots`, each once, operands first.
@@ -102,7 +127,7 @@ impl Graph {
         {
             return self.int(range.low);
         }
-        let mut reads_data = matches!(
+        let mut is_unforeseen = matches!(
             node,
             Node::Load(..)
                 | Node::State(_)
@@ -110,13 +135,19 @@ impl Graph {
                 | Node::RealArg(_)
                 | Node::External(_)
         );
-        node.for_each_operand(|operand| reads_data |= self.reads_data(operand));
+        let mut has_lengths = false;
+        node.for_each_operand(|operand| {
+            let entry = self.store.entry(operand);
+            is_unforeseen |= entry.is_unforeseen;
+            has_lengths |= entry.has_lengths;
+        });
         self.store.push(Entry {
             free: self.gather_free_vars(&node),
             node,
             ty,
             range,
-            reads_data,
+            is_unforeseen,
+            has_lengths,
         })
     }
 
@@ -239,6 +270,21 @@ impl Graph {
         self.intern(Node::IntArg(position), Type::Int, range)
     }
 
+    /// As [`Graph::int_arg`], for a length or a stride: a plan suits every value in its `range`.
+    pub(super) fn length_arg(&mut self, position: u32, range: Interval) -> Id {
+        let node = Node::IntArg(position);
+        self.store.find(&node).unwrap_or_else(|| {
+            self.store.push(Entry {
+                node,
+                ty: Type::Int,
+                range,
+                free: self.no_vars.clone(),
+                is_unforeseen: false,
+                has_lengths: true,
+            })
+        })
+    }
+
     pub fn real_arg(&mut self, position: u32) -> Id {
         self.intern_real(Node::RealArg(position))
     }
@@ -257,7 +303,8 @@ impl Graph {
             ty,
             range,
             free: free.into(),
-            reads_data: true,
+            is_unforeseen: true,
+            has_lengths: false,
         })
     }
 
@@ -296,6 +343,7 @@ impl Graph {
             name: name.into(),
             dtype,
             shape,
+            lengths: Vec::new(),
             source,
             values: if known.within(storable) {
                 known
@@ -321,6 +369,24 @@ impl Graph {
     /// Replaces a tensor's definition by one that gives the same elements.
     pub fn redefine(&mut self, tensor: TensorId, source: Source) {
         Arc::make_mut(&mut self.tensors)[tensor.index()].source = source;
+    }
+
+    /// Makes an axis the product of `parts`, with room for all that they can be.
+    pub fn set_parts(&mut self, tensor: TensorId, axis: usize, parts: &[Length]) {
+        if parts.iter().any(|part| self.has_lengths(part.value)) {
+            let tensor = &mut Arc::make_mut(&mut self.tensors)[tensor.index()];
+            let capacities = parts.iter().map(|part| part.capacity);
+            tensor.shape[axis] = capacities.fold(1, i64::saturating_mul);
+            tensor.lengths.resize(tensor.shape.len(), Vec::new());
+            tensor.lengths[axis] = parts.to_vec();
+        }
+    }
+
+    /// Gives a tensor the lengths of another of its shape.
+    pub fn copy_lengths(&mut self, from: TensorId, to: TensorId) {
+        for (axis, parts) in self.tensor(from).lengths.clone().iter().enumerate() {
+            self.set_parts(to, axis, parts);
+        }
     }
 
     /// The element at `index`, or 0 outside the tensor.

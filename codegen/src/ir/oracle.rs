@@ -43,7 +43,12 @@ pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
             faults.push(check.message.clone());
         }
     }
-    let elements = |output: &TensorId| oracle.tensors[output.index()].clone();
+    let elements = |&output: &TensorId| {
+        let places = graph.places(output, &arguments.ints).into_iter();
+        places
+            .map(|at| oracle.tensors[output.index()][at])
+            .collect()
+    };
     Outcome {
         outputs: program.outputs.iter().map(elements).collect(),
         faults,
@@ -99,7 +104,13 @@ impl<'a> Oracle<'a> {
         let mut values = Vec::new();
         match &tensor.source {
             _ if tensor.elements() == 0 => {}
-            Source::Input(position) => values.clone_from(&self.arguments.tensors[*position]),
+            Source::Input(position) => {
+                values = vec![Value::zero(Type::of(tensor.dtype)); tensor.elements() as usize];
+                let places = self.graph.places(id, &self.arguments.ints).into_iter();
+                for (at, &value) in places.zip(&self.arguments.tensors[*position]) {
+                    values[at] = value;
+                }
+            }
             Source::Table(table) => values = table.to_vec(),
             Source::Map { axes, value } => {
                 self.for_each_point(&axes.concat(), &mut |oracle| {
@@ -127,6 +138,14 @@ impl<'a> Oracle<'a> {
                     values.extend(order.into_iter().map(Value::Int));
                 }
             }
+        }
+        if tensor.has_lengths() && !matches!(tensor.source, Source::Input(_)) {
+            // What must not be used is spoilt, so that a use of it shows.
+            let mut spoilt = vec![Value::Real(f64::NAN); values.len()];
+            for at in self.graph.places(id, &self.arguments.ints) {
+                spoilt[at] = values[at];
+            }
+            values = spoilt;
         }
         let stored = |value: Value| value.stored(tensor.dtype);
         values.into_iter().map(stored).collect()

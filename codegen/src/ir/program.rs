@@ -4,21 +4,32 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Graph, Id, Interval, Node, TensorId, Value, Var, work};
+use super::{Dynamic, Graph, Id, Interval, Length, Node, TensorId, Value, Var, work};
 use crate::DType;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Tensor {
     /// For people to read. It never reaches emitted code.
     pub name: String,
     pub dtype: DType,
+    /// An axis with a length has room for the longest of its class.
     pub shape: Vec<i64>,
+    /// The parts of each axis that has a length, and none of any other. Empty if no axis has one.
+    pub lengths: Vec<Vec<Length>>,
     pub source: Source,
     /// Holds every element of an integer tensor.
     pub values: Interval,
 }
 
 impl Tensor {
+    pub fn has_lengths(&self) -> bool {
+        !self.lengths.is_empty()
+    }
+
+    pub fn parts(&self, axis: usize) -> &[Length] {
+        self.lengths.get(axis).map_or(&[], Vec::as_slice)
+    }
+
     pub fn elements(&self) -> i64 {
         if self.shape.contains(&0) {
             return 0;
@@ -32,7 +43,7 @@ impl Tensor {
 }
 
 /// Where a tensor's elements come from. Values round or wrap to its dtype as they are stored.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub enum Source {
     /// The call's tensor at this position.
     Input(usize),
@@ -70,7 +81,7 @@ impl Source {
 }
 
 /// A fault, if `bad` holds for any values of the variables that it mentions.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Check {
     pub bad: Id,
     /// What went wrong, such as "an index into `table` is out of range".
@@ -78,19 +89,22 @@ pub struct Check {
 }
 
 /// A condition on launch-time integers alone, tested on the host before each call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Requirement {
     pub holds: Id,
     pub message: String,
+    /// Whether a call that breaks it is wrong. Otherwise it may only need a program of its own.
+    pub is_fault: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Program {
     pub graph: Graph,
     /// The results, in order. Once prepared, these are distinct maps.
     pub outputs: Vec<TensorId>,
     pub checks: Vec<Check>,
     pub requirements: Vec<Requirement>,
+    pub dynamic: Dynamic,
 }
 
 impl Program {
@@ -100,6 +114,7 @@ impl Program {
             outputs,
             checks: Vec::new(),
             requirements: Vec::new(),
+            dynamic: Dynamic::default(),
         }
     }
 

@@ -9,14 +9,16 @@ use rustc_hash::FxHashMap;
 
 use super::{Id, Interval, Node, Type, Var, work};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub(super) struct Entry {
     pub node: Node,
     pub ty: Type,
     pub range: Interval,
     /// Sorted.
     pub free: Arc<[Var]>,
-    pub reads_data: bool,
+    /// Whether it depends on a tensor, or on a launch argument that is no length.
+    pub is_unforeseen: bool,
+    pub has_lengths: bool,
 }
 
 /// A run of consecutive nodes, and one of consecutive variables.

@@ -300,6 +300,9 @@ impl Lowering<'_> {
             .tensor()
             .filter(|_| g.as_bool(sink.guard) == Some(true))?;
         let layout = self.memory.layout(g, tensor);
+        if drain == Drain::Aligned && layout.ends_at_lengths() {
+            return None;
+        }
         let zero = g.int(0);
         let address = dot(g, zero, sink.index(), &layout.strides);
         let address = g.as_linear(address);
@@ -378,14 +381,22 @@ impl Lowering<'_> {
                 coordinates: restored(&point.coordinates, &order),
                 valid: point.valid,
             };
-            let valid = frame.locate(g, &point).1;
+            let (bindings, mut valid) = frame.locate(g, &point);
             let slot = dot(g, staging.shift, &point.coordinates, &staging.strides);
-            let address = dot(
-                g,
-                staging.start,
-                &point.coordinates,
-                &staging.output_strides,
-            );
+            let address = if g.tensor(staging.tensor).has_lengths() {
+                let index = this.group.sinks[0].index();
+                let index = this.at(&bindings, |this| this.values(g, index));
+                let to = this.element(g, staging.tensor, &index, valid);
+                valid = to.guard;
+                g.offset(to.base, to.offset)
+            } else {
+                dot(
+                    g,
+                    staging.start,
+                    &point.coordinates,
+                    &staging.output_strides,
+                )
+            };
             let from = Place::new(g, staging.space, slot, valid);
             this.drain(g, staging, ready, from, address)
         })

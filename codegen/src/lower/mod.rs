@@ -13,6 +13,7 @@ mod pipeline;
 mod points;
 mod product;
 mod reduce;
+mod shorten;
 mod sort;
 mod teams;
 mod threads;
@@ -24,14 +25,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use product::lower as product;
+pub use shorten::shorten;
 pub use sort::lower as sort;
 
 use crate::DType;
 use crate::ir::{Fold, Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
 use crate::kernel::{Accumulator, Kernel, Place, SharedArray, Space, Statement};
-use crate::schedule::Memory;
 use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::{Destination, Group, Sink};
+use crate::schedule::{Layout, Memory};
 
 /// A schedule that unrolls to more nodes than this would compile too slowly.
 const NODE_BUDGET: usize = 6000;
@@ -161,7 +163,7 @@ struct Lowering<'a> {
     team: Option<teams::Team>,
     staged: Option<blocks::StagedTile>,
     shared: Vec<SharedArray>,
-    strides: FxHashMap<TensorId, Vec<i64>>,
+    layouts: FxHashMap<TensorId, Layout>,
 }
 
 impl<'a> Lowering<'a> {
@@ -187,7 +189,7 @@ impl<'a> Lowering<'a> {
             team: None,
             staged: None,
             shared: Vec::new(),
-            strides: FxHashMap::default(),
+            layouts: FxHashMap::default(),
         }
     }
 
@@ -256,19 +258,20 @@ impl<'a> Lowering<'a> {
     /// The place of an element, guarded by `guard` and by the tensor's bounds.
     fn element(&mut self, g: &mut Graph, tensor: TensorId, index: &[Id], guard: Id) -> Place {
         let inside = g.in_bounds(tensor, index);
-        let guard = g.and(guard, inside);
+        let exists = self.memory.exists(g, tensor, index);
+        let guard = g.all([guard, inside, exists]);
         let memory = self.memory;
-        let strides = self.strides.entry(tensor);
-        let strides = strides.or_insert_with(|| memory.layout(g, tensor).strides);
-        let mut terms = Vec::with_capacity(index.len());
-        for (axis, (&at, &stride)) in index.iter().zip(strides.iter()).enumerate() {
+        let layout = self.layouts.entry(tensor);
+        let layout = layout.or_insert_with(|| memory.layout(g, tensor));
+        let mut tame = Vec::with_capacity(index.len());
+        for (axis, &at) in index.iter().enumerate() {
             // An index from data is narrowed, so that the address needs no more bits than usual.
             let narrow = g.range(at).within(Interval::new(-(1 << 30), 1 << 30));
             let size = g.tensor(tensor).shape[axis];
             let wild = !narrow && g.reads_data(at);
-            terms.push((if wild { g.clamp(at, 0, size - 1) } else { at }, stride));
+            tame.push(if wild { g.clamp(at, 0, size - 1) } else { at });
         }
-        let address = g.linear(&terms, 0);
+        let address = layout.address(g, tensor, &tame);
         Place::new(g, Space::Global(tensor), address, guard)
     }
 

@@ -18,7 +18,11 @@ pub fn join(lowering: &Lowering, g: &Graph, accesses: &[(Place, Id)], gaps: bool
         Space::Global(tensor) => (
             g.tensor(tensor).dtype.size() as i64,
             lowering.memory.layout(g, tensor).alignment as i64,
-            lowering.memory.span(g, tensor),
+            match lowering.memory.ends_at_lengths(tensor) {
+                // Nothing is known to divide the length of this memory.
+                true => 1,
+                false => lowering.memory.span(g, tensor),
+            },
         ),
         Space::Shared(array) => {
             let array = lowering.shared[array];

@@ -1,6 +1,6 @@
 //! A plan in words.
 
-use crate::ir::{Graph, TensorId};
+use crate::ir::{Graph, Interval, Program, TensorId};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::plan::Plan;
 use crate::schedule::form::{Drain, Form, Loops};
@@ -192,4 +192,24 @@ fn advice(graph: &Graph, memory: &Memory, id: TensorId) -> Option<String> {
     } else {
         None
     }
+}
+
+/// What became of the names in `dynamic(..)`.
+pub fn dynamic(program: &Program) -> Vec<String> {
+    let (graph, dynamic) = (&program.graph, &program.dynamic);
+    let lengths = dynamic.lengths.iter().map(|(name, length)| {
+        let Interval { low, high } = graph.range(*length);
+        match graph.known_multiple(*length) {
+            _ if low == high => format!("`{name}` is {low}, which is a class by itself"),
+            1 => format!("`{name}` is passed at launch, and may be {low} to {high}"),
+            k => format!(
+                "`{name}` is passed at launch, and may be a multiple of {k} from {low} to {high}"
+            ),
+        }
+    });
+    let baked = dynamic.baked.iter();
+    let baked = baked.map(|name| {
+        format!("`{name}` is baked in, though it is `dynamic`: the op needs its value")
+    });
+    lengths.chain(baked).collect()
 }

@@ -89,6 +89,7 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
     }
     plan.scratch_bytes = memory.scratch_bytes;
     plan.tables = memory.tables;
+    paragraphs.extend(explain::dynamic(&program));
     plan.explanation = explain::whole(&plan, request, &paragraphs);
     Ok(plan)
 }

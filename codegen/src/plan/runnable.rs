@@ -1,6 +1,6 @@
 //! The part of a plan that running it needs, in a form that can be saved.
 
-use std::io::{self, Write};
+use std::hash::{Hash, Hasher};
 
 use opforge_templates::TEMPLATES;
 use serde::{Deserialize, Serialize};
@@ -31,12 +31,9 @@ impl Runnable {
         }
     }
 
-    /// Writes all that the plan of a bound program depends on, this compiler included.
-    pub fn identify(bound: &Program, request: &Request, to: &mut impl Write) -> io::Result<()> {
-        for (_, template) in TEMPLATES {
-            write!(to, "{template}\0")?;
-        }
-        write!(to, "{}\0{request:?}\0{bound:?}", env!("SOURCE_FINGERPRINT"))
+    /// Hashes all that the plan of a bound program depends on, this compiler included.
+    pub fn identify(bound: &Program, request: &Request, hasher: &mut impl Hasher) {
+        (TEMPLATES, env!("SOURCE_FINGERPRINT"), request, bound).hash(hasher);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Layout, Request};
-use crate::ir::{Graph, Program, Source, TensorId, ceil_div};
+use crate::ir::{ALIGNMENT, Graph, Id, Program, Source, TensorId, ceil_div};
 
 /// Scratch tensors and tables start at multiples of this, as allocations do.
 const GRANULE: usize = 256;
@@ -63,6 +63,26 @@ impl Memory {
     pub fn layout(&self, graph: &Graph, tensor: TensorId) -> Layout {
         let given = self.layouts.get(&tensor).cloned();
         given.unwrap_or_else(|| Layout::contiguous(&graph.tensor(tensor).shape))
+    }
+
+    /// Whether the lengths leave an element at `index`. Those of scratch are rounded up, so that a
+    /// vector is written and read whole or not at all.
+    pub fn exists(&self, graph: &mut Graph, tensor: TensorId, index: &[Id]) -> Id {
+        if !graph.tensor(tensor).has_lengths() {
+            return graph.bool(true);
+        }
+        let granule = if self.ends_at_lengths(tensor) {
+            1
+        } else {
+            ALIGNMENT
+        };
+        graph.within_lengths(tensor, index, granule)
+    }
+
+    pub fn ends_at_lengths(&self, tensor: TensorId) -> bool {
+        self.layouts
+            .get(&tensor)
+            .is_some_and(Layout::ends_at_lengths)
     }
 
     /// The number of elements from the tensor's first to its last.

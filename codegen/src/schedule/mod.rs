@@ -54,6 +54,7 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     if request.accumulate {
         separate_outputs_that_are_read(&mut program);
     }
+    transform::lengths::guard_counts(&mut program);
     let mut memory = Memory::new(&program, request);
     let is_untiled = request.choice == Some(Request::UNTILED);
     let claims = (!is_untiled).then(|| product::claims(&mut program, &mut memory, request));
@@ -85,6 +86,11 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         }
     }
     joins::join_where_faster(&mut program.graph, &memory, request, &mut steps, winners);
+    for step in &mut steps {
+        if matches!(step.schedule, Schedule::Loops(..)) && !program.dynamic.lengths.is_empty() {
+            lower::shorten(&mut step.kernel);
+        }
+    }
     Ok(Scheduled {
         program,
         memory,

@@ -5,10 +5,25 @@ use crate::ir::{Graph, Id, Interval, Node, Program, RealOp, Source, TensorId, Ty
 
 /// A new map that holds the elements of `tensor` as `dtype`.
 pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
-    let vars = new_vars(graph, &graph.tensor(tensor).shape.clone());
-    let value = load_at(graph, tensor, &vars);
-    let name = graph.tensor(tensor).name.clone();
-    graph.new_map(name, dtype, one_per_axis(&vars), value)
+    let axes = new_axes(graph, tensor);
+    let index: Vec<Id> = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
+    let (name, value) = (
+        graph.tensor(tensor).name.clone(),
+        graph.load(tensor, &index),
+    );
+    let copy = graph.new_map(name, dtype, axes, value);
+    graph.copy_lengths(tensor, copy);
+    copy
+}
+
+/// Variables for a map of the tensor's shape, one for each part of an axis.
+pub fn new_axes(graph: &mut Graph, tensor: TensorId) -> Vec<Vec<Var>> {
+    let rank = graph.tensor(tensor).shape.len();
+    let axis = |axis| {
+        let parts = graph.parts(tensor, axis).into_iter();
+        parts.map(|part| graph.new_var(part.capacity)).collect()
+    };
+    (0..rank).map(axis).collect()
 }
 
 pub(super) fn new_vars(graph: &mut Graph, extents: &[i64]) -> Vec<Var> {

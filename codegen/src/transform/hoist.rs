@@ -26,7 +26,8 @@ pub(super) fn hoist_repeated(program: &mut Program) {
 /// shared, and that work can move to its consumers; inlining rejoins what gains nothing.
 pub(super) fn outline(program: &mut Program) {
     move_reductions(program, |graph, site| {
-        let is_constant = |&(_, count): &(Var, Id)| graph.as_int(count).is_some();
+        let is_constant =
+            |&(_, count): &(Var, Id)| graph.as_int(count).is_some() || graph.is_length(count);
         !site.is_root
             && site.scope.unconditional
             && site.scope.loops.is_empty()

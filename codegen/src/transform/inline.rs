@@ -148,7 +148,7 @@ impl Stage {
     fn repeats(&self, graph: &Graph, read: &Read) -> f64 {
         let count = |&(var, count): &(Var, Id)| {
             let typical = graph.extent(var).min(TYPICAL_COUNT);
-            let is_bounded = !graph.reads_data(count);
+            let is_bounded = graph.is_known_at_launch(count);
             (if is_bounded {
                 graph.extent(var)
             } else {
@@ -163,7 +163,7 @@ impl Stage {
     fn is_remapping(&self, graph: &mut Graph, tensor: TensorId) -> bool {
         let stored = graph.stored(graph.tensor(tensor).dtype, self.value);
         let (guard, moved) = graph.as_guarded(stored);
-        let is_plain = |&id: &Id| !graph.reads_data(id);
+        let is_plain = |&id: &Id| graph.is_known_at_launch(id);
         matches!(graph.node(moved), Node::Load(_, index) if index.iter().chain([&guard]).all(is_plain))
     }
 

@@ -10,6 +10,7 @@ mod hoist;
 mod inline;
 mod invert;
 mod length;
+pub mod lengths;
 mod magnitude;
 mod powers;
 mod product;
@@ -18,7 +19,7 @@ mod separate;
 mod share;
 mod tabulate;
 
-pub use build::convert;
+pub use build::{convert, new_axes};
 pub use differentiate::{gradient_sources, vjp};
 
 use crate::ir::{Node, Program, Source, Unary, work};
@@ -66,6 +67,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("sharing", &total(share::share))?;
     run("inlining", &total(inline::inline))?;
     run("unrounding outputs", &total(unround_outputs))?;
+    run("shortening", &total(lengths::shorten_maps))?;
     length::refuse_endless_loops(&program)?;
     Ok(program)
 }

@@ -215,7 +215,7 @@ impl Factor {
     pub fn is_weight(self, graph: &Graph) -> bool {
         match graph.as_real(self.id) {
             Some(value) => value.is_finite() && !(self.divides && value == 0.0),
-            None => !graph.reads_data(self.id) && !self.divides,
+            None => graph.is_known_at_launch(self.id) && !self.divides,
         }
     }
 

@@ -52,7 +52,7 @@ pub(super) fn scopes(graph: &Graph, roots: &[Id]) -> FxHashMap<Id, Scope> {
 
 /// Whether a variable with this count runs over a range from data, far shorter than its extent.
 pub(super) fn is_ragged(graph: &Graph, var: Var, count: Id) -> bool {
-    graph.extent(var) > LONGEST_DENSE_RANGE && graph.reads_data(count)
+    graph.extent(var) > LONGEST_DENSE_RANGE && !graph.is_known_at_launch(count)
 }
 
 /// `count`, if the condition says `var < count`.

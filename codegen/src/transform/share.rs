@@ -47,7 +47,8 @@ pub(super) fn share(program: &mut Program) {
             }
             Source::Input(_) | Source::Table(_) | Source::Scatter { .. } => continue,
         };
-        let first = *first_with.entry(definition).or_insert(tensor);
+        let lengths = graph.tensor(tensor).lengths.clone();
+        let first = *first_with.entry((definition, lengths)).or_insert(tensor);
         if first != tensor {
             merged.insert(tensor, first);
         }

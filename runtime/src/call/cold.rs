@@ -1,36 +1,30 @@
 //! The first call with a new key: bind, prepare, plan and load.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use opforge_codegen::front::bind::{self, Arg, Binding, TensorType, Vjp};
 use opforge_codegen::front::decl::Decl;
-use opforge_codegen::ir::{Node, Program};
-use opforge_codegen::plan::Request;
+use opforge_codegen::ir::Program;
+use opforge_codegen::plan::{self, Request};
 use opforge_codegen::{DType, transform};
 
-use super::history::History;
-use super::key::{self, Key, Placement};
+use super::RawCall;
+use super::bound::Bound;
+use super::key::{Key, Placement};
 use super::planning::{request, runnable};
-use super::requirements::Requirements;
-use super::{Argument, RawCall};
 use crate::cache::MemoryCache;
 use crate::cuda::{Context, Entered, LoadedPlan};
 use crate::layout::Layout;
-use crate::raw::RawView;
 use crate::threads::on_large_stack;
 use crate::{Device, Error, Result, counters, cpu};
 
-static PLANS: MemoryCache<Vec<usize>, Ready> = MemoryCache::new(4096);
-static SUMMARIES: MemoryCache<Vec<usize>, Summary> = MemoryCache::new(4096);
+static PLANS: MemoryCache<Vec<usize>, Planned> = MemoryCache::new(4096);
 
-/// All that a warm call needs.
-pub struct Ready {
+struct Planned {
     /// Keeps the address in the key from being reused.
     _decl: Arc<Decl>,
-    pub outputs: Vec<(DType, Arc<Layout>)>,
-    pub requirements: Requirements,
-    pub executor: Executor,
+    /// Those of the first call, and of all if the op has no `dynamic`.
+    outputs: Vec<(DType, Arc<Layout>)>,
+    executor: Executor,
 }
 
 pub enum Executor {
@@ -42,47 +36,36 @@ pub enum Executor {
     Gpu(Arc<LoadedPlan>),
 }
 
+/// All that a warm call needs.
+pub struct Ready {
+    planned: Arc<Planned>,
+    /// The call's own numbers, if its op has `dynamic`.
+    bound: Option<Bound>,
+}
+
 impl Ready {
+    pub fn executor(&self) -> &Executor {
+        &self.planned.executor
+    }
+
     pub fn gpu(&self) -> &Arc<LoadedPlan> {
-        match &self.executor {
+        match self.executor() {
             Executor::Gpu(plan) => plan,
             Executor::Cpu { .. } => unreachable!("a plan's key holds its device"),
         }
     }
-}
 
-/// What binding alone tells.
-pub struct Summary {
-    _decl: Arc<Decl>,
-    pub outputs: Vec<TensorType>,
-    /// For each output, the places among the call's tensors that its gradient can reach.
-    pub gradient_sources: Vec<BTreeSet<usize>>,
-    pub(super) requirements: Requirements,
-}
-
-pub struct Bound {
-    pub program: Program,
-    pub outputs: Vec<TensorType>,
-    /// The integers, by bit, that the program's key leaves out.
-    symbolic: u64,
-}
-
-pub fn summary(call: &RawCall) -> Result<Arc<Summary>> {
-    let key = key::for_binding(call);
-    if let Some(summary) = SUMMARIES.get(&key.words) {
-        return Ok(summary);
+    /// The type and the contiguous layout of each result.
+    pub fn outputs(&self) -> &[(DType, Arc<Layout>)] {
+        self.bound
+            .as_ref()
+            .map_or(&self.planned.outputs, |bound| &bound.outputs)
     }
-    let bound = bind(call)?;
-    SUMMARIES.get_or_build(key.settled(call, bound.symbolic), || {
-        Ok(Summary {
-            _decl: Arc::clone(call.decl),
-            outputs: bound.outputs,
-            gradient_sources: (bound.program.outputs.iter())
-                .map(|&output| transform::gradient_sources(&bound.program.graph, output))
-                .collect(),
-            requirements: Requirements::new(&bound.program),
-        })
-    })
+
+    /// The launch-time integers, which meet the program's requirements.
+    pub fn ints(&self) -> &[i64] {
+        self.bound.as_ref().map_or(&[], |bound| &bound.ints)
+    }
 }
 
 /// `given` is empty if the call is to allocate its outputs.
@@ -92,10 +75,11 @@ pub fn ready(
     device: &Device,
     given: &[Placement],
     accumulate: bool,
-) -> Result<Arc<Ready>> {
-    if let Some(ready) = PLANS.get(&key.words) {
+) -> Result<Ready> {
+    if let Some(planned) = PLANS.get(&key.words) {
         counters::WARM_CALLS.add(1);
-        return Ok(ready);
+        let bound = key.bound.map(|(bound, _)| bound);
+        return Ok(Ready { planned, bound });
     }
     let entered = device
         .stream
@@ -109,108 +93,63 @@ pub fn ready(
         ));
     }
     let _span = tracing::info_span!("plan", op = call.decl.name(), %device).entered();
-    let bound = bind(call)?;
-    check_given(call, &bound.outputs, given)?;
-    PLANS.get_or_build(key.settled(call, bound.symbolic), || {
+    let alignments = key.alignments().to_vec();
+    let (bound, layouts) = key.bound.map_or_else(|| laid_out(call, given), Ok)?;
+    let planned = PLANS.get_or_build(key.words, || {
         counters::PLANS.add(1);
-        let outputs = contiguous(call, &bound.outputs)?;
-        let layouts: Vec<&Layout> = match given {
-            [] => outputs.iter().map(|(_, layout)| &**layout).collect(),
-            _ => given.iter().map(|output| output.layout).collect(),
-        };
-        let requirements = Requirements::new(&bound.program);
         let executor = match &entered {
-            None => for_cpu(call, bound.program, &layouts, accumulate)?,
+            None => for_cpu(call, bound.program().clone(), layouts, accumulate)?,
             Some(entered) => {
-                for (dtype, layout) in &outputs {
+                for (dtype, layout) in &bound.outputs {
                     entered.check_size(layout.len().saturating_mul(dtype.size()))?;
                 }
-                let context = entered.stream.context;
-                let request =
-                    request(call, context.target, &layouts, key.alignments(), accumulate)?;
-                for_gpu(call, context, &bound.program, request)?
+                let (context, program) = (entered.stream.context, bound.program());
+                let request = request(
+                    call,
+                    &bound,
+                    context.target,
+                    layouts,
+                    &alignments,
+                    accumulate,
+                )?;
+                for_gpu(call, context, program, request)?
             }
         };
-        Ok(Ready {
+        Ok(Planned {
             _decl: Arc::clone(call.decl),
-            outputs,
-            requirements,
+            outputs: bound.outputs.clone(),
             executor,
         })
-    })
+    })?;
+    let bound = Some(bound);
+    Ok(Ready { planned, bound })
 }
 
-impl RawCall<'_> {
-    pub fn binding(&self) -> Binding {
-        let ty = |view: &RawView| TensorType {
-            dtype: view.dtype,
-            shape: view.shape().to_vec(),
-        };
-        let args = self.args.iter().map(|arg| match arg {
-            Argument::Tensor(view) => Arg::Tensor(ty(view)),
-            Argument::Value(value) => Arg::Value(value.clone()),
-        });
-        let vjps = self.steps.iter().map(|step| Vjp {
-            cotangents: step
-                .cotangents
-                .iter()
-                .map(|view| view.as_ref().map(ty))
-                .collect(),
-            inputs: step.inputs.clone(),
-        });
-        Binding {
-            dtypes: self.dtypes.clone(),
-            args: args.collect(),
-            vjps: vjps.collect(),
-        }
-    }
+/// The call's program, and the layouts of its inputs and then its outputs.
+pub fn laid_out(call: &RawCall, given: &[Placement]) -> Result<(Bound, Vec<plan::Layout>)> {
+    let mut bound = Bound::of(call)?;
+    check_given(call, &bound.outputs, given)?;
+    let given: Vec<&Layout> = given.iter().map(|output| output.layout).collect();
+    let layouts = bound.lay_out(call, &given);
+    Ok((bound, layouts))
 }
 
-pub fn bind(call: &RawCall) -> Result<Bound> {
-    let program = bind::bind(call.decl, &call.binding())
-        .map_err(|error| Error::call(&error.op, error.message))?;
-    let outputs = program.outputs.iter().map(|&output| {
-        let tensor = program.graph.tensor(output);
-        TensorType {
-            dtype: tensor.dtype,
-            shape: tensor.shape.iter().map(|&size| size as usize).collect(),
-        }
-    });
-    let bits = program
-        .graph
-        .ids()
-        .filter_map(|id| match *program.graph.node(id) {
-            Node::IntArg(place) => 1_u64.checked_shl(place),
-            _ => None,
-        });
-    Ok(Bound {
-        outputs: outputs.collect(),
-        symbolic: History::of(call.decl)?.note_symbolic(bits.fold(0, |all, bit| all | bit)),
-        program,
-    })
-}
-
-pub fn contiguous(call: &RawCall, outputs: &[TensorType]) -> Result<Vec<(DType, Arc<Layout>)>> {
-    let layouts = outputs
-        .iter()
-        .map(|output| match Layout::contiguous(&output.shape) {
-            Ok(layout) => Ok((output.dtype, Arc::new(layout))),
-            Err(error) => Err(call.refuse(error)),
-        });
-    layouts.collect()
-}
-
-fn check_given(call: &RawCall, outputs: &[TensorType], given: &[Placement]) -> Result<()> {
+fn check_given(
+    call: &RawCall,
+    outputs: &[(DType, Arc<Layout>)],
+    given: &[Placement],
+) -> Result<()> {
     if !given.is_empty() && given.len() != outputs.len() {
         let (wanted, given) = (outputs.len(), given.len());
         return Err(call.refuse(format!("there are {wanted} results, but {given} outputs")));
     }
     for (place, (wanted, Placement { dtype, layout })) in outputs.iter().zip(given).enumerate() {
         let shape = layout.shape();
-        if (wanted.dtype, &wanted.shape[..]) != (*dtype, shape) {
+        if (wanted.0, wanted.1.shape()) != (*dtype, shape) {
             return Err(call.refuse(format!(
                 "output {place} is {dtype} {shape:?}, but the result is {} {:?}",
-                wanted.dtype, wanted.shape
+                wanted.0,
+                wanted.1.shape()
             )));
         }
         if layout.may_overlap() {
@@ -247,18 +186,12 @@ fn for_gpu(
 fn for_cpu(
     call: &RawCall,
     program: Program,
-    outputs: &[&Layout],
+    mut layouts: Vec<plan::Layout>,
     accumulate: bool,
 ) -> Result<Executor> {
     let request = cpu::Request {
-        inputs: call
-            .inputs()
-            .map(|input| input.layout.strides().to_vec())
-            .collect(),
-        outputs: outputs
-            .iter()
-            .map(|layout| layout.strides().to_vec())
-            .collect(),
+        outputs: layouts.split_off(call.inputs().count()),
+        inputs: layouts,
         accumulate,
     };
     let op = call.decl.name();

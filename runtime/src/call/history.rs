@@ -1,9 +1,9 @@
 //! What an op's calls so far say about how far to specialise the next one.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use opforge_codegen::front::decl::Decl;
+use opforge_codegen::ir::{Dynamic, Held};
 use rustc_hash::FxHashMap;
 
 use super::RawCall;
@@ -19,8 +19,8 @@ static HISTORIES: MemoryCache<usize, History> = MemoryCache::new(4096);
 pub struct History {
     /// Keeps the address from being reused.
     _decl: Arc<Decl>,
-    /// The integer arguments, by bit, that have stayed symbolic in every binding so far.
-    symbolic: AtomicU64,
+    /// Each way in which the op's programs have held a call's numbers.
+    held: RwLock<Vec<Vec<Held>>>,
     sizes: Mutex<Sizes>,
 }
 
@@ -37,46 +37,43 @@ enum Slot {
     Int(usize),
 }
 
-/// The integer arguments, by bit, that a cached plan of this op may take at launch.
-pub fn symbolic_ints(decl: &Arc<Decl>) -> u64 {
-    if decl.dynamic().is_empty() {
-        return 0;
-    }
-    let history = HISTORIES.get(&Arc::as_ptr(decl).addr());
-    history.map_or(0, |history| history.symbolic.load(Relaxed))
-}
-
 impl History {
     pub fn of(decl: &Arc<Decl>) -> Result<Arc<Self>> {
         HISTORIES.get_or_build(Arc::as_ptr(decl).addr(), || {
             Ok(Self {
                 _decl: Arc::clone(decl),
-                symbolic: AtomicU64::new(u64::MAX),
+                held: RwLock::default(),
                 sizes: Mutex::default(),
             })
         })
     }
 
-    /// Notes the integers that a binding left symbolic, and gives those that all have.
-    pub fn note_symbolic(&self, symbolic: u64) -> u64 {
-        self.symbolic.fetch_and(symbolic, Relaxed) & symbolic
+    /// The first result of `look_up` for a way of holding `count` numbers.
+    pub fn find<T>(&self, count: usize, look_up: impl Fn(&[Held]) -> Option<T>) -> Option<T> {
+        let ways = self.held.read().unwrap_or_else(PoisonError::into_inner);
+        (ways.iter().filter(|held| held.len() == count)).find_map(|held| look_up(held))
     }
 
-    /// Notes a new plan, and says whether its kernels should take their sizes at launch.
+    pub fn note_held(&self, held: &[Held]) {
+        let mut ways = self.held.write().unwrap_or_else(PoisonError::into_inner);
+        if !ways.iter().any(|known| known == held) {
+            ways.push(held.to_vec());
+        }
+    }
+
+    /// Notes a new plan, and says whether its kernels should take their constants as parameters.
     ///
     /// Once the answer is yes it stays so: two sizes of 16 values each would otherwise still be
     /// worth 256 compiles.
-    pub fn wants_generic(&self, call: &RawCall) -> bool {
+    pub fn wants_generic(&self, call: &RawCall, dynamic: &Dynamic) -> bool {
         let sizes = call.inputs().enumerate().flat_map(|(input, view)| {
-            let axes = view.shape().iter().enumerate();
-            axes.map(move |(axis, &size)| (Slot::Size { input, axis }, size as i64))
+            (0..view.shape().len()).map(move |axis| Slot::Size { input, axis })
         });
-        let symbolic = self.symbolic.load(Relaxed);
-        let ints = (call.ints().enumerate())
-            .filter(|&(place, _)| place >= 64 || symbolic >> place & 1 == 0)
-            .map(|(place, int)| (Slot::Int(place), int));
+        let slots = (0..call.ints().count()).map(Slot::Int).chain(sizes);
+        let numbers = slots.zip(call.numbers()).zip(&dynamic.held);
+        let baked = numbers.filter_map(|(number, &held)| (held == Held::Value).then_some(number));
         let mut seen = self.sizes.lock().unwrap_or_else(PoisonError::into_inner);
-        call.decl.has_dynamic_sizes() || seen.note(sizes.chain(ints))
+        (call.decl.has_dynamic_sizes() && !dynamic.baked.is_empty()) || seen.note(baked)
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use opforge_codegen::DType;
 
 use super::raw::Addresses;
-use super::{RawCall, key};
+use super::{RawCall, cold, key};
 use crate::device::CPU;
 use crate::layout::Layout;
 use crate::raw::{Memory, MemoryMut, RawView, RawViewMut};
@@ -55,11 +55,11 @@ impl RawCall<'_> {
         mut allocate: impl FnMut(DType, &[usize], &[usize]) -> Result<u64, E>,
     ) -> Result<usize, E> {
         let device = self.device(&[])?;
-        let mut key = key::for_plan(self, device, &[], false);
+        let mut key = key::for_plan(self, device, &[], false)?;
         let Some(stream) = &device.stream else {
-            let ready = self.ready(key, device, &[], false)?;
+            let ready = cold::ready(self, key, device, &[], false)?;
             let mut views = Vec::new();
-            for (dtype, layout) in &ready.outputs {
+            for (dtype, layout) in ready.outputs() {
                 let address = allocate(*dtype, layout.shape(), layout.strides())?;
                 let bytes = match layout.len() * dtype.size() {
                     0 => bytemuck::cast_slice_mut::<u64, _>(&mut []),
@@ -80,8 +80,8 @@ impl RawCall<'_> {
         let mut guards = Vec::new();
         let inputs: Addresses = (self.inputs().map(|input| input.address(&mut guards))).collect();
         key.align(&inputs);
-        let ready = self.ready(key, device, &[], false)?;
-        let outputs = (ready.outputs.iter())
+        let ready = cold::ready(self, key, device, &[], false)?;
+        let outputs = (ready.outputs().iter())
             .map(|(dtype, layout)| allocate(*dtype, layout.shape(), layout.strides()));
         let outputs = outputs.collect::<Result<Addresses, E>>()?;
         let plan = ready.gpu();
@@ -92,7 +92,7 @@ impl RawCall<'_> {
         let (entered, addresses) = (stream.enter()?, [&inputs[..], &outputs[..]]);
         // SAFETY: the plan's key holds this context and the inputs' types, layouts and alignments,
         // and the caller vouches for the rest.
-        unsafe { plan.launch_with(&entered, addresses, scratch, self.ints(), self.reals()) }?;
+        unsafe { plan.launch_with(&entered, addresses, scratch, ready.ints(), self.reals()) }?;
         Ok(outputs.len())
     }
 }

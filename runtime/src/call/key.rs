@@ -5,13 +5,15 @@
 
 use std::sync::Arc;
 
-use opforge_codegen::DType;
 use opforge_codegen::front::decl::Value;
+use opforge_codegen::ir::{Class, Held};
+use opforge_codegen::{DType, plan};
 
-use super::{Argument, RawCall, history};
-use crate::Device;
+use super::bound::Bound;
+use super::{Argument, Options, RawCall, cold};
 use crate::layout::Layout;
 use crate::raw::{RawView, RawViewMut};
+use crate::{Device, Result};
 
 /// An output that the caller provides.
 pub struct Placement<'a> {
@@ -30,44 +32,72 @@ impl<'a> Placement<'a> {
 
 pub struct Key {
     pub words: Vec<usize>,
-    /// How many of the words, from the first, describe the binding.
-    binding_len: usize,
     /// How many of the words, from the last, are alignments.
     alignment_len: usize,
-}
-
-/// The key of the program that the call binds to.
-pub fn for_binding(call: &RawCall) -> Key {
-    let words = binding_words(call, history::symbolic_ints(call.decl));
-    Key {
-        binding_len: words.len(),
-        alignment_len: 0,
-        words,
-    }
+    /// If the op has `dynamic`, its program and the layouts of its tensors, which the words stand for.
+    pub bound: Option<(Bound, Vec<plan::Layout>)>,
 }
 
 /// The key of the call's plan; on a GPU it still needs [`Key::align`].
-pub fn for_plan(call: &RawCall, device: &Device, outputs: &[Placement], accumulate: bool) -> Key {
-    let mut key = for_binding(call);
-    let options = call.options;
-    key.words.extend([
-        device.context_id(),
-        accumulate.into(),
-        options.tf32.into(),
-        options.generic.map_or(2, usize::from),
-        options.choice.map_or(0, |choice| choice.saturating_add(1)),
-        options.older_arch.unwrap_or(0) as usize,
-        options.multiprocessors.unwrap_or(0) as usize,
-        outputs.len(),
-    ]);
-    for input in call.inputs() {
-        key.words.extend(input.layout.strides());
+pub fn for_plan(
+    call: &RawCall,
+    device: &Device,
+    outputs: &[Placement],
+    accumulate: bool,
+) -> Result<Key> {
+    let mut bound = match call.decl.dynamic() {
+        [] => None,
+        _ => Some(cold::laid_out(call, outputs)?),
+    };
+    let mut words = match &mut bound {
+        Some((bound, _)) => std::mem::take(&mut bound.words),
+        None => for_binding(call, &[]),
+    };
+    let Options {
+        tf32,
+        choice,
+        generic,
+        older_arch,
+        multiprocessors,
+    } = call.options;
+    let is_tuned = call.options
+        != Options {
+            tf32,
+            ..Options::default()
+        };
+    let flags = usize::from(accumulate) | usize::from(tf32) << 1 | usize::from(is_tuned) << 2;
+    words.extend([device.context_id(), flags, outputs.len()]);
+    if is_tuned {
+        words.extend([
+            generic.map_or(2, usize::from),
+            choice.map_or(0, |choice| choice.saturating_add(1)),
+            older_arch.unwrap_or(0) as usize,
+            multiprocessors.unwrap_or(0) as usize,
+        ]);
     }
-    for output in outputs {
-        push_type(&mut key.words, output.dtype, output.layout);
-        key.words.extend(output.layout.strides());
+    if let Some((_, layouts)) = &bound {
+        for layout in layouts {
+            words.extend(layout.strides.iter().map(|&stride| stride as usize));
+            let multiples = layout.at_launch.iter();
+            words.extend(
+                multiples.map(|stride| stride.map_or(0, |stride| stride.multiple as usize)),
+            );
+        }
+    } else {
+        for input in call.inputs() {
+            words.extend(input.layout.strides());
+        }
+        for output in outputs {
+            words.extend([output.dtype as usize, output.layout.shape().len()]);
+            words.extend(output.layout.shape());
+            words.extend(output.layout.strides());
+        }
     }
-    key
+    Ok(Key {
+        words,
+        alignment_len: 0,
+        bound,
+    })
 }
 
 impl Key {
@@ -81,13 +111,6 @@ impl Key {
     pub fn alignments(&self) -> &[usize] {
         &self.words[self.words.len() - self.alignment_len..]
     }
-
-    /// The words once it is known that only the integers in `symbolic` stay out of the program.
-    pub fn settled(&self, call: &RawCall, symbolic: u64) -> Vec<usize> {
-        let mut words = binding_words(call, symbolic);
-        words.extend(&self.words[self.binding_len..]);
-        words
-    }
 }
 
 /// The largest power of two, up to 16, that divides `address`.
@@ -95,10 +118,12 @@ pub fn alignment(address: u64) -> usize {
     1 << (address | 16).trailing_zeros()
 }
 
-fn binding_words(call: &RawCall, mut symbolic: u64) -> Vec<usize> {
+/// The key of a program that holds this much of the call's integers and sizes; with `held` empty,
+/// of one that has them all baked in.
+pub fn for_binding(call: &RawCall, held: &[Held]) -> Vec<usize> {
     const { assert!(usize::BITS == 64, "opforge needs a 64-bit target") };
     let mut words = Vec::with_capacity(96);
-    words.extend([Arc::as_ptr(call.decl).addr(), symbolic as usize]);
+    words.extend([Arc::as_ptr(call.decl).addr(), held.len()]);
     words.extend([call.dtypes.len(), call.args.len(), call.steps.len()]);
     words.extend(
         call.dtypes
@@ -108,7 +133,7 @@ fn binding_words(call: &RawCall, mut symbolic: u64) -> Vec<usize> {
     for arg in &call.args {
         match arg {
             Argument::Tensor(view) => push_tensor(&mut words, Some(view)),
-            Argument::Value(value) => push_value(&mut words, value, &mut symbolic),
+            Argument::Value(value) => push_value(&mut words, value),
         }
     }
     for step in &call.steps {
@@ -118,6 +143,18 @@ fn binding_words(call: &RawCall, mut symbolic: u64) -> Vec<usize> {
             push_tensor(&mut words, cotangent.as_ref());
         }
     }
+    if held.is_empty() {
+        words.extend(call.ints().map(|int| int as usize));
+        call.inputs().for_each(|input| words.extend(input.shape()));
+    }
+    for (&held, number) in held.iter().zip(call.numbers()) {
+        words.extend(match held {
+            Held::Value => [0, number as usize],
+            Held::Nothing => [usize::MAX, 0],
+            // The least length tells the class.
+            Held::Class(unit) => [unit as usize, Class::of(number / unit).range.low as usize],
+        });
+    }
     words
 }
 
@@ -125,7 +162,6 @@ enum Tag {
     Absent,
     Tensor,
     Int,
-    SymbolicInt,
     Real,
     Bool,
     Variant,
@@ -133,37 +169,26 @@ enum Tag {
 }
 
 fn push_tensor(words: &mut Vec<usize>, view: Option<&RawView>) {
-    let Some(view) = view else {
-        return words.push(Tag::Absent as usize);
-    };
-    words.push(Tag::Tensor as usize);
-    push_type(words, view.dtype, &view.layout);
+    match view {
+        Some(view) => words.extend([
+            Tag::Tensor as usize,
+            view.dtype as usize,
+            view.shape().len(),
+        ]),
+        None => words.push(Tag::Absent as usize),
+    }
 }
 
-fn push_type(words: &mut Vec<usize>, dtype: DType, layout: &Layout) {
-    words.extend([dtype as usize, layout.shape().len()]);
-    words.extend(layout.shape());
-}
-
-/// Each integer takes one bit of `symbolic`, lowest first.
-fn push_value(words: &mut Vec<usize>, value: &Value, symbolic: &mut u64) {
+fn push_value(words: &mut Vec<usize>, value: &Value) {
     match *value {
         Value::None => words.push(Tag::Absent as usize),
         Value::Real(_) => words.push(Tag::Real as usize),
+        Value::Int(_) => words.push(Tag::Int as usize),
         Value::Bool(flag) => words.extend([Tag::Bool as usize, flag.into()]),
         Value::Variant(variant) => words.extend([Tag::Variant as usize, variant as usize]),
-        Value::Int(int) => {
-            match *symbolic & 1 {
-                1 => words.push(Tag::SymbolicInt as usize),
-                _ => words.extend([Tag::Int as usize, int as usize]),
-            }
-            *symbolic >>= 1;
-        }
         Value::Array(ref items) => {
             words.extend([Tag::Array as usize, items.len()]);
-            for item in items {
-                push_value(words, item, symbolic);
-            }
+            items.iter().for_each(|item| push_value(words, item));
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A warm call builds its [`key`], finds its plan and launches it. All else is in [`cold`].
 
+mod bound;
 mod cold;
 pub mod glue;
 mod history;
@@ -11,10 +12,9 @@ mod listing;
 mod planning;
 mod raw;
 mod recipe;
-mod requirements;
 mod typed;
 
-pub use cold::Summary;
+pub use bound::Summary;
 pub use listing::listing;
 pub use raw::{Argument, GradientStep, Options, RawCall};
 pub use recipe::Recipe;

@@ -1,17 +1,17 @@
 //! From a call to its GPU plan, by way of the disk cache. None of this needs a GPU.
 
-use std::io::{BufWriter, Write};
+use std::hash::{BuildHasher, Hasher};
 
 use opforge_codegen::ir::Program;
 use opforge_codegen::plan::{self, Plan, Request, Runnable, Target};
+use rustc_hash::FxBuildHasher;
 
 use super::RawCall;
-use super::cold::{bind, contiguous, prepare};
+use super::bound::Bound;
+use super::cold::{laid_out, prepare};
 use super::history::History;
-use super::key;
-use super::requirements::Requirements;
+use super::key::{self, Placement};
 use crate::cache::{DiskCache, Kind};
-use crate::layout::Layout;
 use crate::raw::RawViewMut;
 use crate::threads::on_large_stack;
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ impl RawCall<'_> {
     /// call on the CPU a typical sm_90.
     pub fn plan(&self, target: Option<Target>) -> Result<Plan> {
         let (bound, request) = self.problem(target, &[])?;
-        Ok(solve(self, bound, &request)?.1)
+        Ok(solve(self, bound.program().clone(), &request)?.1)
     }
 
     /// That plan in words.
@@ -35,48 +35,48 @@ impl RawCall<'_> {
 
     /// The plan of [`run_into`](Self::run_into), for outputs that start aligned.
     pub fn plan_into(&self, outputs: &[RawViewMut]) -> Result<Plan> {
-        let layouts: Vec<&Layout> = outputs.iter().map(|output| &*output.layout).collect();
-        let (bound, request) = self.problem(None, &layouts)?;
-        Ok(solve(self, bound, &request)?.1)
+        let given: Vec<_> = outputs.iter().map(Placement::of).collect();
+        let (bound, request) = self.problem(None, &given)?;
+        Ok(solve(self, bound.program().clone(), &request)?.1)
     }
 
     /// What [`run`](Self::run) would launch on `target`, left in the disk cache for it to find.
     pub fn plan_ahead(&self, target: Target) -> Result<Runnable> {
         let (bound, request) = self.problem(Some(target), &[])?;
-        runnable(self, &bound, &request)
+        runnable(self, bound.program(), &request)
     }
 
-    fn problem(&self, target: Option<Target>, given: &[&Layout]) -> Result<(Program, Request)> {
+    /// The bound program, what [`plan`](Self::plan) would be asked, and the launch-time integers.
+    pub fn to_be_planned(&self, target: Option<Target>) -> Result<(Program, Request, Vec<i64>)> {
+        let (bound, request) = self.problem(target, &[])?;
+        Ok((bound.program().clone(), request, bound.ints))
+    }
+
+    fn problem(&self, target: Option<Target>, given: &[Placement]) -> Result<(Bound, Request)> {
         let stream = self.device(&[])?.stream.as_ref();
         let own = stream.map(|stream| stream.context.target);
         let target = target.or(own).unwrap_or(Target::typical(90));
-        let bound = bind(self)?;
-        Requirements::new(&bound.program).test(self)?;
-        let outputs = contiguous(self, &bound.outputs)?;
-        let layouts: Vec<&Layout> = match given {
-            [] => outputs.iter().map(|(_, layout)| &**layout).collect(),
-            _ => given.to_vec(),
-        };
+        let (bound, layouts) = laid_out(self, given)?;
         let offsets = (self.inputs()).map(|input| input.layout.offset() * input.dtype.size());
         let alignments: Vec<_> = offsets.map(|bytes| key::alignment(bytes as u64)).collect();
-        let request = request(self, target, &layouts, &alignments, false)?;
-        Ok((bound.program, request))
+        let request = request(self, &bound, target, layouts, &alignments, false)?;
+        Ok((bound, request))
     }
 }
 
-/// `alignments` has those of the inputs, then those of the outputs unless they are to be allocated.
+/// `layouts` has those of the inputs and then the outputs. So has `alignments`, but not of outputs
+/// that are to be allocated.
 pub fn request(
     call: &RawCall,
+    bound: &Bound,
     mut target: Target,
-    outputs: &[&Layout],
+    mut layouts: Vec<plan::Layout>,
     alignments: &[usize],
     accumulate: bool,
 ) -> Result<Request> {
-    let mut alignments = alignments.iter().copied();
-    let mut describe = |layout: &Layout| plan::Layout {
-        strides: layout.strides().iter().map(|&step| step as i64).collect(),
-        alignment: alignments.next().unwrap_or(16),
-    };
+    for (layout, &alignment) in layouts.iter_mut().zip(alignments) {
+        layout.alignment = alignment;
+    }
     target.multiprocessors = (call.options.multiprocessors).unwrap_or(target.multiprocessors);
     let older = call.options.older_arch.filter(|&arch| arch < target.arch);
     Ok(Request {
@@ -85,12 +85,12 @@ pub fn request(
             arch,
             ..target
         }),
-        inputs: call.inputs().map(|input| describe(&input.layout)).collect(),
-        outputs: outputs.iter().map(|layout| describe(layout)).collect(),
+        outputs: layouts.split_off(call.inputs().count()),
+        inputs: layouts,
         accumulate,
         generic: match call.options.generic {
             Some(forced) => forced,
-            None => History::of(call.decl)?.wants_generic(call),
+            None => History::of(call.decl)?.wants_generic(call, &bound.program().dynamic),
         },
         tf32: call.options.tf32,
         choice: call.options.choice,
@@ -114,10 +114,23 @@ pub fn runnable(call: &RawCall, bound: &Program, request: &Request) -> Result<Ru
 }
 
 fn disk_key(bound: &Program, request: &Request) -> blake3::Hash {
-    let mut hasher = BufWriter::new(blake3::Hasher::new());
-    let written = Runnable::identify(bound, request, &mut hasher).and_then(|()| hasher.flush());
-    written.expect("a hasher takes any bytes");
-    hasher.get_ref().finalize()
+    let mut bytes = Bytes::default();
+    Runnable::identify(bound, request, &mut bytes);
+    blake3::hash(&bytes.0)
+}
+
+/// Keeps all that it is given, for a hash longer than a [`Hasher`]'s.
+#[derive(Default)]
+struct Bytes(Vec<u8>);
+
+impl Hasher for Bytes {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        FxBuildHasher.hash_one(&self.0)
+    }
 }
 
 /// The prepared program, and its plan.

@@ -7,7 +7,8 @@ use opforge_codegen::front::bind::TensorType;
 use opforge_codegen::front::decl::{Decl, Value};
 use smallvec::SmallVec;
 
-use super::cold::{self, Executor, Ready, Summary};
+use super::bound::{Bound, Summary};
+use super::cold::{self, Executor, Ready};
 use super::key::{self, Placement};
 use crate::cpu::Failure;
 use crate::device::CPU;
@@ -80,33 +81,38 @@ impl<'a> RawCall<'a> {
 
     /// The types and shapes of the results. Nothing is compiled.
     pub fn output_types(&self) -> Result<Vec<TensorType>> {
-        Ok(self.summary()?.outputs.clone())
+        let types = Bound::of(self)?
+            .outputs
+            .into_iter()
+            .map(|(dtype, layout)| TensorType {
+                dtype,
+                shape: layout.shape().to_vec(),
+            });
+        Ok(types.collect())
     }
 
     /// All that binding tells of the results.
     pub fn summary(&self) -> Result<Arc<Summary>> {
-        let summary = cold::summary(self)?;
-        summary.requirements.test(self)?;
-        Ok(summary)
+        Ok(Bound::of(self)?.summary)
     }
 
     /// Does all that the first [`run`](Self::run) would, short of running.
     pub fn compile(&self) -> Result<()> {
         let device = self.device(&[])?;
-        let mut key = key::for_plan(self, device, &[], false);
+        let mut key = key::for_plan(self, device, &[], false)?;
         key.align(&self.addresses_at_rest(device)?);
-        self.ready(key, device, &[], false).map(drop)
+        cold::ready(self, key, device, &[], false).map(drop)
     }
 
     pub fn run(&self) -> Result<Vec<RawTensor>> {
         let device = self.device(&[])?;
-        let mut key = key::for_plan(self, device, &[], false);
+        let mut key = key::for_plan(self, device, &[], false)?;
         let Some(stream) = &device.stream else {
-            let ready = self.ready(key, device, &[], false)?;
+            let ready = cold::ready(self, key, device, &[], false)?;
             let allocate =
                 |(dtype, layout): &(_, _)| RawTensor::allocate(device, *dtype, Arc::clone(layout));
             let mut results = ready
-                .outputs
+                .outputs()
                 .iter()
                 .map(allocate)
                 .collect::<Result<Vec<_>>>()?;
@@ -119,10 +125,10 @@ impl<'a> RawCall<'a> {
         let mut addresses = Addresses::new();
         addresses.extend(self.inputs().map(|input| input.address(&mut guards)));
         key.align(&addresses);
-        let ready = self.ready(key, device, &[], false)?;
+        let ready = cold::ready(self, key, device, &[], false)?;
         let input_count = addresses.len();
-        let mut results = Vec::with_capacity(ready.outputs.len());
-        for (dtype, layout) in &ready.outputs {
+        let mut results = Vec::with_capacity(ready.outputs().len());
+        for (dtype, layout) in ready.outputs() {
             let buffer = entered.allocate(layout.len().saturating_mul(dtype.size()))?;
             addresses.push(buffer.address());
             results.push(RawTensor {
@@ -138,7 +144,7 @@ impl<'a> RawCall<'a> {
             ready.gpu().launch(
                 &entered,
                 addresses.split_at(input_count).into(),
-                self.ints(),
+                ready.ints(),
                 self.reals(),
             )
         }?;
@@ -153,9 +159,9 @@ impl<'a> RawCall<'a> {
         let placements: Vec<_> = outputs.iter().map(Placement::of).collect();
         let devices: Vec<_> = outputs.iter().map(|output| output.device).collect();
         let device = self.device(&devices)?;
-        let mut key = key::for_plan(self, device, &placements, accumulate);
+        let mut key = key::for_plan(self, device, &placements, accumulate)?;
         let Some(stream) = &device.stream else {
-            let ready = self.ready(key, device, &placements, accumulate)?;
+            let ready = cold::ready(self, key, device, &placements, accumulate)?;
             return self.run_on_cpu(&ready, outputs);
         };
         let entered = stream.enter()?;
@@ -179,33 +185,21 @@ impl<'a> RawCall<'a> {
             });
         }
         key.align(&addresses);
-        let ready = self.ready(key, device, &placements, accumulate)?;
+        let ready = cold::ready(self, key, device, &placements, accumulate)?;
         // SAFETY: the plan's key holds this context and every tensor's type, layout and alignment.
         // The outputs are borrowed exclusively, and none overlaps itself.
         unsafe {
             ready.gpu().launch(
                 &entered,
                 addresses.split_at(input_count).into(),
-                self.ints(),
+                ready.ints(),
                 self.reals(),
             )
         }
     }
 
-    pub(super) fn ready(
-        &self,
-        key: key::Key,
-        device: &Device,
-        outputs: &[Placement],
-        accumulate: bool,
-    ) -> Result<Arc<Ready>> {
-        let ready = cold::ready(self, key, device, outputs, accumulate)?;
-        ready.requirements.test(self)?;
-        Ok(ready)
-    }
-
     pub(super) fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
-        let Executor::Cpu { executable, faults } = &ready.executor else {
+        let Executor::Cpu { executable, faults } = ready.executor() else {
             unreachable!("a plan's key holds its device");
         };
         let inputs = self
@@ -213,13 +207,15 @@ impl<'a> RawCall<'a> {
             .map(RawView::host_bytes)
             .collect::<Result<Vec<_>>>()?;
         let mut outputs: Vec<_> = outputs.iter_mut().map(RawViewMut::host_bytes).collect();
-        let (ints, reals): (Vec<_>, Vec<_>) = (self.ints().collect(), self.reals().collect());
-        (executable.run(&inputs, &mut outputs, &ints, &reals)).map_err(|failure| match failure {
-            Failure::Fault(check) => Error::fault(self.decl.name(), &faults[check]),
-            Failure::OutOfMemory(bytes) => Error::OutOfMemory {
-                device: CPU.to_string(),
-                bytes,
-            },
+        let reals: Vec<_> = self.reals().collect();
+        (executable.run(&inputs, &mut outputs, ready.ints(), &reals)).map_err(|failure| {
+            match failure {
+                Failure::Fault(check) => Error::fault(self.decl.name(), &faults[check]),
+                Failure::OutOfMemory(bytes) => Error::OutOfMemory {
+                    device: CPU.to_string(),
+                    bytes,
+                },
+            }
         })
     }
 
@@ -263,7 +259,13 @@ impl<'a> RawCall<'a> {
         })
     }
 
-    /// The real arguments, likewise.
+    /// Those, and then the size of each axis of each input.
+    pub(super) fn numbers(&self) -> impl Iterator<Item = i64> {
+        let sizes = self.inputs().flat_map(|input| input.shape());
+        self.ints().chain(sizes.map(|&size| size as i64))
+    }
+
+    /// The real arguments, in the same way.
     pub(super) fn reals(&self) -> impl Iterator<Item = f64> + Clone {
         self.scalars().filter_map(|scalar| match *scalar {
             Value::Real(real) => Some(real),

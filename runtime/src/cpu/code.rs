@@ -80,12 +80,14 @@ pub enum Instruction {
     Constant(Register, Vec<u8>),
     IntArg(Register, usize),
     RealArg(Register, usize),
-    /// `position / divisor % extent`, for each position along the register's axis.
+    /// `position / divisor % extent`, for each position along the columns.
     Coordinate {
         out: Register,
         divisor: usize,
         extent: usize,
     },
+    /// The value in each row of the variable at this place among those of the rows.
+    RowCoordinate(Register, usize),
     Apply {
         out: Register,
         operands: Vec<Register>,
@@ -151,6 +153,7 @@ impl Instruction {
         match self {
             Self::Constant(out, _)
             | Self::IntArg(out, _)
+            | Self::RowCoordinate(out, _)
             | Self::RealArg(out, _)
             | Self::Coordinate { out, .. } => vec![*out],
             Self::Apply { out, operands, .. } => [&[*out], &operands[..]].concat(),

@@ -28,7 +28,7 @@ pub fn of_stage(graph: &Graph, value: Id, vars: &[Var]) -> usize {
         };
         // Rows can be run apart when the data gives them very different counts; columns cannot.
         let ragged = |&(var, count): &(Var, Id)| {
-            graph.extent(var) > SHORT_LOOP && graph.reads_data(count) && varies(count)
+            graph.extent(var) > SHORT_LOOP && !graph.is_known_at_launch(count) && varies(count)
         };
         if fold.over.iter().any(ragged) {
             return 0;
@@ -63,7 +63,7 @@ fn best(graph: &Graph, fold: &Fold) -> Option<(usize, f64)> {
     let first = if ordered { fold.over.len() - 1 } else { 0 };
     let mut best = None;
     for (position, &(var, count)) in fold.over.iter().enumerate().skip(first) {
-        let from_data = graph.reads_data(count) && !graph.free_vars(count).is_empty();
+        let from_data = !graph.is_known_at_launch(count) && !graph.free_vars(count).is_empty();
         let varies = fold.body.iter().all(|&id| graph.mentions(id, var));
         if graph.extent(var) >= SHORTEST_ROW && varies && !from_data {
             let cost = cost(graph, fold, &[var]) + ROW_COST / graph.extent(var) as f64;

@@ -1,15 +1,18 @@
 //! Turns indices into positions in memory, and merges the axes that then step as one.
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Fold, Graph, Id, Interval, Node, Source, Substitution, TensorId, Var};
+use opforge_codegen::ir::{
+    Comparison, Fold, Graph, Id, Interval, Node, Source, Substitution, TensorId, Var,
+};
+use opforge_codegen::plan::Layout;
+use opforge_codegen::transform::lengths::assuming;
 use rustc_hash::FxHashMap;
 
-/// The strides of the tensors that are not row-major.
-pub type Strides = FxHashMap<TensorId, Vec<i64>>;
+/// The layouts of the caller's tensors. All others are row-major.
+pub type Strides = FxHashMap<TensorId, Layout>;
 
-pub fn strides_of(graph: &Graph, strides: &Strides, tensor: TensorId) -> Vec<i64> {
-    let shape = &graph.tensor(tensor).shape;
-    let row_major = || opforge_codegen::plan::Layout::contiguous(shape).strides;
+pub fn layout_of(graph: &Graph, strides: &Strides, tensor: TensorId) -> Layout {
+    let row_major = || Layout::contiguous(&graph.tensor(tensor).shape);
     strides.get(&tensor).cloned().unwrap_or_else(row_major)
 }
 
@@ -17,7 +20,7 @@ pub fn strides_of(graph: &Graph, strides: &Strides, tensor: TensorId) -> Vec<i64
 /// Its source is never run, and serves to give the range of its elements.
 fn memory_of(graph: &mut Graph, strides: &Strides, tensor: TensorId, source: Source) -> TensorId {
     let (shape, dtype) = (&graph.tensor(tensor).shape, graph.tensor(tensor).dtype);
-    let axes = shape.iter().zip(strides_of(graph, strides, tensor));
+    let axes = shape.iter().zip(layout_of(graph, strides, tensor).strides);
     let reach = axes.map(|(size, stride)| (size - 1).saturating_mul(stride));
     let span = reach.fold(1, i64::saturating_add);
     graph.new_tensor("memory", dtype, vec![span], source)
@@ -44,11 +47,29 @@ pub fn flatten_loads(
             Some(&(_, memory)) => {
                 let position = position_of(graph, strides, tensor, &index);
                 let element = graph.load(memory, &[position]);
-                let inside = graph.in_bounds(tensor, &index);
+                let mut inside = graph.in_bounds(tensor, &index);
+                if strides.get(&tensor).is_some_and(Layout::ends_at_lengths) {
+                    let exists = graph.within_lengths(tensor, &index, 1);
+                    inside = graph.and(inside, exists);
+                }
                 graph.guarded(inside, element)
             }
             None => id,
         },
+        // A loop ends at its length, so its reads need not test that.
+        Node::Fold(fold, component) => {
+            let mut fold = Fold::clone(&fold);
+            for &(var, count) in &fold.over {
+                if graph.is_length(count) {
+                    let at = graph.var(var);
+                    let exists = graph.compare(Comparison::Less, at, count);
+                    for step in &mut fold.body {
+                        *step = assuming(graph, *step, exists);
+                    }
+                }
+            }
+            graph.fold(fold)[component]
+        }
         // c ? (d ? a : b) : z = c ? a : z, if c implies d
         Node::Select(condition, then, otherwise) => match *graph.node(then) {
             Node::Select(inner, value, _) => {
@@ -67,16 +88,15 @@ pub fn flatten_loads(
 
 /// Where the element at `index` lies, if that is within the tensor.
 pub fn position_of(graph: &mut Graph, strides: &Strides, tensor: TensorId, index: &[Id]) -> Id {
-    let strides = strides_of(graph, strides, tensor);
-    let mut terms = Vec::new();
-    for (axis, (&at, stride)) in index.iter().zip(strides).enumerate() {
+    let mut tame = Vec::new();
+    for (axis, &at) in index.iter().enumerate() {
         let size = graph.tensor(tensor).shape[axis];
         let near = Interval::of(DType::I32).union(Interval::new(-size, size.saturating_mul(2)));
         // A sum that may wrap would not split into a part for the row and a part for the column.
         let wild = !graph.range(at).within(near);
-        terms.push((if wild { graph.clamp(at, -1, size) } else { at }, stride));
+        tame.push(if wild { graph.clamp(at, -1, size) } else { at });
     }
-    graph.linear(&terms, 0)
+    layout_of(graph, strides, tensor).address(graph, tensor, &tame)
 }
 
 /// [`Graph::substitute`] on several roots, from the leaves up so that depth costs no stack.

@@ -47,6 +47,8 @@ pub struct Machine<'a> {
     /// The rows of the current tile, which is none at first.
     rows: Range<usize>,
     columns: Range<usize>,
+    /// How many values each variable of the rows takes.
+    pub row_counts: Vec<usize>,
 }
 
 impl<'a> Machine<'a> {
@@ -57,6 +59,7 @@ impl<'a> Machine<'a> {
             locations: code.offsets.iter().copied().map(Location::File).collect(),
             rows: 0..0,
             columns: 0..0,
+            row_counts: Vec::new(),
         })
     }
 
@@ -211,17 +214,18 @@ impl<'a> Machine<'a> {
                 divisor,
                 extent,
             } => {
-                let first = if out.shape.rows {
-                    self.rows.start
-                } else {
-                    self.columns.start
-                };
+                let first = self.columns.start;
                 count_off(
                     cast_slice_mut(self.lanes_mut(*out)),
                     first,
                     *divisor,
                     *extent,
                 );
+            }
+            Instruction::RowCoordinate(out, place) => {
+                let (first, counts) = (self.rows.start, &self.row_counts[*place..]);
+                let (count, divisor) = (counts[0], counts[1..].iter().product());
+                count_off(cast_slice_mut(self.lanes_mut(*out)), first, divisor, count);
             }
             Instruction::Apply {
                 out,
@@ -317,10 +321,15 @@ impl Target<'_> {
     /// The bytes of some memory, and the position at which they begin.
     fn or_read<'s>(&'s self, memory: Memory, arguments: Arguments<'s>) -> (&'s [u8], i64) {
         match memory {
-            Memory::Read { slot, bytes } => (&arguments.tensors[slot][..bytes], 0),
+            Memory::Read { slot, bytes } => (at_most(arguments.tensors[slot], bytes), 0),
             Memory::Target => (self.bytes, self.origin),
         }
     }
+}
+
+/// A tensor with lengths may be shorter than the longest of its class.
+fn at_most(memory: &[u8], bytes: usize) -> &[u8] {
+    memory.get(..bytes).unwrap_or(memory)
 }
 
 /// Runs a store's producer with `lanes` in the place of its register.
@@ -346,7 +355,7 @@ fn produce(producer: &Instruction, registers: &Registers, lanes: &mut [u8]) {
             access::load(
                 out.size,
                 lanes,
-                &registers.tensors[*slot][..*bytes],
+                at_most(registers.tensors[*slot], *bytes),
                 &window,
                 &mask,
             );

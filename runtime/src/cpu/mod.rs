@@ -12,6 +12,7 @@ mod flatten;
 mod float;
 mod kernels;
 mod lanes;
+mod launch;
 mod lower;
 mod machine;
 mod plan;
@@ -24,6 +25,7 @@ mod stage;
 mod tests;
 
 use opforge_codegen::ir::{Program, TensorId};
+use opforge_codegen::plan::Layout;
 
 use buffer::Buffer;
 use machine::Arguments;
@@ -32,10 +34,10 @@ use plan::{Place, Plan, Step};
 /// How the caller's tensors lie in memory, and what to do with the results.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
-    /// The strides of each input, in elements. Those of an input that is not read are ignored.
-    pub inputs: Vec<Vec<usize>>,
-    /// The strides of each output, which must not overlap itself.
-    pub outputs: Vec<Vec<usize>>,
+    /// That of an input that is not read is ignored, and so is every alignment.
+    pub inputs: Vec<Layout>,
+    /// None may overlap itself.
+    pub outputs: Vec<Layout>,
     /// Add the results to what the outputs hold.
     pub accumulate: bool,
 }

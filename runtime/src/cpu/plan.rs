@@ -2,13 +2,14 @@
 
 use bytemuck::cast_slice_mut;
 use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var};
+use opforge_codegen::transform;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flatten::Strides;
 use super::product::Product;
 use super::sort::Sort;
 use super::stage::{Sink, Stage};
-use super::{Request, lower, split};
+use super::{Request, launch, lower, split};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -118,10 +119,6 @@ fn decisive_tensors(program: &Program) -> FxHashSet<TensorId> {
     graph.dependency_order(&read).into_iter().collect()
 }
 
-fn signed(strides: &[usize]) -> Vec<i64> {
-    strides.iter().map(|&stride| stride as i64).collect()
-}
-
 /// False if each stride steps over all that the smaller ones reach.
 fn may_overlap(shape: &[i64], strides: &[i64]) -> bool {
     let mut axes: Vec<_> = strides
@@ -156,9 +153,12 @@ impl Planner<'_> {
 
     /// No step of a prepared program reads an output.
     fn write_output(&mut self, tensor: TensorId, position: usize) {
-        let strides = signed(&self.request.outputs[position]);
-        assert!(!may_overlap(&self.graph.tensor(tensor).shape, &strides));
-        self.strides.insert(tensor, strides);
+        let layout = self.request.outputs[position].clone();
+        assert!(!may_overlap(
+            &self.graph.tensor(tensor).shape,
+            &layout.strides
+        ));
+        self.strides.insert(tensor, layout);
         self.plan.places.insert(tensor, Place::Output(position));
         self.compute(tensor, false, self.request.accumulate);
     }
@@ -168,8 +168,8 @@ impl Planner<'_> {
         let tensor = self.graph.tensor(id);
         let place = match &tensor.source {
             &Source::Input(position) => {
-                let strides = signed(&self.request.inputs[position]);
-                self.strides.insert(id, strides);
+                self.strides
+                    .insert(id, self.request.inputs[position].clone());
                 Place::Input(position)
             }
             Source::Table(values) => {
@@ -215,6 +215,28 @@ impl Planner<'_> {
         }
     }
 
+    /// The map over variables that each end at a length, if it has to end at its lengths.
+    fn in_a_box(&mut self, tensor: TensorId, axes: &[Vec<Var>], value: Id) -> (Vec<Vec<Var>>, Id) {
+        let graph = &mut self.graph;
+        let index_of = |graph: &mut Graph, axes: &[Vec<Var>]| -> Vec<Id> {
+            axes.iter().map(|axis| graph.flatten_vars(axis)).collect()
+        };
+        let ends = self
+            .strides
+            .get(&tensor)
+            .is_some_and(|layout| layout.ends_at_lengths());
+        let index = index_of(graph, axes);
+        if !ends || launch::is_box(graph, tensor, &index) {
+            return (axes.to_vec(), value);
+        }
+        let (new, mut pairs) = (transform::new_axes(graph, tensor), Vec::new());
+        for (axis, at) in axes.iter().zip(index_of(graph, &new)) {
+            let sizes: Vec<i64> = axis.iter().map(|&var| graph.extent(var)).collect();
+            pairs.extend(axis.iter().copied().zip(graph.unflatten(at, &sizes)));
+        }
+        (new, graph.substitute(value, &pairs))
+    }
+
     fn map(
         &mut self,
         tensor: TensorId,
@@ -223,6 +245,7 @@ impl Planner<'_> {
         exact: bool,
         accumulate: bool,
     ) {
+        let (axes, value) = self.in_a_box(tensor, axes, value);
         let vars = axes.concat();
         let (value, partials) = split::long_reductions(&mut self.graph, &vars, value);
         if exact {

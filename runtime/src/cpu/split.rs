@@ -35,7 +35,10 @@ fn split(
 ) -> Option<Vec<Id>> {
     let mut results = vars.to_vec();
     results.retain(|&var| graph.mentions(id, var));
-    let counted_by_data = fold.over.iter().any(|over| graph.reads_data(over.1));
+    let counted_by_data = fold
+        .over
+        .iter()
+        .any(|over| !graph.is_known_at_launch(over.1));
     if !fold.combines() || counted_by_data || results.len() != graph.free_vars(id).len() {
         return None;
     }

@@ -4,12 +4,14 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use opforge_codegen::ir::{Fold, Graph, Id, Node, RealOp, TensorId, Type, Var};
+use opforge_codegen::ir::{Comparison, Fold, Graph, Id, Node, RealOp, TensorId, Type, Var};
+use opforge_codegen::transform::lengths::assuming;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::code::{Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, Shape};
 use super::flatten::{self, Strides};
+use super::launch::{self, Numbers};
 use super::lower::Lowering;
 use super::machine::{Arguments, Machine, Raised, Target};
 use super::{Failure, columns};
@@ -41,15 +43,22 @@ pub enum Sink<'a> {
 }
 
 /// The rows or the columns of a stage.
-struct Axis {
-    /// The extent of each variable and its stride in the target, the fastest last.
-    vars: Vec<(usize, usize)>,
+struct Axis<'a> {
+    /// The count of each variable and its stride in the target, the fastest last.
+    vars: &'a [[usize; 2]],
     len: usize,
     /// How much of the axis a tile takes.
     tile: usize,
 }
 
-impl Axis {
+impl<'a> Axis<'a> {
+    fn new(vars: &'a [[usize; 2]], tile: usize) -> Self {
+        let len = vars
+            .iter()
+            .fold(1, |len: usize, var| len.saturating_mul(var[0]));
+        Axis { vars, len, tile }
+    }
+
     fn tiles(&self) -> usize {
         self.len.div_ceil(self.tile)
     }
@@ -61,7 +70,7 @@ impl Axis {
     /// How far into the target a tile begins.
     fn offset(&self, tile: usize) -> usize {
         let (mut rest, mut offset) = (tile * self.tile, 0);
-        for &(extent, stride) in self.vars.iter().rev() {
+        for &[extent, stride] in self.vars.iter().rev() {
             (rest, offset) = (rest / extent, offset + rest % extent * stride);
         }
         offset
@@ -72,14 +81,16 @@ pub struct Stage {
     /// The tensors to pass as [`Arguments::tensors`].
     pub reads: Vec<TensorId>,
     code: Code,
-    rows: Axis,
-    columns: Axis,
-    /// The position of the first element written, and the size of each; 0 if none is.
-    origin: usize,
+    /// The position of the first element written, and then what the rows and columns hold.
+    numbers: Numbers,
+    row_vars: usize,
+    /// The rows and the columns of a tile.
+    tile: [usize; 2],
+    /// That of each element written; 0 if none is.
     element_size: usize,
     bands_together: usize,
-    /// Roughly how many lanes the stage computes.
-    work: f64,
+    /// Roughly how many lanes the stage computes for each point.
+    steps: f64,
 }
 
 impl Stage {
@@ -95,24 +106,36 @@ impl Stage {
     ) -> Stage {
         let value = graph.rewrite(&[value], empty_where_unused)[0];
         let (value, read) = flatten::flatten_loads(graph, strides, value);
+        let (position, needed) = match sink {
+            Sink::Store { tensor, index, .. } => (
+                flatten::position_of(graph, strides, tensor, index),
+                graph.within_lengths(tensor, index, 1),
+            ),
+            Sink::Raise => (graph.int(0), value),
+        };
+        // Each variable ends where the lengths say, and no guard need say so again.
+        let mut inside = graph.bool(true);
+        for &var in vars {
+            let (at, count) = (graph.var(var), launch::count(graph, needed, var));
+            let exists = graph.compare(Comparison::Less, at, count);
+            inside = graph.and(inside, exists);
+        }
+        let value = assuming(graph, value, inside);
         let value = flatten::merge_reduced_axes(graph, value);
-        let position = match sink {
-            Sink::Store { tensor, index, .. } => {
-                flatten::position_of(graph, strides, tensor, index)
-            }
-            Sink::Raise => graph.int(0),
-        };
         // In the target's own order, each run of tiles has a stretch of its memory to itself.
-        let stride = |graph: &Graph, position, var| {
-            columns::stride_along(graph, position, var).expect("an index is linear") as usize
-        };
         let mut vars = vars.to_vec();
         vars.retain(|&var| graph.extent(var) > 1);
-        vars.sort_by_key(|&var| Reverse(stride(graph, position, var)));
-        let mut roots = [value, position];
+        vars.sort_by_cached_key(|&var| {
+            let stride = stride(graph, position, var);
+            Reverse(graph.range(stride).high)
+        });
+        let mut roots = [value, position, inside];
         let vars = flatten::merge_axes(graph, &mut roots, &vars);
-        let [mut value, position] = roots;
-        let (rows, columns) = vars.split_at(vars.len() - columns::of_stage(graph, value, &vars));
+        let [mut value, position, inside] = roots;
+        // Columns follow each other at one stride only if no length cuts their runs short.
+        let last_cut = vars.iter().rposition(|&var| graph.mentions(inside, var));
+        let first_column = vars.len() - columns::of_stage(graph, value, &vars);
+        let (rows, columns) = vars.split_at(first_column.max(last_cut.unwrap_or(0)));
 
         let mut memories = FxHashMap::default();
         for (slot, &(_, memory)) in read.iter().enumerate() {
@@ -144,13 +167,19 @@ impl Stage {
         }
         let (blocks, reduced_width) = lowering.finish();
 
+        let mut numbers = vec![position_at(graph, position, None)];
+        for &var in &vars {
+            numbers.extend([
+                launch::count(graph, inside, var),
+                stride(graph, position, var),
+            ]);
+        }
         let axis = |vars: &[Var]| Axis {
-            vars: (vars.iter())
-                .map(|&var| (graph.extent(var) as usize, stride(graph, position, var)))
-                .collect(),
+            vars: &[],
             len: graph.points(vars) as usize,
             tile: 1,
         };
+        let row_vars = rows.len();
         let transposes = columns
             .last()
             .is_some_and(|&var| transposes(graph, value, var));
@@ -163,12 +192,12 @@ impl Stage {
         Stage {
             reads: read.into_iter().map(|(tensor, _)| tensor).collect(),
             code: Code::new(blocks, rows.tile, columns.tile.max(reduced_width)),
-            origin: graph.as_linear(position).constant as usize,
+            numbers: Numbers::new(graph, &numbers),
+            row_vars,
+            tile: [rows.tile, columns.tile],
             element_size: stored.map_or(0, |dtype| dtype.size()),
             bands_together: if columns_first { BANDS_TOGETHER } else { 1 },
-            work: rows.len as f64 * columns.len as f64 * steps,
-            rows,
-            columns,
+            steps,
         }
     }
 
@@ -176,13 +205,29 @@ impl Stage {
         Machine::new(&self.code)
     }
 
+    fn axes<'a>(&self, numbers: &'a [usize]) -> [Axis<'a>; 2] {
+        let (rows, columns) = numbers[1..].as_chunks().0.split_at(self.row_vars);
+        [
+            Axis::new(rows, self.tile[0]),
+            Axis::new(columns, self.tile[1]),
+        ]
+    }
+
     /// Runs the stage on rayon's threads, and says whether its condition held anywhere.
     pub fn run(&self, arguments: Arguments, target: &mut [u8]) -> Result<bool, Failure> {
-        let chunks = self.columns.tiles();
+        let numbers = self.numbers.at(arguments.ints);
+        let axes @ [rows, columns] = &self.axes(&numbers);
+        let (chunks, work) = (
+            columns.tiles(),
+            rows.len as f64 * columns.len as f64 * self.steps,
+        );
+        if work == 0.0 {
+            return Ok(false);
+        }
         // The tiles of a band of several rows interleave in memory, so they stay together.
-        let unit = if self.rows.tile == 1 { 1 } else { chunks };
-        let units = self.rows.tiles().saturating_mul(chunks / unit);
-        let worthwhile = units.min((self.work / TASK) as usize);
+        let unit = if rows.tile == 1 { 1 } else { chunks };
+        let units = rows.tiles().saturating_mul(chunks / unit);
+        let worthwhile = units.min((work / TASK) as usize);
         if worthwhile < 2 {
             return Ok(self.run_alone(&mut self.machine()?, arguments, target));
         }
@@ -191,7 +236,7 @@ impl Stage {
         for first in (0..units).step_by(per_task).rev() {
             let tiles = first * unit..units.min(first + per_task) * unit;
             let (band, chunk) = (tiles.start / chunks, tiles.start % chunks);
-            let origin = self.origin + self.rows.offset(band) + self.columns.offset(chunk);
+            let origin = numbers[0] + rows.offset(band) + columns.offset(chunk);
             let (before, bytes) = rest.split_at_mut(origin * self.element_size);
             rest = before;
             let origin = origin as i64;
@@ -201,7 +246,8 @@ impl Stage {
         let raised = AtomicBool::new(false);
         tasks.into_par_iter().try_for_each(|(tiles, mut target)| {
             if !raised.load(Ordering::Relaxed) {
-                let outcome = self.run_tiles(&mut self.machine()?, tiles, arguments, &mut target);
+                let outcome =
+                    self.run_tiles(&mut self.machine()?, axes, tiles, arguments, &mut target);
                 raised.fetch_or(outcome.is_err(), Ordering::Relaxed);
             }
             Ok(())
@@ -212,20 +258,33 @@ impl Stage {
     /// Runs the whole stage on the calling thread, and says whether its condition held anywhere.
     pub fn run_alone(&self, machine: &mut Machine, arguments: Arguments, bytes: &mut [u8]) -> bool {
         machine.reset();
-        let tiles = 0..self.rows.tiles().saturating_mul(self.columns.tiles());
-        self.run_tiles(machine, tiles, arguments, &mut Target { bytes, origin: 0 })
-            .is_err()
+        let numbers = self.numbers.at(arguments.ints);
+        let axes @ [rows, columns] = &self.axes(&numbers);
+        let tiles = 0..rows.tiles().saturating_mul(columns.tiles());
+        self.run_tiles(
+            machine,
+            axes,
+            tiles,
+            arguments,
+            &mut Target { bytes, origin: 0 },
+        )
+        .is_err()
     }
 
     /// Runs tiles, which are numbered band by band.
     fn run_tiles(
         &self,
         machine: &mut Machine,
+        [rows, columns]: &[Axis; 2],
         tiles: Range<usize>,
         arguments: Arguments,
         target: &mut Target,
     ) -> Result<(), Raised> {
-        let chunks = self.columns.tiles();
+        machine.row_counts.clear();
+        machine
+            .row_counts
+            .extend(rows.vars.iter().map(|var| var[0]));
+        let chunks = columns.tiles();
         let bands = tiles.start / chunks..tiles.end.div_ceil(chunks);
         let some_chunks = match bands.len() {
             1 => tiles.start % chunks..tiles.end - bands.start * chunks,
@@ -235,7 +294,7 @@ impl Stage {
             for chunk in some_chunks.clone() {
                 for band in first..bands.end.min(first + self.bands_together) {
                     if tiles.contains(&(band * chunks + chunk)) {
-                        let (rows, columns) = (self.rows.range(band), self.columns.range(chunk));
+                        let (rows, columns) = (rows.range(band), columns.range(chunk));
                         machine.run_tile(rows, columns, arguments, target)?;
                     }
                 }
@@ -243,6 +302,20 @@ impl Stage {
         }
         Ok(())
     }
+}
+
+/// `position`, where `stepped` is 1 and every other variable 0.
+fn position_at(graph: &mut Graph, position: Id, stepped: Option<Var>) -> Id {
+    let vars = graph.free_vars(position).to_vec();
+    let value = |var| (var, graph.int((Some(var) == stepped).into()));
+    let point: Vec<_> = vars.into_iter().map(value).collect();
+    graph.substitute(position, &point)
+}
+
+/// How far each step of `var` moves a position that is linear in it.
+fn stride(graph: &mut Graph, position: Id, var: Var) -> Id {
+    let [first, second] = [None, Some(var)].map(|var| position_at(graph, position, var));
+    graph.sub(second, first)
 }
 
 /// Whether some load takes each value of `var` from another cache line.
@@ -254,9 +327,9 @@ fn transposes(graph: &Graph, value: Id, var: Var) -> bool {
 
 /// Roughly how many times a point's share of the code runs. Counts from data are taken as short.
 fn steps_per_point(graph: &Graph, value: Id) -> f64 {
-    let likely = |&(var, count): &(Var, Id)| match graph.reads_data(count) {
-        true => graph.extent(var).min(16) as f64,
-        false => graph.extent(var) as f64,
+    let likely = |&(var, count): &(Var, Id)| match graph.is_known_at_launch(count) {
+        true => graph.extent(var) as f64,
+        false => graph.extent(var).min(16) as f64,
     };
     let steps = graph
         .reachable(&[value])

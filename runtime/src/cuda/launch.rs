@@ -57,7 +57,7 @@ impl LoadedPlan {
         self: &Arc<Self>,
         entered: &Entered,
         addresses: [&[u64]; 2],
-        ints: impl Iterator<Item = i64> + Clone,
+        ints: &[i64],
         reals: impl Iterator<Item = f64> + Clone,
     ) -> Result<()> {
         let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
@@ -74,7 +74,7 @@ impl LoadedPlan {
         entered: &Entered,
         [inputs, outputs]: [&[u64]; 2],
         scratch_address: u64,
-        ints: impl Iterator<Item = i64> + Clone,
+        ints: &[i64],
         reals: impl Iterator<Item = f64> + Clone,
     ) -> Result<()> {
         entered.check_captor()?;
@@ -86,15 +86,13 @@ impl LoadedPlan {
         if entered.capture.is_some() && !self.pinned.swap(true, Ordering::Relaxed) {
             std::mem::forget(Arc::clone(self));
         }
-        // Most integers are baked into the kernels, so only those that are asked for are looked up.
-        let int = |at: u32| ints.clone().nth(at as usize).expect(IN_THE_KEY);
         let real = |at: u32| reals.clone().nth(at as usize).expect(IN_THE_KEY);
         let value = |argument: &Argument| match *argument {
             Argument::Buffer(Place::Input(at)) => inputs[at],
             Argument::Buffer(Place::Output(at)) => outputs[at],
             Argument::Buffer(Place::Scratch(offset)) => scratch_address + offset as u64,
             Argument::Buffer(Place::Table(offset)) => self.tables.address + offset as u64,
-            Argument::Int(at) => int(at) as u64,
+            Argument::Int(at) => ints[at as usize] as u64,
             Argument::Real32(at) => (real(at) as f32).to_bits().into(),
             Argument::Real64(at) => real(at).to_bits(),
             Argument::Constant(value) => value as u64,

@@ -51,6 +51,7 @@ impl Placement {
 
     fn layout(&self, dtype: DType) -> Layout {
         Layout {
+            at_launch: Vec::new(),
             strides: self.strides.iter().map(|&stride| stride as i64).collect(),
             alignment: 1 << ((self.offset * dtype.size()) | 16).trailing_zeros(),
         }

@@ -24,7 +24,7 @@ macro_rules! on_both_devices {
 
 mod calls;
 mod checking;
-mod child;
+pub mod child;
 mod command;
 mod disk_cache;
 mod faults;

@@ -2,27 +2,27 @@
 
 use std::rc::Rc;
 
-use super::shapes::plain_shape;
 use super::state::{Binder, Result, Stop, Val};
 use super::{Arg, Binding, TensorType, Vjp};
 use crate::front::decl::tree::FormalType;
 use crate::front::decl::{Elem, MAX_RANK, Param, ParamKind, ScalarType, Value};
-use crate::ir::{Comparison, Interval, Program, Source, TensorId};
+use crate::ir::{Comparison, Held, Interval, Program, Source, TensorId};
 use crate::{DType, transform};
 
 /// The largest `usize` passed at launch. The room above it lets sums of indices stay exact.
 const MAX_LAUNCH_USIZE: i64 = 1 << 61;
 
-/// The positions of the next integer and real, and the integers that cannot wait for the launch.
-struct Numbering<'b> {
+/// The positions of the next integer and real.
+#[derive(Default)]
+struct Numbering {
     ints: u32,
     reals: u32,
-    baked: &'b [u32],
 }
 
 impl Binder<'_> {
-    pub fn run(mut self, binding: &Binding, baked: &[u32]) -> Result<Program> {
-        let mut results = self.forward(binding, baked).map_err(|stop| match stop {
+    pub fn run(&mut self, binding: &Binding) -> Result<Vec<TensorId>> {
+        self.lengths.dynamic.held = vec![Held::Value; binding.int_args().count()];
+        let mut results = self.forward(binding).map_err(|stop| match stop {
             // A zero divisor, say, explains whatever its result went on to break.
             Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
             restart => restart,
@@ -30,13 +30,20 @@ impl Binder<'_> {
         for step in &binding.vjps {
             results = self.differentiate(&results, step)?;
         }
-        let mut program = Program::new(self.graph, results);
-        program.checks = self.checks;
-        program.requirements = self.requirements;
-        Ok(program)
+        Ok(results)
     }
 
-    fn forward(&mut self, binding: &Binding, baked: &[u32]) -> Result<Vec<TensorId>> {
+    pub fn finish(self, outputs: Vec<TensorId>) -> Program {
+        Program {
+            graph: self.graph,
+            outputs,
+            checks: self.checks,
+            requirements: self.requirements,
+            dynamic: self.lengths.dynamic,
+        }
+    }
+
+    fn forward(&mut self, binding: &Binding) -> Result<Vec<TensorId>> {
         let decl = self.frame.decl;
         if decl.outputs().is_empty() {
             return self.refuse("this gives no tensor, so only another op can use it");
@@ -56,14 +63,11 @@ impl Binder<'_> {
                 self.settle_type(Elem::Param(place), dtype, "the type given")?;
             }
         }
-        let mut numbering = Numbering {
-            ints: 0,
-            reals: 0,
-            baked,
-        };
+        let mut numbering = Numbering::default();
         let given = params.iter().zip(&binding.args);
         let values = given.map(|(param, arg)| self.argument(param, arg, &mut numbering));
         let values = values.collect::<Result<_>>()?;
+        self.lengths.are_arriving = true;
         let results = self.run_tensor_op(self.gather_options(values), &[])?;
         Ok(results.into_iter().map(|(id, _)| id).collect())
     }
@@ -85,14 +89,14 @@ impl Binder<'_> {
         args.collect()
     }
 
-    fn argument(&mut self, param: &Param, arg: &Arg, numbering: &mut Numbering<'_>) -> Result<Val> {
+    fn argument(&mut self, param: &Param, arg: &Arg, numbering: &mut Numbering) -> Result<Val> {
         let name = &param.name;
         let value = match (&param.kind, arg) {
             (_, Arg::Value(Value::None)) if param.optional => return Ok(Val::None),
             (_, Arg::Value(Value::None)) => return self.refuse(format!("`{name}` is missing")),
             (ParamKind::Tensor(_), Arg::Tensor(ty)) => {
                 let id = self.input(name, ty)?;
-                Val::Tensor(id, plain_shape(&self.graph.tensor(id).shape))
+                Val::Tensor(id, self.plain_shape(id).into())
             }
             (ParamKind::Tensor(_), _) => return self.refuse(format!("`{name}` must be a tensor")),
             (&ParamKind::Scalar { ty, array_len, .. }, Arg::Value(value)) => {
@@ -124,14 +128,13 @@ impl Binder<'_> {
         name: &str,
         ty: ScalarType,
         value: &Value,
-        numbering: &mut Numbering<'_>,
+        numbering: &mut Numbering,
     ) -> Result<Val> {
         let next = |counter: &mut u32| std::mem::replace(counter, *counter + 1);
         Ok(Val::Scalar(match (ty, value) {
             (ScalarType::Usize | ScalarType::Int(_), &Value::Int(int)) => {
                 let position = next(&mut numbering.ints);
-                let is_dynamic = self.frame.decl.dynamic().iter().any(|other| other == name);
-                let at_launch = is_dynamic && !numbering.baked.contains(&position);
+                let at_launch = self.is_at_launch(name, position);
                 let range = match ty {
                     ScalarType::Int(dtype) => Interval::of(dtype),
                     _ if at_launch => Interval::new(0, MAX_LAUNCH_USIZE),
@@ -145,7 +148,11 @@ impl Binder<'_> {
                     };
                 }
                 if at_launch {
-                    let given = self.graph.int_arg(position, Interval::FULL);
+                    self.lengths.dynamic.held[position as usize] = Held::Nothing;
+                    let given = match self.lengths.needs.classes.contains(&position) {
+                        true => self.classed(name, position, int, 1),
+                        false => self.graph.int_arg(position, Interval::FULL),
+                    };
                     let held = self.graph.clamp(given, range.low, range.high);
                     let holds = self.graph.compare(Comparison::Equal, given, held);
                     let bad = self.graph.not(holds);
@@ -183,9 +190,14 @@ impl Binder<'_> {
         let sizes: Vec<_> = sizes.collect();
         self.require_addressable(&format!("`{name}`"), &sizes)?;
         let source = Source::Input(self.inputs.len());
-        self.inputs
-            .push(self.graph.new_tensor(name, dtype, sizes, source));
-        Ok(self.inputs[self.inputs.len() - 1])
+        let (input, held) = (
+            self.graph.new_tensor(name, dtype, sizes, source),
+            &mut self.lengths.dynamic.held,
+        );
+        self.lengths.first_axes.insert(input, held.len() as u32);
+        held.resize(held.len() + rank, Held::Value);
+        self.inputs.push(input);
+        Ok(input)
     }
 
     fn differentiate(&mut self, results: &[TensorId], step: &Vjp) -> Result<Vec<TensorId>> {
@@ -217,6 +229,14 @@ impl Binder<'_> {
                 _ => format!("cotangent{place}"),
             };
             let cotangent = self.input(&name, given)?;
+            self.lengths.are_arriving = true;
+            let lengths = self.graph.tensor(result).lengths.clone();
+            for (axis, parts) in lengths.iter().enumerate().take(given.shape.len()) {
+                if !parts.is_empty() {
+                    self.fit_parts(cotangent, axis, parts);
+                }
+            }
+            self.lengths.are_arriving = false;
             let [of, found] = [result, cotangent].map(|id| self.graph.tensor(id));
             if (of.dtype, &of.shape) != (found.dtype, &found.shape) {
                 return self.refuse(format!(

@@ -8,8 +8,8 @@ use crate::front::decl::Value;
 /// The bound program numbers what it takes at launch thus:
 /// - inputs: the tensors in `args`, in order, then the cotangents given in each step of `vjps`;
 /// - `RealArg(n)`: the `n`th of [`Binding::reals`], whose values binding never looks at;
-/// - `IntArg(n)`: the `n`th of [`Binding::ints`]. Only integers named in `dynamic(..)` can stay
-///   symbolic; all others are baked in.
+/// - `IntArg(n)`: the `n`th of [`Binding::ints`]. Only what is named in `dynamic(..)`, and the axes
+///   that follow from it, can stay symbolic; all else is baked in.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Binding {
     /// The type parameters in order. One that is `None` or left off follows from the inputs.
@@ -60,8 +60,21 @@ impl Binding {
         })
     }
 
-    /// Every integer argument in order, arrays spread.
+    /// Every integer argument in order, arrays spread, and then the size of each axis of each input.
     pub fn ints(&self) -> impl Iterator<Item = i64> {
+        let given = self.args.iter().filter_map(|arg| match arg {
+            Arg::Tensor(ty) => Some(ty),
+            Arg::Value(_) => None,
+        });
+        let cotangents = self
+            .vjps
+            .iter()
+            .flat_map(|step| step.cotangents.iter().flatten());
+        let sizes = given.chain(cotangents).flat_map(|ty| &ty.shape);
+        self.int_args().chain(sizes.map(|&size| size as i64))
+    }
+
+    pub(super) fn int_args(&self) -> impl Iterator<Item = i64> {
         self.scalars().filter_map(|value| match *value {
             Value::Int(int) => Some(int),
             _ => None,

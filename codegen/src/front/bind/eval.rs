@@ -288,7 +288,7 @@ impl<'a> Binder<'a> {
         // The first part's size takes no part in the arithmetic.
         let whole = match *self.graph.node(at) {
             _ if sizes[1..].iter().all(Option::is_some) => None,
-            Node::Var(var) => Some(self.graph.extent(var)),
+            Node::Var(var) => Some([self.count_of(var)]),
             // An axis of at most one element.
             Node::Int(0) => {
                 let zeros = vec![Val::Scalar(at); sizes.len()];
@@ -296,12 +296,13 @@ impl<'a> Binder<'a> {
             }
             _ => return self.refuse("`split` can infer a later size only for an axis's own index"),
         };
-        let parts = self.split_sizes(sizes, whole)?;
+        let sizes = self.split_sizes(sizes, whole.as_ref().map(|whole| &whole[..]))?;
+        let parts = self.capacities(&sizes);
         let by_zero = self.graph.bool(parts[1..].contains(&0));
         self.fault(by_zero, |_| {
             format!("an index cannot be split into {parts:?}")
         });
-        let indices = self.graph.unflatten(at, &parts);
+        let indices = self.graph.unflatten_by(at, &sizes);
         Ok(Val::Items(indices.into_iter().map(Val::Scalar).collect()))
     }
 }

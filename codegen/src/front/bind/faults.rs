@@ -2,7 +2,7 @@
 
 use super::loops::affine_terms;
 use super::state::{Binder, Result, Stop};
-use crate::ir::{Check, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
+use crate::ir::{Check, Comparison, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Fault {
@@ -82,12 +82,16 @@ impl Binder<'_> {
     }
 
     /// Ends a loop for the faults raised since there were `first`. A variable that runs over its
-    /// whole extent may stay free in a check; any other is bound by a reduction.
+    /// whole extent, or to a length, may stay free in a check; any other is bound by a reduction.
     pub fn close_faults(&mut self, first: usize, over: &[(Var, Id)]) {
         for mut fault in self.take_faults(first) {
             let (mut bound, mut conditions) = (Vec::new(), Vec::new());
             for &(var, count) in over {
-                if self.graph.as_int(count).is_none() && self.graph.mentions(fault.bad, var) {
+                if self.graph.is_length(count) && self.graph.is_known_on_host(count) {
+                    self.lengths.of_vars.insert(var, count);
+                    conditions.push(self.graph.at_least(count, 1));
+                } else if self.graph.as_int(count).is_none() && self.graph.mentions(fault.bad, var)
+                {
                     bound.push((var, count));
                 } else {
                     conditions.push(self.graph.at_least(count, 1));
@@ -120,36 +124,72 @@ impl Binder<'_> {
         }
         for Fault { bad, message, .. } in work::while_allowed(self.take_faults(0)) {
             work::spend(self.checks.len() / 32);
-            if let Some(bad) = self.on_host(bad) {
+            let within = self.where_indices_run(bad);
+            if let Some(bad) = self.on_host(bad, within) {
                 let holds = self.graph.not(bad);
-                self.requirements.push(Requirement { holds, message });
-            } else if self.checks.iter().all(|check| check.bad != bad) {
+                let is_new = self.requirements.iter().all(|other| other.holds != holds);
+                if is_new && self.graph.as_bool(holds) != Some(true) {
+                    self.requirements.push(Requirement {
+                        holds,
+                        message,
+                        is_fault: true,
+                    });
+                }
+            } else if !self.is_ruled_out(within)
+                && self.checks.iter().all(|check| check.bad != within)
+            {
+                let bad = within;
                 self.checks.push(Check { bad, message });
             }
         }
         Ok(())
     }
 
-    /// The fault as a condition on launch-time integers alone, where there is one.
-    fn on_host(&mut self, bad: Id) -> Option<Id> {
+    /// `condition`, where its variables are within their lengths.
+    fn where_indices_run(&mut self, condition: Id) -> Id {
+        let mut conditions = vec![condition];
+        for var in self.graph.free_vars(condition).to_vec() {
+            let (at, count) = (self.graph.var(var), self.count_of(var));
+            conditions.push(self.graph.compare(Comparison::Less, at, count));
+        }
+        self.graph.all(conditions)
+    }
+
+    /// Whether the lengths rule a fault out, given what the host can test of them.
+    fn is_ruled_out(&mut self, bad: Id) -> bool {
+        if !self.graph.has_lengths(bad) {
+            return false;
+        }
+        let possible = self.graph.possible(bad);
+        let safe = self.graph.not(possible);
+        // Where data has a say, the fault's being possible is no reason for another program.
+        (self.graph.as_bool(safe).is_some() || self.graph.is_known_at_launch(bad))
+            && self.assume(safe)
+    }
+
+    /// The fault as a condition on launch-time integers alone, where one says exactly as much.
+    fn on_host(&mut self, bad: Id, within: Id) -> Option<Id> {
         let is_reduction = |&id: &Id| matches!(self.graph.node(id), Node::Fold(..));
-        if self.launch_ints(bad)?.is_empty()
+        if self.launch_ints(within)?.is_empty()
             || self.graph.reachable(&[bad]).iter().any(is_reduction)
         {
             return None;
         }
         let vars = self.graph.free_vars(bad).to_vec();
-        let good = self.graph.not(bad);
+        let mut varying = self.graph.conjuncts(bad);
+        varying.retain(|&part| !self.graph.free_vars(part).is_empty());
+        let varying = self.graph.all(varying);
+        let good = self.graph.not(varying);
         let mut parts = self.graph.conjuncts(good).into_iter();
         if vars.len() > MOST_CORNER_VARS || !parts.all(|part| self.is_convex(part)) {
             return None;
         }
         // A convex condition holds throughout a box if it holds at the corners.
         Some(vars.into_iter().fold(bad, |bad, var| {
-            let ends = [0, self.graph.extent(var) - 1].map(|end| {
-                let end = self.graph.int(end);
-                self.graph.substitute(bad, &[(var, end)])
-            });
+            let count = self.count_of(var);
+            let last = self.graph.offset(count, -1);
+            let ends =
+                [self.graph.int(0), last].map(|end| self.graph.substitute(bad, &[(var, end)]));
             self.graph.any(ends)
         }))
     }

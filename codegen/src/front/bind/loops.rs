@@ -72,9 +72,9 @@ impl Binder<'_> {
                 }
                 Loop::Group(slot, sizes) => {
                     let first = indices.len();
-                    for size in self.group_sizes(sizes)? {
-                        let var = self.graph.new_var(size);
-                        over.push((var, self.graph.int(size)));
+                    for size in self.group(sizes)? {
+                        let var = self.new_index(size);
+                        over.push((var, size));
                         indices.push(self.graph.var(var));
                     }
                     self.set_group(slot, indices[first..].iter().copied());
@@ -104,7 +104,7 @@ impl Binder<'_> {
         }
         let count = graph.sub(end, start);
         let wraps = graph.overflows(IntOp::Sub, end, start);
-        self.bake(count)?;
+        self.bound(count)?;
 
         let graph = &mut self.graph;
         let inputs = self
@@ -114,8 +114,8 @@ impl Binder<'_> {
         let longest = inputs.fold(LONGEST_DATA_RANGE, i64::max);
         let most = graph.range(count).high.max(0);
         let is_exact = graph.as_bool(wraps) == Some(false);
-        if is_exact && (most <= longest || (!graph.reads_data(count) && most < 1 << 48)) {
-            return Ok((count, most));
+        if is_exact && (most <= longest || (graph.is_known_at_launch(count) && most < 1 << 48)) {
+            return Ok((count, graph.length(count).capacity));
         }
         let forward = graph.compare(Comparison::Less, start, end);
         let fits = graph.in_range(count, longest.saturating_add(1));
@@ -146,7 +146,8 @@ impl Binder<'_> {
             let Some(((_, size), fault)) = tightest else {
                 continue;
             };
-            if self.graph.as_int(count).is_some() || size >= self.graph.extent(var) {
+            let is_fixed = self.graph.as_int(count).is_some() || self.graph.is_length(count);
+            if is_fixed || size >= self.graph.extent(var) {
                 continue;
             }
             // More steps than `size` cannot all read in range, so such a loop is a fault and need
@@ -181,7 +182,10 @@ impl Binder<'_> {
     /// be evaluated. A condition on further indices is left out: it would repeat the reduction.
     fn guard_counts(&mut self, over: &mut [(Var, Id)], body: Id) {
         let graph = &mut self.graph;
-        if !over.iter().any(|&(_, count)| graph.reads_data(count)) {
+        if over
+            .iter()
+            .all(|&(_, count)| graph.is_known_at_launch(count))
+        {
             return;
         }
         self.path_uses += 1;
@@ -196,7 +200,7 @@ impl Binder<'_> {
         let conditions: Vec<_> = conditions.collect();
         let taken = graph.all(conditions);
         for (_, count) in over {
-            if graph.reads_data(*count) {
+            if !graph.is_known_at_launch(*count) {
                 *count = graph.guarded(taken, *count);
             }
         }

@@ -14,6 +14,7 @@ mod cut;
 mod eval;
 mod faults;
 mod formulas;
+mod lengths;
 mod loops;
 mod overflow;
 mod shapes;
@@ -26,6 +27,7 @@ pub use formulas::{Formulas, formulas};
 use crate::DType;
 use crate::front::decl::Decl;
 use crate::ir::{Program, work};
+use lengths::Needs;
 use state::{Binder, Stop};
 
 /// Room for [`eval::MAX_DEPTH`] levels in a debug build. Untouched stack costs no memory.
@@ -33,17 +35,35 @@ const STACK_BYTES: usize = 256 << 20;
 
 /// The program for a call, or why the call is refused.
 ///
-/// An integer named in `dynamic(..)` is baked in after all if a size, the length of a range or a
-/// choice between tensors needs it. It then has no `IntArg` in the program.
+/// A size named in `dynamic(..)` gets a class, and so does such an integer if a size or the length
+/// of a range needs it. Either is baked in after all where its value is needed, as for a choice
+/// between tensors. [`Program::dynamic`] tells which.
 pub fn bind(decl: &Decl, binding: &Binding) -> Result<Program, BindError> {
-    // Both are discovered on the way, and each discovery starts the run again.
+    bind_with(decl, binding, Needs::default())
+}
+
+/// As [`bind`] would if the op had no `dynamic(..)`.
+pub fn bind_baked(decl: &Decl, binding: &Binding) -> Result<Program, BindError> {
+    let needs = Needs {
+        all_values: true,
+        ..Needs::default()
+    };
+    bind_with(decl, binding, needs)
+}
+
+fn bind_with(decl: &Decl, binding: &Binding, mut needs: Needs) -> Result<Program, BindError> {
+    // Both this and the needs are discovered on the way, and each discovery starts the run again.
     let mut precision = DType::F32;
-    let mut baked = Vec::new();
     let mut runs = || loop {
-        match Binder::new(decl, precision).run(binding, &baked) {
-            Ok(program) => return Ok(program),
+        let mut binder = Binder::new(decl, precision);
+        binder.lengths.needs = needs.clone();
+        match binder.run(binding) {
+            Ok(outputs) => return Ok(binder.finish(outputs)),
             Err(Stop::NeedsF64) => precision = DType::F64,
-            Err(Stop::NeedsValues(ints)) => baked.extend(ints),
+            Err(Stop::NeedsClasses(ints)) => needs.classes.extend(ints),
+            Err(Stop::NeedsValues(ints)) => needs.values.extend(ints),
+            // Only the call's own numbers tell whether it is wrong, and how.
+            Err(_) if !binder.lengths.dynamic.lengths.is_empty() => needs.all_values = true,
             Err(Stop::Refused(message) | Stop::Unbound(message)) => return Err(message),
         }
     };

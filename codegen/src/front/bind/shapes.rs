@@ -4,11 +4,7 @@ use super::state::{Binder, Result, Shape, Stop, Val};
 use crate::DType;
 use crate::front::decl::tree::{Axis, Expr, ExprId, Slot, TensorSpec};
 use crate::front::decl::{Elem, MAX_RANK};
-use crate::ir::{TensorId, Type};
-
-pub(super) fn plain_shape(sizes: &[i64]) -> Shape {
-    sizes.iter().map(|&size| vec![size]).collect()
-}
+use crate::ir::{Id, TensorId, Type};
 
 pub(super) fn product(sizes: &[i64]) -> i64 {
     sizes.iter().fold(1, |all, &size| all.saturating_mul(size))
@@ -38,10 +34,12 @@ impl<'a> Binder<'a> {
     }
 
     /// The size of an axis, or of a part of one, of `what`.
-    pub fn extent(&mut self, expr: ExprId, what: &str) -> Result<i64> {
-        match self.size(expr)? {
-            size @ 0.. => Ok(size),
-            size => {
+    pub fn extent(&mut self, expr: ExprId, what: &str) -> Result<Id> {
+        let id = self.typed(expr, Type::Int)?;
+        match self.graph.as_int(id) {
+            None => self.as_length(id),
+            Some(0..) => Ok(id),
+            Some(size) => {
                 let numbers = self.numbers(&[expr]);
                 self.refuse(format!(
                     "{what} would have the negative size {size}{numbers}"
@@ -50,9 +48,11 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub fn group_sizes(&self, slot: Slot) -> Result<Vec<i64>> {
-        let sizes = self.group(slot)?.into_iter();
-        Ok(sizes.filter_map(|id| self.graph.as_int(id)).collect())
+    /// A tensor's sizes, each axis as one part.
+    pub fn plain_shape(&mut self, tensor: TensorId) -> Vec<Vec<Id>> {
+        let axes = 0..self.graph.tensor(tensor).shape.len();
+        axes.map(|axis| vec![self.graph.size(tensor, axis)])
+            .collect()
     }
 
     /// Empty axes aside, so that strides cannot overflow either.
@@ -78,7 +78,7 @@ impl<'a> Binder<'a> {
                     shape.push(parts.collect::<Result<_>>()?);
                 }
                 Axis::Group(slot, _) => {
-                    shape.extend(self.group_sizes(*slot)?.into_iter().map(|size| vec![size]));
+                    shape.extend(self.group(*slot)?.into_iter().map(|size| vec![size]));
                 }
             }
             spans.push(shape.len() - before);
@@ -90,7 +90,7 @@ impl<'a> Binder<'a> {
                 "{what} would have rank {rank}, but the limit is {MAX_RANK}"
             ));
         }
-        self.require_addressable(what, &shape.concat())?;
+        self.require_addressable(what, &self.capacities(&shape.concat()))?;
         Ok((shape.into(), spans))
     }
 
@@ -122,8 +122,8 @@ impl<'a> Binder<'a> {
     pub fn match_shapes(&mut self, declared: &[Declared<'a>]) -> Result<Vec<Shape>> {
         let (mut shapes, mut open) = (Vec::new(), Vec::new());
         for (place, one) in declared.iter().enumerate() {
-            shapes.push(plain_shape(&self.graph.tensor(one.tensor).shape).to_vec());
             self.match_names(one, place, &mut open)?;
+            shapes.push(self.plain_shape(one.tensor));
         }
         // An axis may need a name that a later product binds.
         while !open.is_empty() {
@@ -141,6 +141,10 @@ impl<'a> Binder<'a> {
             if let Some(stop) = lacking.filter(|_| open.len() == count) {
                 return Err(stop);
             }
+        }
+        self.lengths.are_arriving = false;
+        for one in declared {
+            self.require_addressable(&one.what, &self.graph.tensor(one.tensor).shape)?;
         }
         self.flush_faults()?;
         Ok(shapes.into_iter().map(Shape::from).collect())
@@ -161,8 +165,13 @@ impl<'a> Binder<'a> {
         }
     }
 
-    fn set_size(&mut self, slot: Slot, size: i64) {
-        self.frame.slots[slot] = Some(Val::Scalar(self.graph.int(size)));
+    /// The size that a new name, or a member of a new group, takes from an axis.
+    fn size_for(&mut self, slot: Slot, tensor: TensorId, axis: usize) -> Id {
+        if let Some(length) = self.arrive(slot, tensor, axis, 1) {
+            let parts = [self.graph.length(length)];
+            self.graph.set_parts(tensor, axis, &parts);
+        }
+        self.graph.size(tensor, axis)
     }
 
     /// Lays the declared entries over the axes, and binds those that are bare new names.
@@ -182,8 +191,9 @@ impl<'a> Binder<'a> {
             let mut known = String::new();
             for axis in axes {
                 if let Axis::Group(slot, _) = *axis
-                    && let Ok(group) = binder.group_sizes(slot)
+                    && let Ok(group) = binder.group(slot)
                 {
+                    let group = binder.capacities(&group);
                     known += &format!(" (..{} = {group:?})", binder.name(slot));
                 }
             }
@@ -212,7 +222,9 @@ impl<'a> Binder<'a> {
                 Axis::Product(ref parts) => parts,
             };
             match parts {
-                &[size] if let Some(slot) = self.new_name(size) => self.set_size(slot, sizes[at]),
+                &[size] if let Some(slot) = self.new_name(size) => {
+                    self.frame.slots[slot] = Some(Val::Scalar(self.size_for(slot, one.tensor, at)));
+                }
                 _ => open.push(Open {
                     tensor: place,
                     axis: at,
@@ -236,7 +248,7 @@ impl<'a> Binder<'a> {
         room: std::ops::Range<usize>,
     ) -> Result<usize> {
         let sizes = self.graph.tensor(one.tensor).shape.clone();
-        let (what, known) = (&one.what, self.group_sizes(slot).ok());
+        let (what, known) = (&one.what, self.group(slot).ok());
         let end = match (end, &known) {
             (Some(end), _) => {
                 let given = self.size(end)?;
@@ -255,69 +267,90 @@ impl<'a> Binder<'a> {
             (None, Some(known)) => room.start + known.len(),
             (None, None) => room.end,
         };
-        let found = &sizes[room.start..end];
-        if let Some(known) = known.filter(|known| known != found) {
-            let name = self.name(slot);
+        let axes = room.start..end;
+        let Some(known) = known else {
+            let ids: Vec<_> = axes
+                .map(|axis| self.size_for(slot, one.tensor, axis))
+                .collect();
+            self.set_group(slot, ids);
+            return Ok(end);
+        };
+        let fits = |(axis, &size): (usize, &Id)| self.fit(one.tensor, axis, &[size]);
+        if known.len() != axes.len() || !axes.clone().zip(&known).all(fits) {
+            let (name, known, found) = (self.name(slot), self.capacities(&known), &sizes[axes]);
             let message =
                 format!("{what} has shape {sizes:?}, but `..{name}` is {known:?}, not {found:?}");
             return self.refuse(message);
         }
-        let ids: Vec<_> = found.iter().map(|&size| self.graph.int(size)).collect();
-        self.set_group(slot, ids);
         Ok(end)
     }
 
-    fn match_axis(&mut self, one: &Declared<'a>, open: &Open<'a>) -> Result<Vec<i64>> {
-        let new = open
-            .parts
-            .iter()
-            .position(|&part| self.new_name(part).is_some());
+    fn match_axis(&mut self, one: &Declared<'a>, open: &Open<'a>) -> Result<Vec<Id>> {
+        let mut names = open.parts.iter().enumerate();
+        let new = names.find_map(|(place, &part)| Some((place, self.new_name(part)?)));
         let mut parts = Vec::new();
         for (place, &part) in open.parts.iter().enumerate() {
-            parts.push(if Some(place) == new {
-                1
+            parts.push(if new.is_some_and(|new| new.0 == place) {
+                self.graph.int(1)
             } else {
                 self.extent(part, &one.what)?
             });
         }
-        let sizes = &self.graph.tensor(one.tensor).shape;
-        let (found, known) = (sizes[open.axis], product(&parts));
+        let (tensor, axis) = (one.tensor, open.axis);
+        let (sizes, known) = (
+            self.graph.tensor(tensor).shape.clone(),
+            product(&self.capacities(&parts)),
+        );
+        if let Some((place, slot)) = new.filter(|_| known > 0) {
+            let is_fixed = parts.iter().all(|&part| self.graph.as_int(part).is_some());
+            let is_whole = is_fixed && sizes[axis] % known == 0;
+            let length = is_whole.then(|| self.arrive(slot, tensor, axis, known));
+            parts[place] = match length.flatten() {
+                Some(length) => length,
+                None => {
+                    let whole = self.graph.parts(tensor, axis);
+                    let whole: Vec<Id> = whole.iter().map(|part| part.value).collect();
+                    self.quotient(&whole, &parts)?
+                }
+            };
+            self.frame.slots[slot] = Some(Val::Scalar(parts[place]));
+        }
         let rule = match new {
-            None if found == known => return Ok(parts),
-            None => format!("must be {known}"),
             Some(_) if known == 0 => "cannot be divided into parts of 0".to_owned(),
-            Some(_) if found % known != 0 => format!("must be a multiple of {known}"),
-            Some(place) => {
-                parts[place] = found / known;
-                let slot = self.new_name(open.parts[place]).expect("found above");
-                self.set_size(slot, parts[place]);
-                return Ok(parts);
+            _ if self.fit(tensor, axis, &parts) => return Ok(parts),
+            None => format!("must be {known}"),
+            Some((_, slot)) => {
+                self.frame.slots[slot] = None;
+                format!("must be a multiple of {known}")
             }
         };
-        let (what, axis, numbers) = (&one.what, open.axis, self.numbers(open.parts));
+        let (what, numbers) = (&one.what, self.numbers(open.parts));
         self.refuse(format!(
             "{what} has shape {sizes:?}, but its axis {axis} {rule}{numbers}"
         ))
     }
 
-    /// The sizes of the parts of a split, one of which may be inferred from the `whole`.
+    /// The sizes of the parts of a split, one of which may be inferred from those of the `whole`.
     pub fn split_sizes(
         &mut self,
         sizes: &[Option<ExprId>],
-        whole: Option<i64>,
-    ) -> Result<Vec<i64>> {
+        whole: Option<&[Id]>,
+    ) -> Result<Vec<Id>> {
+        let one = self.graph.int(1);
         let each = sizes
             .iter()
-            .map(|size| size.map_or(Ok(1), |size| self.extent(size, "a split")));
+            .map(|size| size.map_or(Ok(one), |size| self.extent(size, "a split")));
         let mut parts: Vec<_> = each.collect::<Result<_>>()?;
-        self.require_addressable("a split", &parts)?;
+        self.require_addressable("a split", &self.capacities(&parts))?;
         let Some(whole) = whole else { return Ok(parts) };
         if let Some(place) = sizes.iter().position(Option::is_none) {
-            parts[place] = whole.checked_div(product(&parts)).unwrap_or(0);
+            parts[place] = self.quotient(whole, &parts)?;
         }
-        if product(&parts) != whole {
+        let [found, wanted] = [&parts[..], whole].map(|parts| self.graph.product(parts));
+        if !self.assume_equal(found, wanted) {
             let given: Vec<_> = sizes.iter().flatten().copied().collect();
-            let numbers = self.numbers(&given);
+            let (numbers, parts) = (self.numbers(&given), self.capacities(&parts));
+            let whole = product(&self.capacities(whole));
             return self.refuse(format!(
                 "an axis of {whole} does not split into {parts:?}{numbers}"
             ));

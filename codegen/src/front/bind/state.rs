@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::calls::{CallKey, Helper, Remembered};
 use super::faults::Fault;
+use super::lengths::Lengths;
 use crate::DType;
 use crate::front::decl::tree::{Expr, ExprId, Slot};
 use crate::front::decl::{Decl, Elem};
@@ -30,7 +31,7 @@ pub(super) enum Val {
 }
 
 /// For each axis, the sizes of the parts that it is declared as.
-pub(super) type Shape = Rc<[Vec<i64>]>;
+pub(super) type Shape = Rc<[Vec<Id>]>;
 
 /// Why a run ends early.
 pub(super) enum Stop {
@@ -38,7 +39,9 @@ pub(super) enum Stop {
     /// A size is used that nothing has bound so far.
     Unbound(String),
     NeedsF64,
-    /// These launch-time integers must be baked in.
+    /// These launch-time integers must have classes.
+    NeedsClasses(Vec<u32>),
+    /// These must be baked in.
     NeedsValues(Vec<u32>),
 }
 
@@ -79,6 +82,7 @@ pub(super) struct Binder<'a> {
     /// The shape of the scatter being built.
     pub target: Shape,
     pub inputs: Vec<TensorId>,
+    pub lengths: Lengths,
     pub steps: usize,
     pub depth: usize,
     /// Whether a tensor is only its sizes, as for [`formulas`](super::formulas()).
@@ -99,6 +103,7 @@ impl<'a> Binder<'a> {
             calls: FxHashMap::default(),
             target: Rc::new([]),
             inputs: Vec::new(),
+            lengths: Lengths::default(),
             steps: 0,
             depth: 0,
             sizes_only: false,

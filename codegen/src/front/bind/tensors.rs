@@ -5,7 +5,7 @@ use super::shapes::{Declared, product};
 use super::state::{Binder, Result, Shape, Val};
 use crate::DType;
 use crate::front::decl::tree::{AxisParam, Expr, ExprId, Index, Loop, Slot, Statement, TensorSpec};
-use crate::ir::{Comparison, Id, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Id, Length, Source, TensorId, Type, Var};
 use crate::transform;
 
 /// The declared type of a tensor to be made, and its name.
@@ -24,7 +24,7 @@ impl Wanted<'_> {
 }
 
 /// One index or part of an index, the size that it must stay within, and its axis.
-type Coordinate = (Id, i64, usize);
+type Coordinate = (Id, Id, usize);
 
 impl<'a> Binder<'a> {
     pub fn top_level(&mut self, statements: &'a [Statement]) -> Result<()> {
@@ -176,13 +176,14 @@ impl<'a> Binder<'a> {
         for (place, param) in params.iter().enumerate() {
             match *param {
                 AxisParam::Whole(slot) => {
-                    let var = self.graph.new_var(product(&shape[axes.len()]));
+                    let size = self.graph.product(&shape[axes.len()]);
+                    let var = self.new_index(size);
                     self.frame.slots[slot] = Some(Val::Scalar(self.graph.var(var)));
                     axes.push(vec![var]);
                 }
                 AxisParam::Split(ref slots, ref sizes) => {
-                    let sizes = self.split_sizes(sizes, Some(product(&shape[axes.len()])))?;
-                    let vars: Vec<_> = sizes.iter().map(|&size| self.graph.new_var(size)).collect();
+                    let sizes = self.split_sizes(sizes, Some(&shape[axes.len()]))?;
+                    let vars: Vec<_> = sizes.iter().map(|&size| self.new_index(size)).collect();
                     for (&slot, &var) in slots.iter().zip(&vars) {
                         self.frame.slots[slot] = Some(Val::Scalar(self.graph.var(var)));
                     }
@@ -197,7 +198,8 @@ impl<'a> Binder<'a> {
                     };
                     let mut indices = Vec::new();
                     for parts in &shape[axes.len()..][..len] {
-                        let var = self.graph.new_var(product(parts));
+                        let size = self.graph.product(parts);
+                        let var = self.new_index(size);
                         indices.push(self.graph.var(var));
                         axes.push(vec![var]);
                     }
@@ -209,13 +211,28 @@ impl<'a> Binder<'a> {
         let value = self.under(has_elements, |binder| binder.typed(value, Type::of(dtype)))?;
         self.flush_faults()?;
         let name = wanted.name.unwrap_or(self.frame.decl.name());
-        Ok(self.graph.new_map(name, dtype, axes, value))
+        let counts = |axis: &Vec<Var>| axis.iter().map(|&var| self.count_of(var)).collect();
+        let sizes: Vec<Vec<Id>> = axes.iter().map(counts).collect();
+        let map = self.graph.new_map(name, dtype, axes, value);
+        Ok(self.with_lengths(map, &sizes))
+    }
+
+    fn with_lengths(&mut self, tensor: TensorId, shape: &[Vec<Id>]) -> TensorId {
+        for (axis, parts) in shape.iter().enumerate() {
+            let parts: Vec<_> = parts.iter().map(|&part| self.graph.length(part)).collect();
+            self.graph.set_parts(tensor, axis, &parts);
+        }
+        tensor
     }
 
     fn scatter(&mut self, loops: &[Loop], entry: ExprId, wanted: Wanted<'a>) -> Result<TensorId> {
         let dtype = self.dtype(wanted.spec.elem)?;
         self.target = self.shape_of(wanted.spec, &wanted.what())?.0;
-        let shape: Vec<_> = self.target.iter().map(|parts| product(parts)).collect();
+        let shape: Vec<_> = self
+            .target
+            .iter()
+            .map(|parts| product(&self.capacities(parts)))
+            .collect();
         let mut nest = self.open_loops(loops)?;
         let mut parts = match self.eval(entry)? {
             Val::Entry(guard, index, value) => [
@@ -253,12 +270,15 @@ impl<'a> Binder<'a> {
             self.flush_faults()?;
         }
         let name = wanted.name.unwrap_or(self.frame.decl.name());
-        Ok(self.graph.new_tensor(name, dtype, shape, sums(parts[1])))
+        let scatter = self.graph.new_tensor(name, dtype, shape, sums(parts[1]));
+        Ok(self.with_lengths(scatter, &self.target.clone()))
     }
 
     pub fn entry(&mut self, index: &[Index], value: ExprId) -> Result<Val> {
-        let (index, coordinates) =
-            self.locate(&self.target.clone(), index, "a scatter's result")?;
+        let shape = self.target.clone();
+        let lengths = |parts: &Vec<Id>| parts.iter().map(|&part| self.graph.length(part)).collect();
+        let stored: Vec<Vec<Length>> = shape.iter().map(lengths).collect();
+        let (index, coordinates) = self.locate(&shape, &stored, index, "a scatter's result")?;
         let guard = self.require_inside(&coordinates, "a scatter's result");
         let value = self.eval(value)?;
         Ok(Val::Entry(guard, index.into(), self.scalar(&value)?))
@@ -271,6 +291,12 @@ impl<'a> Binder<'a> {
             self.tensor(cotangent)?.0,
         ];
         let [result, input, given] = ids.map(|id| self.graph.tensor(id));
+        if result.lengths != given.lengths {
+            let parts = result.lengths.iter().chain(&given.lengths).flatten();
+            parts
+                .into_iter()
+                .try_for_each(|part| self.bake(part.value))?;
+        }
         if result.shape != given.shape {
             let (cotangent, of) = (self.name(cotangent), self.name(of));
             return self.refuse(format!(
@@ -290,7 +316,8 @@ impl<'a> Binder<'a> {
     pub fn read(&mut self, slot: Slot, index: &[Index], outside: Option<ExprId>) -> Result<Id> {
         let (tensor, shape) = self.tensor(slot)?;
         let what = format!("`{}`", self.name(slot));
-        let (index, coordinates) = self.locate(&shape, index, &what)?;
+        let stored = self.graph.tensor(tensor).lengths.clone();
+        let (index, coordinates) = self.locate(&shape, &stored, index, &what)?;
         let element = self.graph.load(tensor, &index);
         let Some(outside) = outside else {
             // A load is 0 outside its tensor, and the value of a fault is of no further interest.
@@ -300,7 +327,7 @@ impl<'a> Binder<'a> {
         let outside = self.typed(outside, self.graph.ty(element))?;
         let each = coordinates
             .iter()
-            .map(|&(at, size, _)| self.graph.in_range(at, size));
+            .map(|&(at, size, _)| self.graph.in_length(at, size));
         let each: Vec<_> = each.collect();
         let inside = self.graph.all(each);
         Ok(self.graph.select(inside, element, outside))
@@ -310,24 +337,28 @@ impl<'a> Binder<'a> {
     fn require_inside(&mut self, coordinates: &[Coordinate], what: &str) -> Id {
         let mut conditions = Vec::new();
         for &(at, size, axis) in coordinates {
-            let inside = self.graph.in_range(at, size);
-            let bad = self.graph.not(inside);
-            self.confining_fault(bad, Some((at, size)), |binder| {
+            let inside = self.graph.in_length(at, size);
+            let (bad, room) = (self.graph.not(inside), self.graph.length(size).capacity);
+            self.confining_fault(bad, Some((at, room)), |binder| {
+                let range = binder.graph.as_int(size).map(|size| format!(" 0..{size}"));
+                let range = range.unwrap_or_default();
                 let index = binder
                     .graph
                     .as_int(at)
                     .map_or("an index".into(), |at| format!("index {at}"));
-                format!("{index} into axis {axis} of {what} is out of range 0..{size}")
+                format!("{index} into axis {axis} of {what} is out of range{range}")
             });
             conditions.push(inside);
         }
         self.graph.all(conditions)
     }
 
-    /// One index for each axis, and the coordinates that make them up.
+    /// One index for each axis, and the coordinates that make them up. `stored` has the parts in
+    /// which the tensor holds its axes, which need not be those declared for it here.
     fn locate(
         &mut self,
         shape: &Shape,
+        stored: &[Vec<Length>],
         entries: &[Index],
         what: &str,
     ) -> Result<(Vec<Id>, Vec<Coordinate>)> {
@@ -352,12 +383,14 @@ impl<'a> Binder<'a> {
         }
         let (mut index, mut coordinates) = (Vec::new(), Vec::new());
         for (axis, (parts, sizes)) in given.iter().zip(shape.iter()).enumerate() {
+            let stored = stored.get(axis).map_or(&[][..], Vec::as_slice);
             if let [whole] = parts[..] {
-                coordinates.push((whole, product(sizes), axis));
-                index.push(whole);
+                let size = self.graph.product(sizes);
+                coordinates.push((whole, size, axis));
+                index.push(self.graph.index_of(stored, parts, &[size]));
             } else if parts.len() == sizes.len() {
                 coordinates.extend(parts.iter().zip(sizes).map(|(&at, &size)| (at, size, axis)));
-                index.push(self.graph.flatten(parts, sizes));
+                index.push(self.graph.index_of(stored, parts, sizes));
             } else {
                 let count = parts.len();
                 return self.refuse(format!("axis {axis} of {what} is not a product of {count}"));

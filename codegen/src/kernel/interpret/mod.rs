@@ -42,13 +42,33 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// The sizes and the strides of a tensor's memory at this launch.
+    fn placement(&self, graph: &Graph, tensor: TensorId) -> (Vec<i64>, Vec<i64>) {
+        let (mut layout, tensor) = (self.memory.layout(graph, tensor), graph.tensor(tensor));
+        let (mut shape, ints) = (tensor.shape.clone(), &self.arguments.ints);
+        for (axis, at_launch) in layout.at_launch.iter().enumerate() {
+            if let parts @ [_, ..] = tensor.parts(axis) {
+                shape[axis] = parts
+                    .iter()
+                    .map(|part| graph.at_launch(part.value, ints))
+                    .product();
+            }
+            if let Some(stride) = at_launch {
+                layout.strides[axis] = ints[stride.position as usize];
+            }
+        }
+        (shape, layout.strides)
+    }
+
     /// The address of each element, in row-major order.
     fn addresses(&self, graph: &Graph, tensor: TensorId) -> impl Iterator<Item = usize> + use<> {
-        let (shape, strides) = (
-            graph.tensor(tensor).shape.clone(),
-            self.memory.layout(graph, tensor).strides,
-        );
-        (0..graph.tensor(tensor).elements()).map(move |mut position| {
+        let (shape, strides) = self.placement(graph, tensor);
+        let count: i64 = if shape.contains(&0) {
+            0
+        } else {
+            shape.iter().product()
+        };
+        (0..count).map(move |mut position| {
             let mut address = 0;
             for (size, stride) in shape.iter().zip(&strides).rev() {
                 (address, position) = (address + position % size * stride, position / size);
@@ -59,7 +79,11 @@ impl<'a> Machine<'a> {
 
     /// Sets a tensor's first elements. Those of an output are still to be written by a kernel.
     pub fn fill(&mut self, graph: &Graph, tensor: TensorId, values: Vec<Value>) {
-        let mut elements = vec![Element::default(); self.memory.span(graph, tensor) as usize];
+        let span = self
+            .addresses(graph, tensor)
+            .last()
+            .map_or(0, |last| last + 1);
+        let mut elements = vec![Element::default(); span];
         for (address, value) in self.addresses(graph, tensor).zip(values) {
             elements[address] = Element {
                 value: Some(value.stored(graph.tensor(tensor).dtype)),

@@ -49,13 +49,51 @@ impl<'a> Block<'a> {
         let first = g.scale(parts[0], per_split);
         let next = g.offset(first, per_split);
         let end = g.int_op(IntOp::Min, next, end);
-        Block {
+        let mut block = Block {
             tiles,
             batch,
             numbers: [parts[2 + larger], parts[3 - larger]],
             split: parts[0],
-            steps: [first, b.lowered(end)],
+            steps: [first, end],
+        };
+        let end = block.end_at_lengths(b, end);
+        block.steps[1] = b.lowered(end);
+        block
+    }
+
+    /// `end`, less the steps whose terms all lie beyond the lengths; none if all results do.
+    fn end_at_lengths(&self, b: &mut Builder, mut end: Id) -> Id {
+        let (blocking, g) = (&self.tiles.blocking, &mut b.g);
+        let product = &self.tiles.product;
+        if !g.tensor(product.tensor).has_lengths()
+            && !product.factors.iter().any(|&id| g.has_lengths(id))
+        {
+            return end;
         }
+        let of_block = g.free_vars(b.block).to_vec();
+        let of_block = |var: Var| of_block.contains(&var);
+        let (size, depth) = (blocking.tile.size, blocking.tile.depth());
+        let vars = [size[0], size[1], blocking.steps(), depth].map(|extent| g.new_var(extent));
+        let [row, column, step, term] = vars.map(|var| g.var(var));
+        let position = self.position(g, [row, column]);
+        let mut here = self.at(g, position).0;
+
+        let term = g.linear(&[(step, depth), (term, 1)], 0);
+        let summed = blocking.summed.at(g, term);
+        let limits = product.factors.map(|factor| {
+            let guard = g.as_guarded(factor).0;
+            let guard = g.substitute(guard, &summed);
+            let guard = here.apply(g, guard);
+            g.limit(guard, vars[2], &of_block)
+        });
+        if let [Some(left), Some(right)] = limits {
+            let last = g.int_op(IntOp::Max, left, right);
+            end = g.int_op(IntOp::Min, end, last);
+        }
+        let stored = product.output(g, b.memory).guard;
+        let stored = here.apply(g, stored);
+        let needed = g.implied_by_lengths(stored, &of_block);
+        g.guarded(needed, end)
     }
 
     /// The number among all runs of `width` rows (0) or columns (1) of one of the tile's.

@@ -85,18 +85,13 @@ fn multiply_step(
         Engine::Scalar => {
             let chunks = b.g.int(depth / chunk);
             let carried = Vec::from_iter(sums.values.iter().map(|&sum| Carried::real(sum)));
-            sums.values = b.fold(
-                chunks,
-                2,
-                &carried,
-                |b, number, values| {
-                    let (first, spread) = (b.g.scale(number, chunk), sums.spread.clone());
-                    let factors = [0, 1].map(|side| load(b, side, first, chunk));
-                    let mut sums = Registers { spread, values };
-                    multipliers.multiply(b, &factors, chunk, &mut sums);
-                    sums.values
-                },
-            );
+            sums.values = b.fold(chunks, 2, &carried, |b, number, values| {
+                let (first, spread) = (b.g.scale(number, chunk), sums.spread.clone());
+                let factors = [0, 1].map(|side| load(b, side, first, chunk));
+                let mut sums = Registers { spread, values };
+                multipliers.multiply(b, &factors, chunk, &mut sums);
+                sums.values
+            });
         }
         // Two chunks of terms fill the four blocks of an `ldmatrix`.
         Engine::Mma => {

@@ -146,7 +146,7 @@ impl Counter<'_> {
                     ..
                 } => {
                     let counts = self.sample.values(*count).iter().map(|count| count.int());
-                    let steps = if graph.reads_data(*count) {
+                    let steps = if !graph.is_known_at_launch(*count) {
                         2
                     } else {
                         counts.max().unwrap_or(0)

@@ -53,6 +53,7 @@ impl Sample {
                         _ => 0,
                     })
                 }
+                Node::IntArg(_) if graph.has_lengths(id) => Value::Int(graph.range(id).high),
                 _ if graph.ty(id) == Type::Real => Value::Real(0.3),
                 _ => {
                     // An integer from data is taken to be a random function of its address.

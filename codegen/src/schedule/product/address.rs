@@ -82,13 +82,13 @@ impl Address {
     ) -> Address {
         let layout = memory.layout(graph, tensor);
         let inside = graph.in_bounds(tensor, index);
-        let terms: Vec<_> = index.iter().copied().zip(layout.strides).collect();
+        let exists = memory.exists(graph, tensor, index);
         Address {
             tensor,
             index: index.to_vec(),
             guard,
-            valid: graph.and(guard, inside),
-            offset: graph.linear(&terms, 0),
+            valid: graph.all([guard, inside, exists]),
+            offset: layout.address(graph, tensor, index),
             alignment: (layout.alignment / graph.tensor(tensor).dtype.size()) as i64,
         }
     }
@@ -109,7 +109,13 @@ impl Address {
 
     /// The stride of the fastest variable of `order`, to compare directions by.
     pub fn pace(&self, graph: &Graph, order: &Order) -> i64 {
-        let stride = |&(var, _): &(Var, i64)| self.stride(graph, var).map_or(1, i64::abs);
+        // A stride that is passed at launch steps over a whole axis.
+        let unknown = if graph.has_lengths(self.offset) {
+            1 << 32
+        } else {
+            1
+        };
+        let stride = |&(var, _): &(Var, i64)| self.stride(graph, var).map_or(unknown, i64::abs);
         let pace = order.0.last().map(stride).filter(|&stride| stride != 0);
         pace.unwrap_or(i64::MAX)
     }
@@ -132,7 +138,11 @@ impl Address {
                 break;
             }
             let follows = self.stride(graph, var) == Some(run) && size == graph.extent(var);
-            if !follows || graph.mentions(self.valid, var) {
+            let cuts_a_run = |&condition: &Id| {
+                graph.mentions(condition, var)
+                    && (run > 1 || !keeps_runs(graph, condition, var, width))
+            };
+            if !follows || graph.conjuncts(self.valid).iter().any(cuts_a_run) {
                 return false;
             }
             run *= size;
@@ -159,6 +169,28 @@ impl Address {
         let unit = linear_in(graph, self.index[axis], var) == Some(1);
         (alone && unit && whole && sum.terms.iter().all(steps)).then_some(axis)
     }
+}
+
+/// Whether the condition is a bound by a length that falls between runs of `width` values of `var`.
+fn keeps_runs(graph: &Graph, condition: Id, var: Var, width: i64) -> bool {
+    let bound = match *graph.node(condition) {
+        Node::Not(bound) => bound,
+        _ => condition,
+    };
+    let Node::AtLeast(x, least) = *graph.node(bound) else {
+        return false;
+    };
+    let is_whole = |&(term, k): &(Id, i64)| k % width == 0 || *graph.node(term) == Node::Var(var);
+    let first_beyond = match linear_in(graph, x, var) {
+        Some(1) => least,
+        Some(-1) => least - 1,
+        _ => return false,
+    };
+    graph.has_lengths(x)
+        && graph.as_linear(x).terms.iter().all(is_whole)
+        && [first_beyond, graph.extent(var)]
+            .iter()
+            .all(|n| n % width == 0)
 }
 
 /// The coefficient of `var` in `id`, if it occurs in no other way.

@@ -53,7 +53,9 @@ impl Product {
     }
 
     pub fn output(&self, graph: &mut Graph, memory: &Memory) -> Address {
-        Address::new(graph, memory, self.tensor, &self.index, self.inside)
+        let exists = memory.exists(graph, self.tensor, &self.index);
+        let guard = graph.and(self.inside, exists);
+        Address::new(graph, memory, self.tensor, &self.index, guard)
     }
 
     /// The epilogue, applied to `sum`.

@@ -73,7 +73,10 @@ pub fn find(graph: &mut Graph, tensor: TensorId) -> Option<Contraction> {
     reductions.retain(|&id| matches!(graph.node(id), Node::Fold(..)));
     let [sum] = reductions[..] else { return None };
     let reduce = graph.as_reduce(sum)?;
-    let counted_by_data = reduce.over.iter().any(|over| graph.reads_data(over.1));
+    let counted_by_data = reduce
+        .over
+        .iter()
+        .any(|over| !graph.is_known_at_launch(over.1));
     let empty = graph.tensor(tensor).elements() == 0;
     if reduce.op != ReduceOp::Sum || graph.ty(sum) != Type::Real || counted_by_data || empty {
         return None;

@@ -13,13 +13,12 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{
-    as_index, convert, extents, load_at, mentioned, mentions_only, new_vars, one_per_axis, plus,
-    stored_over,
+    as_index, convert, extents, load_at, mentioned, mentions_only, new_axes, plus, stored_over,
 };
 use super::product::factors;
 use super::scope::ragged_count;
 use crate::ir::work;
-use crate::ir::{Comparison, Graph, Id, Node, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
 pub use sources::gradient_sources;
 
@@ -68,6 +67,8 @@ enum Sink {
 struct Flow {
     over: Vec<Var>,
     adjoint: Adjoint,
+    /// Where the variables are within their lengths. It is no branch: nothing reads what lies beyond.
+    domain: Id,
     /// A stored cotangent from which the adjoint stems, and whose zeros may stand for branches not
     /// taken. Storing it lost the conditions that said so.
     may_be_silent: Option<Id>,
@@ -146,16 +147,18 @@ impl<'a> Sweep<'a> {
         let parts = &mut self.contributions.entry(tensor).or_default().parts;
         if parts.len() != 1 {
             let graph = &mut *self.graph;
-            let vars = new_vars(graph, &graph.tensor(tensor).shape.clone());
+            let axes = new_axes(graph, tensor);
+            let index: Vec<Id> = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
             let (name, mut total) = (gradient_name(graph, tensor), graph.real(0.0));
             for (at, &part) in parts.iter().enumerate() {
                 if at > 0 && at % MOST_PARTS == 0 {
-                    total = stored_over(graph, &name, &vars, total);
+                    total = stored_over(graph, &name, &axes.concat(), total);
                 }
-                let term = load_at(graph, part, &vars);
+                let term = graph.load(part, &index);
                 total = plus(graph, total, term);
             }
-            *parts = vec![graph.new_map(name, graph.precision(), one_per_axis(&vars), total)];
+            *parts = vec![graph.new_map(name, graph.precision(), axes, total)];
+            graph.copy_lengths(tensor, parts[0]);
         }
         parts[0]
     }
@@ -183,6 +186,7 @@ impl<'a> Sweep<'a> {
         let flow = Flow {
             over,
             adjoint: Adjoint { when, value },
+            domain: graph.within_lengths(tensor, &index, 1),
             may_be_silent: self.contributions[&tensor].conditional.then_some(value),
         };
         self.through_expression(root, flow);
@@ -210,6 +214,7 @@ impl<'a> Sweep<'a> {
                     let name = gradient_name(self.graph, tensor);
                     let shape = self.graph.tensor(tensor).shape.clone();
                     let part = arriving().scatter(self.graph, name, shape, index.into());
+                    self.graph.copy_lengths(tensor, part);
                     let always = self.graph.as_bool(adjoint.when) == Some(true);
                     self.contribute(tensor, part, !always || flow.may_be_silent.is_some());
                 }
@@ -269,12 +274,17 @@ impl<'a> Sweep<'a> {
         let mut rename = |id: Id| graph.substitute(id, &pairs);
         flow.may_be_silent = flow.may_be_silent.map(&mut rename);
         flow.adjoint.value = rename(flow.adjoint.value);
+        flow.domain = rename(flow.domain);
         let mut conditions = vec![rename(flow.adjoint.when)];
 
         for &(var, count) in &reduce.over {
             let count = graph.clamp(count, 0, graph.extent(var));
             let at = graph.var(var);
-            conditions.push(graph.compare(Comparison::Less, at, count));
+            let exists = graph.compare(Comparison::Less, at, count);
+            match graph.is_length(count) {
+                true => flow.domain = graph.and(flow.domain, exists),
+                false => conditions.push(exists),
+            }
         }
         if reduce.op != ReduceOp::Sum {
             let mut winner = winner(graph, id, reduce.op);
@@ -309,7 +319,7 @@ impl Flow {
         }
         let source = Source::Scatter {
             over: self.over,
-            guard: when,
+            guard: graph.and(when, self.domain),
             index,
             value,
         };
@@ -327,12 +337,24 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
             && !graph.reachable(&[condition]).contains(&id)
     });
     let when = graph.all(kept);
+    let mut common = graph.conjuncts(flows[0].domain);
+    common.retain(|&condition| {
+        let requires = |flow: &Flow| graph.conjuncts(flow.domain).contains(&condition);
+        mentions_only(graph, condition, &vars) && flows.iter().all(requires)
+    });
+    let domain = graph.all(common);
     let mut total = graph.real(0.0);
     for flow in flows {
         let (shape, index) = (extents(graph, &vars), as_index(graph, &vars));
         let part = flow
             .clone()
             .scatter(graph, "cotangent".into(), shape, index);
+        for (axis, &var) in vars.iter().enumerate() {
+            if let Some(value) = graph.limit(domain, var, &|_| false) {
+                let capacity = graph.extent(var);
+                graph.set_parts(part, axis, &[Length { capacity, value }]);
+            }
+        }
         let term = load_at(graph, part, &vars);
         total = plus(graph, total, term);
     }
@@ -343,6 +365,7 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
     Flow {
         over: vars,
         adjoint: Adjoint { when, value: total },
+        domain,
         may_be_silent: flows.iter().any(loses_conditions).then_some(total),
     }
 }

@@ -311,7 +311,7 @@ fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
             is_plain && (1..graph.extent(var)).contains(&count)
         };
         let (var, sign) = terms.into_iter().find(is_longer)?;
-        let is_used = used.contains(&graph.div_by(x, s)) && !graph.reads_data(x);
+        let is_used = used.contains(&graph.div_by(x, s)) && graph.is_known_at_launch(x);
         is_used.then_some((x, s, s * least + k, count, var, sign))
     });
     let Some((x, s, first, count, var, sign)) = found else {

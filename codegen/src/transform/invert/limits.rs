@@ -23,7 +23,10 @@ pub(super) fn is_cut_by_data(graph: &mut Graph, problem: &Problem, var: Var) -> 
         return false;
     }
     let limits = limits(graph, problem, var, &[]);
-    if !limits.iter().any(|limit| graph.reads_data(limit.rest)) {
+    if !limits
+        .iter()
+        .any(|limit| !graph.is_known_at_launch(limit.rest))
+    {
         return false;
     }
     let term = graph.var(var);
@@ -49,7 +52,9 @@ pub(super) fn follow_data(graph: &mut Graph, problem: &mut Problem) {
             continue;
         }
         let limits = limits(graph, problem, var, &inner);
-        let by_data = limits.iter().filter(|limit| graph.reads_data(limit.rest));
+        let by_data = limits
+            .iter()
+            .filter(|limit| !graph.is_known_at_launch(limit.rest));
         let by_data: Vec<Id> = by_data.map(|limit| limit.condition).collect();
         let is_counted = bound_of(graph, problem, var).is_some_and(|bound| by_data == [bound.0]);
         if by_data.is_empty() || is_counted {

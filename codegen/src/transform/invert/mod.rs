@@ -6,6 +6,7 @@
 //! ([`window`]), or by sorting on the device ([`sorted`], [`ranges`]). What is left is a [`sum`].
 
 mod affine;
+mod lengths;
 mod limits;
 mod pieces;
 mod problem;
@@ -16,6 +17,7 @@ mod window;
 
 use super::PrepareError;
 use super::build::{as_index, new_vars, rewrite_program};
+use super::lengths::{assuming, domain};
 use crate::ir::{Graph, Id, IntOp, Node, Program, ReduceOp, Source, TensorId, Var, work};
 use problem::{Equation, Problem};
 
@@ -62,6 +64,8 @@ fn invert_scatter(graph: &mut Graph, tensor: TensorId) -> Result<(), PrepareErro
         axes.push(axis);
     }
     let value = solve(graph, problem)?;
+    let inside = domain(graph, tensor, &axes);
+    let value = assuming(graph, value, inside);
     graph.redefine(tensor, Source::Map { axes, value });
     Ok(())
 }
@@ -136,7 +140,7 @@ fn solve(graph: &mut Graph, mut problem: Problem) -> Solution {
         if graph.as_bool(problem.guard) == Some(false) || work::is_exhausted() {
             return Ok(graph.zero(graph.ty(problem.value)));
         }
-        if affine::step(graph, &mut problem) {
+        if affine::step(graph, &mut problem) || lengths::step(graph, &mut problem) {
             continue;
         }
         if let Some(window) = window::find(graph, &problem, pieces::is_worth_a_table) {

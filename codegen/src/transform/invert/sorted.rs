@@ -34,9 +34,9 @@ pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     let unknowns = problem.unknowns_in(graph, &lefts);
     let conditions = graph.conjuncts(problem.guard);
     let is_ragged = |&var: &Var| {
-        (conditions.iter())
-            .any(|&id| as_count(graph, id, var).is_some_and(|count| graph.reads_data(count)))
-            || limits::is_cut_by_data(graph, &problem, var)
+        (conditions.iter()).any(|&id| {
+            as_count(graph, id, var).is_some_and(|count| !graph.is_known_at_launch(count))
+        }) || limits::is_cut_by_data(graph, &problem, var)
     };
     let is_ragged = unknowns.iter().any(is_ragged);
     let mut batch: Vec<Var> = (lefts.iter().flat_map(|&id| graph.free_vars(id)).copied()).collect();

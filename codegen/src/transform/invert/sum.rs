@@ -1,8 +1,10 @@
 //! Writes a problem out as reductions, with each condition and factor as far outside as it can go.
 
+use rustc_hash::FxHashMap;
+
 use super::limits;
 use super::problem::Problem;
-use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Type, Var};
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Source, Type, Var};
 use crate::transform::build::mentions_any;
 use crate::transform::product::{Factor, factors, multiply, take_out_of_sum};
 use crate::transform::scope::as_count;
@@ -16,6 +18,7 @@ pub(super) const LONGEST_GUARDED_RANGE: i64 = 64;
 pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     limits::follow_data(graph, &mut problem);
     let has_terms = !problem.over.is_empty();
+    let lengths = take_lengths(graph, &mut problem);
     drop_padding_guards(graph, &mut problem, has_terms);
     let over = problem.over.clone();
     let known = problem.take_conditions(graph, |graph, id| !mentions_any(graph, id, &over));
@@ -24,7 +27,8 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     }
 
     // Where a guard may leave no term at all, an infinite factor must not reach the zero.
-    let is_unguarded = graph.as_bool(problem.guard) == Some(true);
+    let is_unguarded = graph.as_bool(problem.guard) == Some(true)
+        && lengths.values().all(|&length| graph.range(length).low > 0);
     let can_leave = |graph: &mut Graph, factor: Factor| {
         let parts = match factor.divides {
             true => vec![factor],
@@ -38,12 +42,16 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     problem.over = problem.unknowns_in(graph, &[problem.guard, problem.value]);
     let mut idle = over;
     idle.retain(|var| !problem.over.contains(var));
-    let repeats = graph.int(graph.points(&idle));
+    let idle: Vec<Id> = idle
+        .iter()
+        .map(|&var| count(graph, &lengths, var))
+        .collect();
+    let repeats = graph.product(&idle);
 
     let (counted, whole): (Vec<Var>, Vec<Var>) =
         (problem.over.iter()).partition(|&&var| bound_of(graph, &problem, var).is_some());
     let levels = std::iter::once(whole).chain(counted.into_iter().map(|var| vec![var]));
-    let sum = nest(graph, problem, &levels.collect::<Vec<_>>());
+    let sum = nest(graph, problem, &levels.collect::<Vec<_>>(), &lengths);
     outside.push(Factor::times(match graph.ty(sum) {
         Type::Real => graph.to_real(repeats),
         _ => repeats,
@@ -57,6 +65,7 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
 pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
     while solve_last_unknown(graph, &mut problem) {}
     limits::follow_data(graph, &mut problem);
+    let lengths = take_lengths(graph, &mut problem);
     let mut equations = std::mem::take(&mut problem.equations);
     equations.sort_by_key(|equation| problem.unknowns_in(graph, &[equation.left]).len());
     let mut order = Vec::new();
@@ -71,7 +80,35 @@ pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
         place(graph, &problem, var, &mut order);
     }
     let levels: Vec<Vec<Var>> = order.into_iter().map(|var| vec![var]).collect();
-    nest(graph, problem, &levels)
+    nest(graph, problem, &levels, &lengths)
+}
+
+/// The unknowns that run up to a length of the launch, and those lengths.
+type Lengths = FxHashMap<Var, Id>;
+
+/// Removes from the guard the conditions that give such counts.
+fn take_lengths(graph: &mut Graph, problem: &mut Problem) -> Lengths {
+    let mut lengths = Lengths::default();
+    for condition in graph.conjuncts(problem.guard) {
+        if let &[var] = graph.free_vars(condition)
+            && graph.has_lengths(condition)
+            && problem.over.contains(&var)
+            && let Some(length) = as_count(graph, condition, var).filter(|&id| graph.is_length(id))
+        {
+            let (length, so_far) = (
+                graph.clamp(length, 0, i64::MAX),
+                count(graph, &lengths, var),
+            );
+            lengths.insert(var, graph.int_op(IntOp::Min, length, so_far));
+            problem.take_conditions(graph, |_, id| id == condition);
+        }
+    }
+    lengths
+}
+
+fn count(graph: &mut Graph, lengths: &Lengths, var: Var) -> Id {
+    let length = lengths.get(&var).copied();
+    length.unwrap_or_else(|| graph.int(graph.extent(var)))
 }
 
 /// `start + step == target` needs no search along `step`, whatever earlier unknowns `start` reads.
@@ -116,6 +153,10 @@ pub(super) fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option
     let position = problem.over.iter().position(|&other| other == var)?;
     let mut bounds = Vec::new();
     for condition in graph.conjuncts(problem.guard) {
+        // A bound by a length is that of a tensor, which would be no condition if it were fixed.
+        if graph.has_lengths(condition) && graph.is_known_at_launch(condition) {
+            continue;
+        }
         let count = as_count(graph, condition, var);
         let count = count.filter(|&count| !mentions_any(graph, count, &problem.over[position..]));
         bounds.extend(count.map(|count| (condition, count)));
@@ -126,16 +167,17 @@ pub(super) fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option
 }
 
 /// One reduction for each level, outermost first.
-fn nest(graph: &mut Graph, mut problem: Problem, levels: &[Vec<Var>]) -> Id {
+fn nest(graph: &mut Graph, mut problem: Problem, levels: &[Vec<Var>], lengths: &Lengths) -> Id {
     let mut sum = problem.value;
     for level in levels.iter().rev() {
         let mut over = Vec::new();
         for &var in level {
-            let extent = graph.extent(var);
+            let most = count(graph, lengths, var);
             let bound = bound_of(graph, &problem, var).filter(|_| level.len() == 1);
-            let count = bound.map_or(graph.int(extent), |(condition, count)| {
+            let count = bound.map_or(most, |(condition, count)| {
                 problem.take_conditions(graph, |_, id| id == condition);
-                graph.clamp(count, 0, extent)
+                let count = graph.with_constant(IntOp::Max, count, 0);
+                graph.int_op(IntOp::Min, count, most)
             });
             over.push((var, count));
         }
@@ -163,7 +205,11 @@ pub(super) fn drop_padding_guards(graph: &mut Graph, problem: &mut Problem, amon
     });
     for read in reads {
         if let Node::Load(tensor, index) = graph.node(read.id).clone() {
-            let inside = graph.in_bounds(tensor, &index);
+            let mut inside = graph.in_bounds(tensor, &index);
+            if let Source::Input(_) = graph.tensor(tensor).source {
+                let exists = graph.within_lengths(tensor, &index, 1);
+                inside = graph.and(inside, exists);
+            }
             problem.guard = graph.given(problem.guard, inside);
         }
     }

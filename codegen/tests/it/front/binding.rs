@@ -2,6 +2,7 @@
 
 use opforge_codegen::DType;
 use opforge_codegen::front::decl::Value;
+use opforge_codegen::ir::Held;
 use opforge_codegen::ir::{Node, Source};
 
 use super::call;
@@ -142,19 +143,10 @@ fn a_dynamic_integer_is_tested_on_the_host() {
     let rows = |start| call().reals(&[3], &[1.0, 2.0, 3.0]).int(start).int(2);
     let program = rows(0).bind(source).unwrap();
     assert!(program.checks.is_empty());
-    let roots = program.graph.tensor(program.outputs[0]).source.roots();
-    let nodes = program
-        .graph
-        .reachable(&roots)
-        .into_iter()
-        .map(|id| program.graph.node(id));
-    let launch_ints: Vec<_> = nodes
-        .filter(|node| matches!(node, Node::IntArg(_)))
-        .collect();
     assert_eq!(
-        launch_ints,
-        [&Node::IntArg(0)],
-        "`len` is a size, so it is baked in"
+        program.dynamic.held,
+        [Held::Nothing, Held::Class(1), Held::Value],
+        "`len` is a size, so it has a class"
     );
     assert_eq!(rows(1).run(source), Ok(vec![2.0, 3.0]));
     assert!(

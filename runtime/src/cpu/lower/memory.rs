@@ -55,7 +55,7 @@ impl Lowering<'_> {
             let Node::Var(var) = *self.graph.node(term) else {
                 return None;
             };
-            let Kind::Axis { divisor, vars, .. } = self.binding(var).kind else {
+            let Kind::Columns { divisor, vars } = self.binding(var).kind else {
                 return None;
             };
             (vars == terms.len() && coefficient % divisor == 0).then_some(coefficient / divisor)

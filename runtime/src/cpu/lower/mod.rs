@@ -35,12 +35,10 @@ struct Binding {
 enum Kind {
     /// One at a time, from a loop: its position, or a component of its state.
     Serial(Register),
-    /// Along an axis of the tile, `divisor` lanes for each. The axis has `vars` in all.
-    Axis {
-        shape: Shape,
-        divisor: i64,
-        vars: usize,
-    },
+    /// Along the rows of the tile, at this place among their variables.
+    Rows(usize),
+    /// Along the columns, `divisor` lanes for each. They have `vars` in all.
+    Columns { divisor: i64, vars: usize },
 }
 
 /// The operands that must be lowered before an expression can be.
@@ -127,10 +125,12 @@ impl<'a> Lowering<'a> {
             self.bindings.push(Binding {
                 var,
                 block: if shape.rows { PER_ROWS } else { PER_COLUMNS },
-                kind: Kind::Axis {
-                    shape,
-                    divisor: self.graph.points(&vars[at + 1..]),
-                    vars: vars.len(),
+                kind: match shape.rows {
+                    true => Kind::Rows(at),
+                    false => Kind::Columns {
+                        divisor: self.graph.points(&vars[at + 1..]),
+                        vars: vars.len(),
+                    },
                 },
             });
         }
@@ -163,7 +163,8 @@ impl<'a> Lowering<'a> {
             let block = join(block, binding.block);
             match binding.kind {
                 Kind::Serial(register) => (block, shape | register.shape),
-                Kind::Axis { shape: axis, .. } => (block, shape | axis),
+                Kind::Rows(_) => (block, shape | Shape::ROWS),
+                Kind::Columns { .. } => (block, shape | Shape::COLUMNS),
             }
         })
     }
@@ -334,8 +335,11 @@ impl<'a> Lowering<'a> {
         let extent = self.graph.extent(var) as usize;
         match kind {
             Kind::Serial(register) => Lanes { register, block },
-            Kind::Axis { shape, divisor, .. } => {
-                self.emit((block, shape), 8, |out| Instruction::Coordinate {
+            Kind::Rows(place) => self.emit((block, Shape::ROWS), 8, |out| {
+                Instruction::RowCoordinate(out, place)
+            }),
+            Kind::Columns { divisor, .. } => {
+                self.emit((block, Shape::COLUMNS), 8, |out| Instruction::Coordinate {
                     out,
                     divisor: divisor as usize,
                     extent,

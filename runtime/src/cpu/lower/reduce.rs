@@ -166,7 +166,11 @@ impl Lowering<'_> {
             term = vec![extremum, place];
         }
         let standing = self.apply(kernels::standing(lane, op), &[term[0], best[0]], 1);
-        let is_before = self.apply(kernels::compare_ints(Comparison::Less), &[term[1], best[1]], 1);
+        let is_before = self.apply(
+            kernels::compare_ints(Comparison::Less),
+            &[term[1], best[1]],
+            1,
+        );
         (body.live).push(self.apply(kernels::wins(), &[standing, is_before], 1));
         self.update(best, term, body)
     }
@@ -225,8 +229,7 @@ impl Lowering<'_> {
         let (walk, kind) = if by_columns {
             let width = WIDEST.min(extent as usize);
             self.reduced_width = self.reduced_width.max(width);
-            let kind = Kind::Axis {
-                shape: Shape::COLUMNS,
+            let kind = Kind::Columns {
                 divisor: 1,
                 vars: 1,
             };

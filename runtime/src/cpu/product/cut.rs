@@ -2,12 +2,15 @@
 
 use opforge_codegen::ir::{Graph, Id, Var};
 
+use crate::cpu::launch::Numbers;
 use crate::cpu::stage::even_part;
 
 /// A block fixes the slow variables, takes a stretch of the next, and takes the fast ones whole.
 pub struct Cut {
     /// The slow variables, then the one that is cut, each with its extent.
     outer: Vec<(Var, usize)>,
+    /// How many values of each of those there are at a launch.
+    counts: Numbers,
     /// How many values of the cut variable a block has.
     stretch: usize,
     /// A variable for the stretch, then the fast variables.
@@ -30,6 +33,7 @@ impl Cut {
         let outer: Vec<_> = outer.iter().map(extent).collect();
         let stretch = even_part(outer[outer.len() - 1].1, most / fast_points);
         Cut {
+            counts: Numbers::Fixed(outer.iter().map(|&(_, extent)| extent).collect()),
             outer,
             stretch,
             within: [&[graph.new_var(stretch as i64)], fast].concat(),
@@ -59,11 +63,28 @@ impl Cut {
         self.starts().map(|(_, count, _)| count).product()
     }
 
-    /// The points in a block, which are the first of a whole one.
-    pub fn len(&self, block: usize) -> usize {
-        let extent = self.outer[self.outer.len() - 1].1;
-        let start = block % extent.div_ceil(self.stretch) * self.stretch;
-        self.stretch.min(extent - start) * self.fast_points
+    /// Makes the blocks end where `count` says that each variable does.
+    pub fn end_at(&mut self, graph: &mut Graph, count: impl Fn(&mut Graph, Var) -> Id) {
+        let counts: Vec<Id> = self
+            .outer
+            .iter()
+            .map(|&(var, _)| count(graph, var))
+            .collect();
+        self.counts = Numbers::new(graph, &counts);
+    }
+
+    /// The points that each block has at a launch, which are the first of a whole one.
+    pub fn lens(&self, ints: &[i64]) -> Vec<usize> {
+        let counts = self.counts.at(ints);
+        let len = |mut block: usize| {
+            let mut len = self.fast_points;
+            for ((_, starts, step), count) in self.starts().rev().zip(counts.iter().rev()) {
+                len *= step.min(count.saturating_sub(block % starts * step));
+                block /= starts;
+            }
+            len
+        };
+        (0..self.blocks()).map(len).collect()
     }
 
     /// The variables that a block replaces, in terms of its number and [`Cut::within`].

@@ -4,12 +4,12 @@ mod cut;
 mod run;
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Graph, Id, ReduceOp, Source, TensorId, Var};
+use opforge_codegen::ir::{Graph, Id, IntOp, ReduceOp, Source, TensorId, Var};
 use opforge_codegen::transform::contraction::{self, Phase};
 
-use super::columns;
 use super::flatten::{self, Strides};
 use super::stage::{Sink, Stage};
+use super::{columns, launch};
 use cut::{Cut, Spacing};
 
 /// The most rows, columns and terms in a block. Two panels are to fit the second-level cache.
@@ -85,7 +85,15 @@ impl Product {
             let work = rows.saturating_mul(columns).saturating_mul(terms);
             rows.min(columns) >= 3 && terms >= 3 && work >= 4096
         };
-        if !phases.iter().any(worthwhile) {
+        let ends = strides
+            .get(&tensor)
+            .is_some_and(|layout| layout.ends_at_lengths());
+        if !phases.iter().any(worthwhile)
+            || (ends
+                && !phases
+                    .iter()
+                    .all(|phase| launch::is_box(graph, tensor, &phase.index)))
+        {
             return None;
         }
         let mut builder = Builder {
@@ -108,10 +116,19 @@ impl Builder<'_> {
         if let Some(at) = cheapest.filter(|&at| costs[at] <= 2) {
             phase.summed[at..].rotate_left(1);
         }
-        let batch = Cut::new(self.graph, &phase.batch, 1);
-        let rows = Cut::new(self.graph, &phase.rows, BLOCK_ROWS);
-        let columns = Cut::new(self.graph, &phase.columns, BLOCK_COLUMNS);
-        let summed = Cut::new(self.graph, &phase.summed, BLOCK_TERMS);
+        let mut batch = Cut::new(self.graph, &phase.batch, 1);
+        let mut rows = Cut::new(self.graph, &phase.rows, BLOCK_ROWS);
+        let mut columns = Cut::new(self.graph, &phase.columns, BLOCK_COLUMNS);
+        let mut summed = Cut::new(self.graph, &phase.summed, BLOCK_TERMS);
+        let needed = self.graph.within_lengths(self.tensor, &phase.index, 1);
+        for cut in [&mut batch, &mut rows, &mut columns] {
+            cut.end_at(self.graph, |graph, var| launch::count(graph, needed, var));
+        }
+        let guards = [phase.left, phase.right].map(|factor| self.graph.as_guarded(factor).0);
+        summed.end_at(self.graph, |graph, var| {
+            let [left, right] = guards.map(|guard| launch::count(graph, guard, var));
+            graph.int_op(IntOp::Max, left, right)
+        });
         let blocks = batch.blocks() * rows.blocks() * columns.blocks();
         let parts = (FEW_BLOCKS / blocks).clamp(1, summed.blocks().div_ceil(4));
 
@@ -183,6 +200,9 @@ impl Builder<'_> {
     /// The map's own memory, if the sums are its elements and `gemm` can write them there.
     fn direct(&mut self, phase: &Phase, cuts: [&Cut; 3]) -> Option<Destination> {
         let graph = &mut *self.graph;
+        if flatten::layout_of(graph, self.strides, self.tensor).ends_at_lengths() {
+            return None;
+        }
         let plain = phase.value == phase.sum && phase.exact.is_none() && !self.accumulate;
         let position = flatten::position_of(graph, self.strides, self.tensor, &phase.index);
         let destination = destination_at(graph, position, cuts, 0)?;

@@ -110,6 +110,7 @@ impl Product {
             len: sums.len(),
             borrow: PhantomData,
         };
+        let lens = [&self.batch, rows, columns, &self.summed].map(|cut| cut.lens(arguments.ints));
         let next = AtomicUsize::new(0);
         (0..threads).into_par_iter().try_for_each(|_| {
             let mut left = Gathered::new(self, &self.left)?;
@@ -117,7 +118,7 @@ impl Product {
             loop {
                 match next.fetch_add(1, Ordering::Relaxed) {
                     task if task >= tasks => return Ok(()),
-                    task => self.task(task, arguments, &mut left, &mut right, &sums),
+                    task => self.task(task, &lens, arguments, [&mut left, &mut right], &sums),
                 }
             }
         })
@@ -127,9 +128,9 @@ impl Product {
     fn task(
         &self,
         task: usize,
+        [batches, heights, widths, depths]: &[Vec<usize>; 4],
         arguments: Arguments,
-        left: &mut Gathered,
-        right: &mut Gathered,
+        [left, right]: [&mut Gathered; 2],
         sums: &Shared,
     ) {
         let (rows, columns, to) = (&self.left.side, &self.right.side, &self.destination);
@@ -138,9 +139,13 @@ impl Product {
         let (part, batch) = (task / self.batch.blocks(), task % self.batch.blocks());
         let offsets = to.batch.offset(batch) + to.rows.offset(row) + to.columns.offset(column);
         let [first, end] = [part, part + 1].map(|part| part * self.summed.blocks() / self.parts);
-        for terms in first..end {
+        if batches[batch] * heights[row] * widths[column] == 0 {
+            return;
+        }
+        // Terms beyond the lengths are zero, and the first sets the sums.
+        for terms in (first..end).filter(|&terms| terms == first || depths[terms] > 0) {
             let block = Block {
-                sizes: [rows.len(row), columns.len(column), self.summed.len(terms)],
+                sizes: [heights[row], widths[column], depths[terms].max(1)],
                 left: (
                     left.block(self, arguments, [batch, row, terms]),
                     self.left.strides,

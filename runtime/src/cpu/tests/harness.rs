@@ -7,6 +7,7 @@ use opforge_codegen::front::decl;
 use opforge_codegen::front::syntax;
 use opforge_codegen::ir::oracle;
 use opforge_codegen::ir::{Program, ReduceOp, Value};
+use opforge_codegen::plan::Layout;
 use opforge_codegen::{DType, transform};
 
 use crate::cpu::plan::Step;
@@ -197,7 +198,8 @@ impl Case {
         };
         let inputs: Vec<Memory> = self.inputs.iter().map(input).collect();
         let outputs: Vec<Memory> = output_types(program).iter().map(output).collect();
-        let strides = |all: &[Memory]| all.iter().map(|memory| memory.strides.clone()).collect();
+        let layout = |memory: &Memory| strided(&memory.strides);
+        let strides = |all: &[Memory]| all.iter().map(layout).collect();
         let request = Request {
             inputs: strides(&inputs),
             outputs: strides(&outputs),
@@ -301,4 +303,11 @@ fn close(found: Value, expected: Value, dtype: DType) -> bool {
     let (found, expected) = (found.real(), expected.real());
     let near = (found - expected).abs() <= tolerance * (1.0 + expected.abs().min(f64::MAX));
     near && expected.is_finite() || found == expected || found.is_nan() && expected.is_nan()
+}
+
+pub fn strided(strides: &[usize]) -> Layout {
+    Layout {
+        strides: strides.iter().map(|&stride| stride as i64).collect(),
+        ..Layout::contiguous(&[])
+    }
 }

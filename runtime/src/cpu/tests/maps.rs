@@ -2,7 +2,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use opforge_codegen::DType::{self, BF16, F16, F32, F64, I8, I32, I64, U8, U32};
 use opforge_codegen::ir::{Graph, Program, RealOp, Source, Value};
 
-use super::harness::{Case, noise};
+use super::harness::{Case, noise, strided};
 use crate::cpu::{Executable, Failure, Request};
 
 #[test]
@@ -201,8 +201,8 @@ fn moved_elements_keep_their_bits() {
         let shape = [32 / dtype.size()];
         let case = Case::new(text).reals(dtype, &shape).reals(dtype, &shape);
         let request = Request {
-            inputs: vec![vec![1], vec![1], vec![]],
-            outputs: vec![vec![1]],
+            inputs: vec![strided(&[1]), strided(&[1]), strided(&[])],
+            outputs: vec![strided(&[1])],
             accumulate: false,
         };
         let executable = Executable::new(&case.reals(F64, &[]).program(), &request);
@@ -222,8 +222,8 @@ fn accumulation_adds_before_rounding() {
     // 1 + 2^-11 is a tie in f16, which the 2^-24 that f16 cannot hold beside 2^-11 breaks.
     let text = "fn f(x: [f16; [L]]) -> [f16; [L]] { |i| x[[i]] + 1.0 / 8388608.0 }";
     let request = Request {
-        inputs: vec![vec![1]],
-        outputs: vec![vec![1]],
+        inputs: vec![strided(&[1])],
+        outputs: vec![strided(&[1])],
         accumulate: true,
     };
     let executable = Executable::new(&Case::new(text).reals(F16, &[1]).program(), &request);
@@ -243,8 +243,8 @@ fn positions_past_32_bits() {
         "fn f(x: [u8; [R, C]]) -> [u8; [R, C]] { |r, c| x[[r, c]] + r + c }",
     );
     let request = Request {
-        inputs: vec![vec![stride, 1]],
-        outputs: vec![vec![stride, 1]],
+        inputs: vec![strided(&[stride, 1])],
+        outputs: vec![strided(&[stride, 1])],
         accumulate: false,
     };
     let program = Case::new(text).ints(U8, &[3, 9], |_| 0).program();
@@ -259,8 +259,8 @@ fn positions_past_32_bits() {
 
 fn run_on_vector(program: &Program, input: &[f32], output: &mut [f32]) -> Result<(), Failure> {
     let request = Request {
-        inputs: vec![vec![1]],
-        outputs: vec![vec![1]],
+        inputs: vec![strided(&[1])],
+        outputs: vec![strided(&[1])],
         accumulate: false,
     };
     let outputs = &mut [cast_slice_mut(output)];

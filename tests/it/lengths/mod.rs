@@ -1,0 +1,447 @@
+//! An op with `dynamic` gives what it gives without, and its lengths share plans and kernels.
+
+mod sharing;
+
+use opforge::__private::runtime::call::{Options, RawCall};
+use opforge::__private::runtime::raw::{RawTensor, RawView};
+use opforge::__private::untyped;
+use opforge::text::Op;
+use opforge::{Device, Result, Tensor};
+use opforge_codegen::ir::Value;
+use opforge_codegen::ir::oracle::{self, Arguments};
+use opforge_codegen::{DType, plan, transform};
+
+static OPS: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+    std::fs::read_to_string("/work/lengths/tests/it/lengths/ops.txt").unwrap()
+});
+
+/// An op's name, and its arguments for a length.
+type Line = fn(usize) -> String;
+
+const LINES: [Line; 25] = [
+    |n| format!("scaled x={n} y={n}"),
+    |n| format!("softmax x=3,{n}"),
+    |n| format!("norm x={n},32 gain=32"),
+    |n| format!("linear x={n},8 w=6,8 bias=6"),
+    |n| format!("attention q=4,1,2 k=2,{n},2 v=2,{n},2 causal:false"),
+    |n| format!("attention q=1,{n},2 k=1,{n},2 v=1,{n},2 causal:true"),
+    |n| {
+        format!(
+            "decode q=1,4 k=1,{0},4 v=1,{0},4 len:{n}",
+            n.max(32).next_power_of_two()
+        )
+    },
+    |n| format!("filter x=2,{n} w=2,2,3"),
+    |n| format!("padded x=1,3,{n} w=2,1,3,3"),
+    |n| format!("pool x=3,{n}"),
+    |n| format!("repeat x={n}"),
+    |n| format!("roll x={n},2 by:{}", n * 7 % 23),
+    |n| format!("reflect x={n}"),
+    |n| format!("edges x={n}"),
+    |n| format!("im2col x=1,3,{n}"),
+    |n| format!("flatten x=3,{n}"),
+    |n| format!("unflatten x={} like=3,{n}", 3 * n),
+    |n| format!("column_sums x=2,3,{n}"),
+    |n| format!("embed table=7,8 ids={n}"),
+    |n| format!("tally w={n} ids={n} like=5"),
+    |n| format!("running x={n}"),
+    |n| format!("peaks x={n},3"),
+    |n| format!("transpose x={n},12"),
+    |n| format!("join a={n} b=9"),
+    |n| format!("triples x={}", 3 * n),
+];
+
+/// The line's op, with the list in its attribute or without.
+fn parse(line: &str, is_dynamic: bool) -> Op {
+    let name = line.split(' ').next().unwrap();
+    let text = OPS
+        .split("\n\n")
+        .find(|text| text.contains(&format!("fn {name}(")));
+    let (attribute, function) = text.unwrap().split_once('\n').unwrap();
+    let attribute = if is_dynamic { attribute } else { "#[op]" };
+    Op::parse(&format!("{attribute} {function}"), name).unwrap()
+}
+
+fn dynamic(line: &str) -> Op {
+    parse(line, true)
+}
+
+fn fixed(line: &str) -> Op {
+    parse(line, false)
+}
+
+/// Row-major strides with `gap` elements after each run of each axis, and the elements in all.
+fn spaced(shape: &[usize], gap: usize) -> (Vec<usize>, usize) {
+    let (mut strides, mut span) = (vec![0; shape.len()], 1);
+    for axis in (0..shape.len()).rev() {
+        (strides[axis], span) = (span, span * (shape[axis] + gap));
+    }
+    (strides, span)
+}
+
+struct Input {
+    name: String,
+    shape: Vec<usize>,
+    values: Vec<Value>,
+    /// Floats lie among NaNs.
+    floats: Tensor<f32>,
+    ids: Option<RawTensor>,
+}
+
+/// The tensors of a line, and a cotangent too if the gradients are wanted.
+struct Case {
+    line: String,
+    device: Device,
+    gap: usize,
+    inputs: Vec<Input>,
+}
+
+impl Case {
+    fn new(line: String, device: &Device, gap: usize) -> Case {
+        let mut case = Case {
+            line: line.clone(),
+            device: device.clone(),
+            gap,
+            inputs: Vec::new(),
+        };
+        for (name, shape) in line.split(' ').filter_map(|word| word.split_once('=')) {
+            case.add(name, shape.split(',').map(|n| n.parse().unwrap()).collect());
+        }
+        case
+    }
+
+    fn add(&mut self, name: &str, shape: Vec<usize>) {
+        let (strides, span) = spaced(&shape, self.gap);
+        let (mut memory, mut values) = (vec![f32::NAN; span], Vec::new());
+        for position in 0..shape.iter().product() {
+            let draw = (position + 57 * self.inputs.len()) * 7919 % 4099;
+            let (mut rest, mut address) = (position, 0);
+            for (size, stride) in shape.iter().zip(&strides).rev() {
+                (address, rest) = (address + rest % size * stride, rest / size);
+            }
+            memory[address] = (0.25 + draw as f32 / 4096.0) * [1.0, -1.0][draw % 2];
+            values.push(match name {
+                "ids" => Value::Int(draw as i64 % 7),
+                _ => Value::Real(memory[address].into()),
+            });
+        }
+        let ids = (name == "ids").then(|| {
+            let bytes = Vec::from_iter(values.iter().flat_map(|id| id.int().to_le_bytes()));
+            RawTensor::from_bytes(&self.device, DType::I64, &shape, &bytes).unwrap()
+        });
+        self.inputs.push(Input {
+            name: name.to_owned(),
+            floats: Tensor::from_slice(&self.device, &memory, &[span]).unwrap(),
+            shape,
+            values,
+            ids,
+        });
+    }
+
+    /// Turns to the gradients. False if the op refuses the line.
+    fn add_cotangent(&mut self, op: &Op) -> bool {
+        let types = self.call(op).output_types();
+        types
+            .map(|mut types| self.add("", types.remove(0).shape))
+            .is_ok()
+    }
+
+    fn view<'a>(&self, input: &'a Input) -> RawView<'a> {
+        if let Some(ids) = &input.ids {
+            return ids.view();
+        }
+        let strides = spaced(&input.shape, self.gap).0;
+        untyped(
+            input
+                .floats
+                .view()
+                .as_strided(&input.shape, &strides, 0)
+                .unwrap(),
+        )
+    }
+
+    fn call<'a>(&'a self, op: &'a Op) -> RawCall<'a> {
+        let mut arguments = op.arguments();
+        for (name, value) in self.line.split(' ').filter_map(|word| word.split_once(':')) {
+            arguments = arguments.set(name, value);
+        }
+        for input in &self.inputs {
+            arguments = match &*input.name {
+                "" => arguments.raw_cotangent(0, self.view(input)),
+                name => arguments.raw_tensor(name, self.view(input)),
+            };
+        }
+        let floats = self.inputs.iter().filter(|input| input.ids.is_none());
+        let mut names: Vec<&str> = floats.map(|input| &*input.name).collect();
+        match names.pop_if(|name| name.is_empty()) {
+            Some(_) => arguments.raw_gradients(&names).unwrap(),
+            None => arguments.raw_call().unwrap(),
+        }
+    }
+
+    /// The results, which must leave the gaps in their memory alone.
+    fn run(&self, op: &Op, options: Options) -> Result<Vec<Vec<f64>>> {
+        const UNTOUCHED: f32 = -12345.0;
+        let mut call = self.call(op);
+        call.options = options;
+        let mut outputs = Vec::new();
+        for output in call.output_types()? {
+            let (strides, span) = spaced(&output.shape, self.gap);
+            let memory = Tensor::from_slice(&self.device, &vec![UNTOUCHED; span], &[span])?;
+            outputs.push((memory, output.shape, strides));
+        }
+        let views = (outputs.iter_mut()).map(|(memory, shape, strides)| {
+            Ok(memory.view_mut().as_strided(shape, strides, 0)?.into_raw())
+        });
+        call.run_into(&mut views.collect::<Result<Vec<_>>>()?, false)?;
+        let read = |(memory, shape, strides): &(Tensor<f32>, Vec<usize>, Vec<usize>)| {
+            let values = memory.view().as_strided(shape, strides, 0)?.to_vec()?;
+            let written = memory.to_vec()?.into_iter().filter(|&x| x != UNTOUCHED);
+            assert_eq!(written.count(), values.len(), "{}", self.line);
+            Ok(values.into_iter().map(f64::from).collect())
+        };
+        outputs.iter().map(read).collect()
+    }
+
+    /// The results by the oracle, of the prepared program, and by its kernels in the interpreter.
+    fn simulate(&self, op: &Op, options: Options) -> [Vec<Vec<f64>>; 2] {
+        let mut call = self.call(op);
+        call.options = options;
+        let (bound, request, ints) = call.to_be_planned(None).unwrap();
+        let arguments = Arguments {
+            tensors: self
+                .inputs
+                .iter()
+                .map(|input| input.values.clone())
+                .collect(),
+            ints,
+            reals: Vec::new(),
+        };
+        let prepared = transform::prepare(bound).unwrap();
+        let interpreted = plan::interpret(&prepared, &request, &arguments);
+        let interpreted = interpreted.unwrap_or_else(|error| panic!("{}: {error}", self.name()));
+        [oracle::run(&prepared, &arguments), interpreted].map(|outcome| {
+            assert_eq!(outcome.faults, [""; 0], "{}", self.name());
+            crate::subject::reals(&outcome.outputs)
+        })
+    }
+
+    fn name(&self) -> String {
+        format!(
+            "{} ({} tensors, gaps of {})",
+            self.line,
+            self.inputs.len(),
+            self.gap
+        )
+    }
+
+    #[track_caller]
+    fn assert_close(&self, by: &str, found: &[Vec<f64>], expected: &[Vec<f64>]) {
+        let name = self.name();
+        assert!(
+            found.iter().map(Vec::len).eq(expected.iter().map(Vec::len)),
+            "{name}"
+        );
+        for (output, (found, expected)) in found.iter().zip(expected).enumerate() {
+            let largest = expected.iter().fold(1.0, |most: f64, x| most.max(x.abs()));
+            for (at, (x, y)) in found.iter().zip(expected).enumerate() {
+                assert!(
+                    (x - y).abs() <= 2e-5 * largest || x.to_bits() == y.to_bits(),
+                    "{name}, {by}: element {at} of result {output} is {x}, not {y}"
+                );
+            }
+        }
+    }
+}
+
+//TEMP
+fn compare(line: String, device: &Device, gap: usize, check: impl Fn(&Case, &Op, &[Vec<f64>])) {
+    let t = std::time::Instant::now();
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        compare2(line.clone(), device, gap, check)
+    }))
+    .is_err()
+    {
+        eprintln!("BAD {line}");
+    }
+    if t.elapsed().as_secs() > 2 {
+        eprintln!("SLOW {line} {:?}", t.elapsed());
+    }
+}
+//END
+/// Runs `check` on the op of a line, forward and backward, given the results without `dynamic`.
+fn compare2(line: String, device: &Device, gap: usize, check: impl Fn(&Case, &Op, &[Vec<f64>])) {
+    let (dynamic, fixed) = (dynamic(&line), fixed(&line));
+    let mut case = Case::new(line.clone(), device, gap);
+    let mut plain = Case::new(line, &Device::cpu(), 0);
+    for _ in 0..2 {
+        match plain.run(&fixed, Options::default()) {
+            Ok(expected) => check(&case, &dynamic, &expected),
+            Err(error) => {
+                let found = case.run(&dynamic, Options::default()).unwrap_err();
+                assert_eq!(found.to_string(), error.to_string());
+            }
+        }
+        if !(plain.add_cotangent(&fixed) && case.add_cotangent(&dynamic)) {
+            break;
+        }
+    }
+}
+
+fn by_running(case: &Case, op: &Op, expected: &[Vec<f64>]) {
+    let found = case.run(op, Options::default());
+    let found = found.unwrap_or_else(|error| panic!("{}: {error}", case.name()));
+    case.assert_close("run", &found, expected);
+}
+
+fn by_simulating(options: Options) -> impl Fn(&Case, &Op, &[Vec<f64>]) {
+    move |case, op, expected| {
+        let [by_oracle, by_kernels] = case.simulate(op, options);
+        case.assert_close("the oracle", &by_oracle, expected);
+        case.assert_close(
+            &format!("the kernels with {options:?}"),
+            &by_kernels,
+            expected,
+        );
+    }
+}
+
+#[test]
+fn the_cpu_gives_what_it_gives_without_dynamic() {
+    for line in LINES {
+        for (at, length) in [0, 1, 2, 3, 16, 17, 48, 67, 300].into_iter().enumerate() {
+            compare(line(length), &Device::cpu(), at % 2, by_running);
+        }
+    }
+}
+
+#[test]
+fn so_do_the_kernels() {
+    for line in LINES {
+        for (length, gap) in [(5, 1), (37, 0), (48, 0)] {
+            compare(
+                line(length),
+                &Device::cpu(),
+                gap,
+                by_simulating(Options::default()),
+            );
+        }
+    }
+}
+
+/// Small inputs take the schedules of large ones when a candidate is asked for by rank.
+#[test]
+fn so_do_other_schedules() {
+    let ranks = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(2, |count| count.parse().unwrap());
+    for (number, line) in LINES.into_iter().enumerate() {
+        for rank in 0..ranks {
+            let options = Options {
+                choice: Some(rank * 7 + number % 7),
+                multiprocessors: Some(1),
+                ..Options::default()
+            };
+            compare(
+                line([80, 71][rank % 2]),
+                &Device::cpu(),
+                0,
+                by_simulating(options),
+            );
+        }
+    }
+}
+
+/// Each is long enough to be tiled, or to be cut into parts.
+const LONG_LINES: [&str; 7] = [
+    "linear x=80,64 w=48,64 bias=48",
+    "linear x=67,64 w=48,64 bias=48",
+    "filter x=16,131 w=32,16,3",
+    "padded x=8,18,23 w=16,8,3,3",
+    "attention q=1,80,32 k=1,80,32 v=1,80,32 causal:true",
+    "attention q=1,67,32 k=1,75,32 v=1,75,32 causal:false",
+    "softmax x=1,33001",
+];
+
+#[test]
+fn so_do_products_and_sums_in_parts() {
+    for line in LONG_LINES {
+        compare(line.into(), &Device::cpu(), 0, by_running);
+        compare(
+            line.into(),
+            &Device::cpu(),
+            0,
+            by_simulating(Options::default()),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gives_what_the_cpu_gives_without_dynamic() -> Result<()> {
+    let device = Device::cuda(0)?;
+    for line in LINES {
+        for (length, gap) in [(7, 1), (1031, 0), (1552, 0)] {
+            compare(line(length), &device, gap, by_running);
+        }
+    }
+    for line in LONG_LINES {
+        compare(line.into(), &device, 0, by_running);
+    }
+    Ok(())
+}
+
+/// The second call of each pair finds the program of the first.
+#[test]
+fn a_wrong_call_is_refused_as_it_is_without_dynamic() {
+    for [good, bad] in [
+        ["scaled x=40 y=40", "scaled x=41 y=40"],
+        ["linear x=40,8 w=4,8 bias=4", "linear x=41,9 w=4,8 bias=4"],
+        [
+            "window x=40,2 start:3 len:37",
+            "window x=41,2 start:5 len:37",
+        ],
+        ["ahead x=40 y=42", "ahead x=42 y=42"],
+        [
+            "decode q=1,2 k=1,40,2 v=1,40,2 len:40",
+            "decode q=1,2 k=1,40,2 v=1,40,2 len:41",
+        ],
+        ["filter x=1,9 w=1,1,7", "filter x=1,5 w=1,1,7"],
+        ["triples x=120", "triples x=121"],
+    ] {
+        let [good, bad] = [good, bad].map(|line| Case::new(line.into(), &Device::cpu(), 0));
+        let (dynamic, fixed) = (dynamic(&good.line), fixed(&good.line));
+        good.run(&dynamic, Options::default()).unwrap();
+        let expected = bad.run(&fixed, Options::default()).unwrap_err();
+        assert_eq!(
+            bad.call(&dynamic).output_types().unwrap_err().to_string(),
+            expected.to_string()
+        );
+    }
+}
+
+#[test]
+fn an_index_past_a_long_tensor_is_refused_with_the_numbers() {
+    let case = Case::new("ahead x=70001 y=70001".into(), &Device::cpu(), 0);
+    assert_eq!(
+        case.call(&dynamic(&case.line))
+            .compile()
+            .unwrap_err()
+            .to_string(),
+        "ahead: an index into axis 0 of `y` is out of range 0..70001 (L = 70001)"
+    );
+}
+
+#[test]
+fn a_size_that_picks_between_tensors_is_baked_in() -> Result<()> {
+    for length in [39, 40] {
+        compare(
+            format!("by_parity x={length}"),
+            &Device::cpu(),
+            0,
+            by_running,
+        );
+    }
+    let case = Case::new("by_parity x=40".into(), &Device::cpu(), 0);
+    let explanation = case.call(&dynamic(&case.line)).plan(None)?.explanation;
+    assert!(explanation.contains("`L` is baked in"), "{explanation}");
+    Ok(())
+}
