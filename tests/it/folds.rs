@@ -63,6 +63,13 @@ enum Form {
     Broadcast,
 }
 
+fn strided(strides: [usize; 2]) -> Layout {
+    Layout {
+        strides: strides.map(|stride| stride as i64).into(),
+        ..Layout::contiguous(&[])
+    }
+}
+
 fn real_states<const N: usize>(g: &mut Graph) -> [Id; N] {
     [(); N].map(|()| g.new_state(Type::Real, Interval::FULL))
 }
@@ -322,10 +329,7 @@ impl Subject {
                 multiprocessors: 2,
                 ..Target::typical(90)
             },
-            inputs: vec![Layout {
-                strides: strides.map(|stride| stride as i64).into(),
-                alignment: 16,
-            }],
+            inputs: vec![strided(strides)],
             outputs: program.outputs.iter().map(layout).collect(),
             accumulate: false,
             generic: false,
@@ -361,12 +365,9 @@ impl Subject {
             }
         }
         let tensors = Vec::from_iter(program.outputs.iter().map(|&id| program.graph.tensor(id)));
-        let row_major = |shape: &[i64]| Layout::contiguous(shape).strides.into_iter();
         let request = cpu::Request {
-            inputs: vec![strides.into()],
-            outputs: (tensors.iter())
-                .map(|y| row_major(&y.shape).map(|stride| stride as usize).collect())
-                .collect(),
+            inputs: vec![strided(strides)],
+            outputs: Vec::from_iter(tensors.iter().map(|y| Layout::contiguous(&y.shape))),
             accumulate: false,
         };
         let elements = tensors[0].elements() as usize;

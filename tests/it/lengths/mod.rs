@@ -11,9 +11,7 @@ use opforge_codegen::ir::Value;
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::{DType, plan, transform};
 
-static OPS: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
-    std::fs::read_to_string("/work/lengths/tests/it/lengths/ops.txt").unwrap()
-});
+const OPS: &str = include_str!("ops.txt");
 
 /// An op's name, and its arguments for a length.
 type Line = fn(usize) -> String;
@@ -254,23 +252,8 @@ impl Case {
     }
 }
 
-//TEMP
-fn compare(line: String, device: &Device, gap: usize, check: impl Fn(&Case, &Op, &[Vec<f64>])) {
-    let t = std::time::Instant::now();
-    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        compare2(line.clone(), device, gap, check)
-    }))
-    .is_err()
-    {
-        eprintln!("BAD {line}");
-    }
-    if t.elapsed().as_secs() > 2 {
-        eprintln!("SLOW {line} {:?}", t.elapsed());
-    }
-}
-//END
 /// Runs `check` on the op of a line, forward and backward, given the results without `dynamic`.
-fn compare2(line: String, device: &Device, gap: usize, check: impl Fn(&Case, &Op, &[Vec<f64>])) {
+fn compare(line: String, device: &Device, gap: usize, check: impl Fn(&Case, &Op, &[Vec<f64>])) {
     let (dynamic, fixed) = (dynamic(&line), fixed(&line));
     let mut case = Case::new(line.clone(), device, gap);
     let mut plain = Case::new(line, &Device::cpu(), 0);
