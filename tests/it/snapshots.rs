@@ -1,4 +1,4 @@
-//! The CUDA C of the standard gather ops, by dtype and kernel size.
+//! The CUDA C of the standard gather ops, by dtype and kernel size, and of each kind of kernel.
 //!
 //! After a deliberate change, run `INSTA_UPDATE=always cargo test snapshots` and read the diff.
 
@@ -18,6 +18,16 @@ fn zeros<T: Element>(shape: &[usize]) -> Result<Tensor<T>> {
 #[op(dynamic(L))]
 fn row_means<T: Float>(x: [T; [R, L]]) -> [T; [R]] {
     |r| sum(0..L, |t| x[[r, t]]) / L as real
+}
+
+#[op]
+fn matmul<T: Float>(x: [T; [M, K]], w: [T; [N, K]]) -> [T; [M, N]] {
+    |i, j| sum(0..K, |k| x[[i, k]] * w[[j, k]])
+}
+
+#[op]
+fn tally(ids: [i32; [N]], w: [f32; [N]], V: usize) -> [f32; [V]] {
+    scatter_sum(0..N, |n| ([ids[[n]]], w[[n]]))
 }
 
 /// Named plans for one architecture.
@@ -48,6 +58,13 @@ impl Plans {
             let x = zeros::<f16>(&[4096, length])?;
             plans.add(&format!("{name}_length_at_launch"), row_means::call(&x))?;
         }
+        let rows = zeros::<f32>(&[4096, 256])?;
+        plans.add("softmax", ops::softmax::call(&rows, -1))?;
+        let (ids, w) = (zeros::<i32>(&[5000])?, zeros::<f32>(&[5000])?);
+        plans.add("sorted_scatter", tally::call(&ids, &w, 200))?;
+        plans.product::<f32>("scalar", arch)?;
+        plans.product::<f16>("mma", arch.min(80))?;
+        plans.product::<f16>("wgmma", arch)?;
         Ok(plans)
     }
 
@@ -55,6 +72,16 @@ impl Plans {
         let dtype = opforge::__private::dtype_of::<T>();
         let plan = (call.generic(Some(false))).plan(Some(Target::typical(self.arch)))?;
         self.all.push((format!("{name}_{dtype}"), plan));
+        Ok(())
+    }
+
+    fn product<T: Float>(&mut self, name: &str, arch: u32) -> Result<()> {
+        let (x, own) = (
+            zeros::<T>(&[256, 256])?,
+            std::mem::replace(&mut self.arch, arch),
+        );
+        self.add(&format!("{name}_product"), matmul::call(&x, &x))?;
+        self.arch = own;
         Ok(())
     }
 
@@ -102,6 +129,22 @@ fn the_source_is_as_reviewed() -> Result<()> {
         });
     }
     Ok(())
+}
+
+/// New snapshots must not lose the instructions that they are there for.
+#[test]
+fn the_snapshots_show_each_kind_of_instruction() {
+    for (name, instruction) in [
+        ("softmax_f32", "__shfl_xor_sync"),
+        ("sorted_scatter_f32", "__ballot_sync"),
+        ("scalar_product_f32", "fmaf("),
+        ("mma_product_f16", "mma.sync"),
+        ("wgmma_product_f16", "wgmma.mma_async"),
+    ] {
+        let root = env!("CARGO_MANIFEST_DIR");
+        let text = std::fs::read_to_string(format!("{root}/tests/it/snapshots/{name}.snap"));
+        assert!(text.unwrap().contains(instruction), "{name}");
+    }
 }
 
 #[test]

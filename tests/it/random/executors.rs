@@ -6,7 +6,7 @@ use opforge::__private::{untyped, untyped_mut};
 use opforge::{Device, Element, Tensor, bf16, f16};
 use opforge_codegen::DType;
 use opforge_codegen::front::bind::TensorType;
-use opforge_codegen::ir::Value;
+use opforge_codegen::ir::{Graph, Program, Source, TensorId, Value};
 use opforge_codegen::plan::{self, Layout, Request, Target};
 
 use super::case::Case;
@@ -49,11 +49,13 @@ impl Placement {
         })
     }
 
-    fn layout(&self, dtype: DType) -> Layout {
+    /// Adds its strides to the launch-time integers.
+    fn layout(&self, graph: &Graph, tensor: TensorId, ints: &mut Vec<i64>) -> Layout {
+        let (first, size) = (ints.len() as u32, graph.tensor(tensor).dtype.size());
+        ints.extend(self.strides.iter().map(|&stride| stride as i64));
         Layout {
-            at_launch: Vec::new(),
-            strides: self.strides.iter().map(|&stride| stride as i64).collect(),
-            alignment: 1 << ((self.offset * dtype.size()) | 16).trailing_zeros(),
+            alignment: 1 << ((self.offset * size) | 16).trailing_zeros(),
+            ..Layout::of_class(graph, tensor, [&self.shape, &self.strides], first)
         }
     }
 }
@@ -63,11 +65,22 @@ fn random_choice(rng: &mut Rng, attempt: usize) -> Option<usize> {
     (attempt > 0).then(|| rng.int(1, 12) as usize)
 }
 
-fn random_request(rng: &mut Rng, case: &Case, attempt: usize) -> Request {
-    let mut layout = |ty: &TensorType| Placement::random(rng, &ty.shape).layout(ty.dtype);
+fn random_request(
+    rng: &mut Rng,
+    case: &Case,
+    (program, ints): (&Program, &mut Vec<i64>),
+    attempt: usize,
+) -> Request {
+    let graph = &program.graph;
+    let is_input = |&id: &TensorId| matches!(graph.tensor(id).source, Source::Input(_));
+    let inputs = (case.types.iter()).zip(graph.tensor_ids().filter(is_input));
+    let outputs = (case.results.iter().map(|(ty, _)| ty)).zip(program.outputs.iter().copied());
+    let mut layout = |(ty, tensor): (&TensorType, TensorId)| {
+        Placement::random(rng, &ty.shape).layout(graph, tensor, ints)
+    };
     Request {
-        inputs: case.types.iter().map(&mut layout).collect(),
-        outputs: case.results.iter().map(|(ty, _)| layout(ty)).collect(),
+        inputs: inputs.map(&mut layout).collect(),
+        outputs: outputs.map(layout).collect(),
         target: Target::typical(rng.pick(&[75, 90])),
         accumulate: rng.one_in(4) && case.can_accumulate(),
         generic: rng.one_in(3),
@@ -78,10 +91,10 @@ fn random_request(rng: &mut Rng, case: &Case, attempt: usize) -> Request {
 
 /// Interprets the kernel IR, which also checks bounds, alignment and races.
 pub fn check_kernels(case: &Case) {
-    let (program, arguments) = case.prepared();
+    let (program, mut arguments) = case.prepared();
     let rng = &mut Rng(case.seed);
     for attempt in 0..2 {
-        let request = random_request(rng, case, attempt);
+        let request = random_request(rng, case, (&program, &mut arguments.ints), attempt);
         let outcome = plan::interpret(&program, &request, &arguments);
         let outcome = outcome.unwrap_or_else(|why| case.fail(format!("{why}\n{request:?}")));
         if let Some(fault) = outcome.faults.first() {
@@ -96,8 +109,9 @@ pub fn check_kernels(case: &Case) {
 }
 
 pub fn check_compiles(case: &Case) {
-    let (program, _) = case.prepared();
-    let request = random_request(&mut Rng(case.seed), case, case.seed as usize % 2);
+    let (program, mut arguments) = case.prepared();
+    let problem = (&program, &mut arguments.ints);
+    let request = random_request(&mut Rng(case.seed), case, problem, case.seed as usize % 2);
     let plan = plan::plan(&program, &request).unwrap_or_else(|why| case.fail(why));
     assert!(!plan.launches.is_empty());
     for launch in &plan.launches {
