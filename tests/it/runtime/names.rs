@@ -135,7 +135,13 @@ fn a_wrong_name_is_shown_where_it_stands() {
         ("f=»flip()", "import `opforge::ops::flip`"),
         ("g=1 f=»other::g()", "no other crate"),
         ("g=1 f=opforge::ops::»g()", "`g` in `opforge::ops`"),
-        ("g=1 f=»super::g()", "no `super`"),
+        ("f=»super::g()", "no `super`"),
+        ("#[op] fn g() -> i64 { 1 } f=»super::g()", "no `super`"),
+        ("g=1 mod m {} f=crate::m::»g()", "`g` in `crate::m`"),
+        (
+            "use super::*; g=1 f=opforge::ops::»g()",
+            "`g` in `opforge::ops`",
+        ),
         ("mod m { g=1 } f=::»m::g()", "cannot find a module"),
         ("use opforge::ops::»sofmax;", "cannot find an item"),
         ("use opforge::ops::»conv::conv2d;", "private"),
@@ -271,6 +277,83 @@ fn modules_are_read_from_their_files() -> Result<()> {
         result_of(Op::load(part.path().join("a.rs"), "f"))?,
         [5.0; 3]
     );
+    Ok(())
+}
+
+#[test]
+fn a_file_of_a_crate_sees_the_rest_of_it() -> Result<()> {
+    let folder = folder_of(&[
+        (
+            "lib.rs",
+            "mod a; mod prelude { pub use crate::a::b::*; } g=1 broken=lost()",
+        ),
+        ("a/mod.rs", "pub mod b; pub use b::*; h=2"),
+        (
+            "a/b.rs",
+            "g=3 h=4 own=crate::a::b::g() passed_on=super::g() by_prelude=crate::prelude::g() \
+             of_the_parent=super::h() of_the_root=crate::g()",
+        ),
+    ]);
+    let file = folder.path().join("a/b.rs");
+    assert_eq!(Source::load(&file)?.checked(), 7);
+    for (name, value) in [
+        ("own", 3),
+        ("passed_on", 3),
+        ("by_prelude", 3),
+        ("of_the_parent", 2),
+        ("of_the_root", 1),
+    ] {
+        assert_eq!(
+            result_of(Op::load(&file, name))?,
+            [value as f32; 3],
+            "{name}"
+        );
+    }
+    assert_refused(Op::load(&file, "broken"), &["b.rs: ", "no tensor op"]);
+    Ok(())
+}
+
+#[test]
+fn without_its_crate_a_path_may_come_back_to_the_source() -> Result<()> {
+    for text in [
+        "f=crate::kernels::g()",
+        "f=super::g()",
+        "f=super::kernels::g()",
+        "use crate::nn::kernels; f=kernels::g()",
+        "mod util {} use crate::util::helper; f=g()",
+        "pub enum E { A } #[op] fn is_a(e: crate::kernels::E) -> bool { e == E::A } f=g()",
+    ] {
+        let text = format!("g=7 {text}");
+        assert_eq!(
+            result_of(Op::parse(&expand(&text), "f"))?,
+            [7.0; 3],
+            "{text}"
+        );
+        for path in ["kernels.rs", "kernels/mod.rs"] {
+            let folder = folder_of(&[(path, &text)]);
+            assert_eq!(
+                result_of(Op::load(folder.path().join(path), "f"))?,
+                [7.0; 3],
+                "{text}"
+            );
+        }
+    }
+    let by_glob = "g=7 use super::*; f=kernels::g()";
+    Source::load(
+        folder_of(&[("kernels.rs", by_glob)])
+            .path()
+            .join("kernels.rs"),
+    )?;
+    assert_refused(Source::parse(&expand(by_glob)), &["no other crate"]);
+    for (path, text, words) in [
+        ("kernels.rs", "g=7 f=crate::other::g()", "`other`"),
+        ("lib.rs", "g=7 f=super::g()", "no `super`"),
+    ] {
+        assert_refused(
+            Source::load(folder_of(&[(path, text)]).path().join(path)),
+            &[words],
+        );
+    }
     Ok(())
 }
 

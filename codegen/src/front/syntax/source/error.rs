@@ -73,8 +73,9 @@ impl Mistake {
         Self { doubtful, ..self }
     }
 
-    pub fn shown_in(self, files: &[File]) -> SyntaxError {
-        let file = files.get(self.at.map_or(0, |(file, _)| file));
+    /// One that has no place is put in the file `top`.
+    pub fn shown_in(self, files: &[File], top: FileId) -> SyntaxError {
+        let file = files.get(self.at.map_or(top, |(file, _)| file));
         let mut error = SyntaxError {
             file: file.and_then(|file| file.path.clone()),
             line: 0,

@@ -22,7 +22,7 @@ pub(super) struct Files<'a> {
 pub(super) struct File {
     pub path: Option<PathBuf>,
     text: String,
-    identity: PathBuf,
+    pub identity: PathBuf,
     /// The file that has its `mod`.
     parent: Option<FileId>,
     in_library: bool,

@@ -10,7 +10,8 @@ use syn::spanned::Spanned;
 
 use super::error::{Mistake, Result};
 use super::imports::Route;
-use super::modules::{Def, ModuleId};
+use super::modules::{Def, ModuleId, SOURCE};
+use super::outside;
 use super::resolve::Resolver;
 use crate::front::decl::interface::offers;
 use crate::front::decl::tree::{Expr, Item};
@@ -112,15 +113,21 @@ impl<'t, 'a> Linker<'t, 'a> {
 
     /// Says where a bare name that is not in scope could be imported from.
     fn resolve(&mut self, from: ModuleId, path: &Path, wanted: &str) -> Result<Def> {
-        let resolved = self.names.resolve(from, &Route::of(path), wanted);
-        resolved.map_err(|mut mistake| {
+        let route = Route::of(path);
+        let resolved = self.names.resolve(from, &route, wanted);
+        resolved.or_else(|mut mistake| {
+            if from == SOURCE
+                && let Some(def) = outside::own_item(&mut self.names, &route)
+            {
+                return Ok(def);
+            }
             if let Some(name) = path.get_ident().map(name_of)
                 && (self.names.lookup(from, &name, Some(from))).is_ok_and(|at| at.types.is_empty())
                 && let Some(&def) = self.names.namesakes(&name).first()
             {
                 mistake.message += &format!("; import {}", self.names.describe(def));
             }
-            mistake
+            Err(mistake)
         })
     }
 

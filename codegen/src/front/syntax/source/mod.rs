@@ -7,6 +7,7 @@ mod imports;
 mod items;
 mod link;
 mod modules;
+mod outside;
 mod resolve;
 mod select;
 
@@ -21,7 +22,7 @@ pub use error::SyntaxError;
 /// The path under which a source finds the standard ops.
 pub const LIBRARY: &str = "opforge::ops";
 
-/// Rust source, taken as the root of a crate.
+/// Rust source: a module of the crate around its file, or else the root of a crate.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub root: Root<'a>,
@@ -77,12 +78,19 @@ impl Source<'_> {
         select: impl FnOnce(&mut link::Linker<'_, '_>) -> error::Result<R> + Send,
     ) -> Result<R, SyntaxError> {
         let read = || {
-            let mut tree = modules::Tree::new(self);
-            let result = tree.read_root().and_then(|()| {
-                let names = resolve::Resolver::new(&mut tree)?;
-                select(&mut link::Linker::new(names))
-            });
-            result.map_err(|mistake| mistake.shown_in(&tree.files.all))
+            let mut alone = modules::Tree::new(self);
+            (alone.read_root()).map_err(|mistake| alone.shown(mistake))?;
+            for root in outside::possible_roots(&alone) {
+                if let Some(mut whole) = outside::enclosing(&alone, &root)
+                    && let Ok(names) = resolve::Resolver::new(&mut whole)
+                {
+                    let result = select(&mut link::Linker::new(names));
+                    return result.map_err(|mistake| whole.shown(mistake));
+                }
+            }
+            let names = resolve::Resolver::new(&mut alone);
+            let result = names.and_then(|names| select(&mut link::Linker::new(names)));
+            result.map_err(|mistake| alone.shown(mistake))
         };
         // proc-macro2 keeps every text that a thread has parsed until the thread ends.
         std::thread::scope(|scope| {
@@ -93,7 +101,7 @@ impl Source<'_> {
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
                 Err(error) => {
                     let message = format!("cannot start the parser's thread: {error}");
-                    Err(error::Mistake::general(message).shown_in(&[]))
+                    Err(error::Mistake::general(message).shown_in(&[], 0))
                 }
             }
         })

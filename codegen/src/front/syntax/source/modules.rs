@@ -5,7 +5,7 @@ use std::rc::Rc;
 use proc_macro2::{Ident, Span, TokenStream};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::error::{Mistake, Result};
+use super::error::{Mistake, Result, SyntaxError};
 use super::files::{FileId, Files, Folders, Found};
 use super::imports::{self, Route};
 use super::items::{self, Item, Visibility};
@@ -23,6 +23,8 @@ pub(super) const STANDARD: ModuleId = 2;
 
 pub(super) struct Tree<'a> {
     pub files: Files<'a>,
+    /// The module whose ops the caller asks for.
+    pub top: ModuleId,
     pub modules: Vec<Module>,
     pub ops: Vec<Rc<Definition>>,
     pub enums: Vec<Rc<Definition>>,
@@ -99,6 +101,10 @@ impl<'a> Tree<'a> {
     pub fn new(source: Source<'a>) -> Self {
         let mut tree = Self {
             files: Files::new(source),
+            top: match source.root {
+                Root::Library => STANDARD,
+                _ => SOURCE,
+            },
             modules: Vec::new(),
             ops: Vec::new(),
             enums: Vec::new(),
@@ -119,12 +125,14 @@ impl<'a> Tree<'a> {
         tree
     }
 
-    /// The module whose ops the caller asks for.
-    pub fn top(&self) -> ModuleId {
-        match self.files.source.root {
-            Root::Library => STANDARD,
-            _ => SOURCE,
-        }
+    pub fn shown(&self, mistake: Mistake) -> SyntaxError {
+        let is_source = self.top != STANDARD;
+        let top = if is_source {
+            self.modules[self.top].file
+        } else {
+            0
+        };
+        mistake.shown_in(&self.files.all, top)
     }
 
     pub fn read_root(&mut self) -> Result<()> {
@@ -245,12 +253,14 @@ impl<'a> Tree<'a> {
                     _ => false,
                 };
             }
+            // The source's root need not be the crate's.
+            let from_the_root = route.names[0] == "crate";
             self.imports.push(Rc::new(Import {
                 module,
                 route,
                 scope,
                 is_glob: name.is_none(),
-                doubtful: !is_use || item.is_conditional(),
+                doubtful: !is_use || from_the_root || item.is_conditional(),
             }));
         }
         Ok(())

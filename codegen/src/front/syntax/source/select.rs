@@ -21,7 +21,8 @@ pub(super) fn all(linker: &mut Linker<'_, '_>) -> Result<Vec<Declared>> {
 
 pub(super) fn one(linker: &mut Linker<'_, '_>, name: &str) -> Result<Declared> {
     let mut outermost = listed(&mut linker.names)?;
-    outermost.retain(|&op| linker.names.tree.ops[op].module == SOURCE);
+    let top = linker.names.tree.top;
+    outermost.retain(|&op| linker.names.tree.ops[op].module == top && top != STANDARD);
     linker.link_all(&outermost)?;
     let op = find(&mut linker.names, name)?;
     let decl = linker.link_all(&[op])?.remove(0);
@@ -33,7 +34,7 @@ pub(super) fn one(linker: &mut Linker<'_, '_>, name: &str) -> Result<Declared> {
 
 /// The source's own `#[op]` items, or those that the library exports.
 fn listed(names: &mut Resolver<'_, '_>) -> Result<Vec<usize>> {
-    let is_library = names.tree.top() == STANDARD;
+    let is_library = names.tree.top == STANDARD;
     if is_library {
         names.read_library()?;
     }
@@ -41,7 +42,7 @@ fn listed(names: &mut Resolver<'_, '_>) -> Result<Vec<usize>> {
     for (place, op) in names.tree.ops.clone().iter().enumerate() {
         let is_listed = match is_library {
             true => names.lookup(STANDARD, &op.name, None)?.types == [Def::Op(place)],
-            false => names.tree.modules[op.module].root == SOURCE,
+            false => (names.tree.ancestors(op.module)).any(|at| at == names.tree.top),
         };
         listed.extend(is_listed.then_some(place));
     }
@@ -83,7 +84,7 @@ fn find(names: &mut Resolver<'_, '_>, name: &str) -> Result<usize> {
 
 /// The ops at `path`. The caller may name what is private to the source, but not to the library.
 fn follow(names: &mut Resolver<'_, '_>, path: &str) -> Result<Vec<usize>> {
-    let mut defs = vec![Def::Module(names.tree.top())];
+    let mut defs = vec![Def::Module(names.tree.top)];
     for (place, name) in path
         .strip_prefix("::")
         .unwrap_or(path)
@@ -122,7 +123,7 @@ fn list(names: &Resolver<'_, '_>, ops: &[usize]) -> String {
 fn path(names: &Resolver<'_, '_>, op: usize) -> String {
     let op = &names.tree.ops[op];
     let path = names.path(op.module, &op.name);
-    let within = path.strip_prefix(&format!("{}::", names.tree.path(names.tree.top())));
+    let within = path.strip_prefix(&format!("{}::", names.tree.path(names.tree.top)));
     within.unwrap_or(&path).to_owned()
 }
 
