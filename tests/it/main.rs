@@ -2,6 +2,7 @@
 
 mod attribute;
 mod contraction;
+mod damage;
 mod folds;
 mod lengths;
 mod manual;

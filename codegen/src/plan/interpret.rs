@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::ir::oracle::{self, Arguments, Outcome};
 use crate::ir::{Program, Source, Value};
-use crate::kernel::Machine;
+use crate::kernel::{Kernel, Machine};
 use crate::schedule::{Request, Scheduled, schedule};
 
 /// Runs a prepared program as [`plan`](super::plan) schedules it. Outputs that are added to start
@@ -14,11 +14,22 @@ pub fn interpret(
     request: &Request,
     arguments: &Arguments,
 ) -> Result<Outcome, String> {
+    interpret_edited(program, request, arguments, &mut |_| ())
+}
+
+/// Likewise, after an `edit` of each kernel, to test the verifier and the interpreter themselves.
+pub fn interpret_edited(
+    program: &Program,
+    request: &Request,
+    arguments: &Arguments,
+    edit: &mut dyn FnMut(&mut Kernel),
+) -> Result<Outcome, String> {
     let Scheduled {
         program,
         memory,
-        steps,
+        mut steps,
     } = schedule(program, request)?;
+    steps.iter_mut().for_each(|step| edit(&mut step.kernel));
     let graph = &program.graph;
     let mut machine = Machine::new(&memory, arguments);
     let touched = steps.iter().flat_map(|step| step.kernel.tensors());

@@ -4,11 +4,11 @@ mod explain;
 mod interpret;
 mod runnable;
 
-pub use interpret::interpret;
+pub use interpret::{interpret, interpret_edited};
 pub use runnable::Runnable;
 
 pub use crate::emit::{Argument, Launch};
-pub use crate::kernel::Kernel;
+pub use crate::kernel::{Kernel, Statement};
 pub use crate::schedule::{Buffer, Layout, Rating, Request};
 pub use crate::target::Target;
 
