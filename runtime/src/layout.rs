@@ -1,8 +1,8 @@
 //! Where a tensor's elements lie in memory.
 
-use crate::{Error, Result};
+use opforge_codegen::front::decl::MAX_RANK;
 
-const MAX_RANK: usize = 32;
+use crate::{Error, Result};
 
 /// A shape, with strides and an offset counted in elements.
 ///

@@ -34,18 +34,6 @@ pub enum Shortcut {
     SharedDivision,
 }
 
-/// The operands of a node for which a last-place error in them could become a whole step.
-pub fn jumps_on(graph: &Graph, id: Id) -> Vec<Id> {
-    use Unary::{Ceil, Floor, Round, RoundTiesEven};
-    match graph.node(id) {
-        node @ (Node::ToInt(_) | Node::Compare(..)) => node.operands(),
-        // A winner compares its terms, and what any other step does with its state is not followed.
-        Node::Fold(fold, _) if fold.op().is_none() => fold.body.to_vec(),
-        &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Unary::Sin | Unary::Cos, x) => vec![x],
-        _ => Vec::new(),
-    }
-}
-
 /// What each stored tensor's readers need of it. `accumulate` says that outputs are added to.
 pub fn needs_of_tensors(program: &Program, accumulate: bool) -> FxHashMap<TensorId, Need> {
     let graph = &program.graph;
@@ -214,7 +202,7 @@ impl<'a> Flow<'a> {
             // No rounding makes or mends a NaN, or changes a sign.
             Node::Compare(_, a, b) if a == b => Need::Rough,
             Node::Compare(_, a, b) if graph.is_zero(a) || graph.is_zero(b) => Need::Close,
-            _ if !jumps_on(graph, id).is_empty() => Need::Identical,
+            _ if !graph.jumps_on(id).is_empty() => Need::Identical,
             Node::Unary(Neg | Abs | Sqrt | Tanh | Erf, _) => Need::Rough,
             Node::Unary(..) | Node::RealOp(RealOp::Sub | RealOp::Pow, ..) => Need::Close,
             // Each of a chain of squarings doubles the error.

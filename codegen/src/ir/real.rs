@@ -4,6 +4,18 @@ use super::{Graph, Id, Interval, Node, RealOp, Type, Unary, scalar};
 use crate::DType;
 
 impl Graph {
+    /// The operands of a node for which a last-place error in them could become a whole step.
+    pub fn jumps_on(&self, id: Id) -> Vec<Id> {
+        use Unary::{Ceil, Cos, Floor, Round, RoundTiesEven, Sin};
+        match self.node(id) {
+            node @ (Node::ToInt(_) | Node::Compare(..)) => node.operands(),
+            // A winner compares its terms, and what any other step does with its state is not followed.
+            Node::Fold(fold, _) if fold.op().is_none() => fold.body.to_vec(),
+            &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Sin | Cos, x) => vec![x],
+            _ => Vec::new(),
+        }
+    }
+
     pub fn unary(&mut self, op: Unary, x: Id) -> Id {
         match (op, self.node(x)) {
             (_, &Node::Real(bits)) => self.real(op.apply(f64::from_bits(bits))),

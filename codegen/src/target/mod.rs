@@ -7,6 +7,8 @@ pub use matrix::{Engine, Matrix};
 pub use spread::Spread;
 
 pub const WARP: i64 = 32;
+/// The most threads in a block.
+pub const BLOCK_THREADS: i64 = 1024;
 /// The widest access, in bytes.
 pub const VECTOR_BYTES: i64 = 16;
 /// A line of the L1 cache, and one row of the banks of shared memory.

@@ -6,10 +6,10 @@ mod checks;
 pub mod contraction;
 mod cost;
 mod differentiate;
+mod endless;
 mod hoist;
 mod inline;
 mod invert;
-mod length;
 pub mod lengths;
 mod magnitude;
 mod powers;
@@ -68,7 +68,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("inlining", &total(inline::inline))?;
     run("unrounding outputs", &total(unround_outputs))?;
     run("shortening", &total(lengths::shorten_maps))?;
-    length::refuse_endless_loops(&program)?;
+    endless::refuse_endless_loops(&program)?;
     Ok(program)
 }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 
-use super::access::{self, Offsets, Window};
 use super::code::{
     Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Walk,
 };
 use super::lanes::{each_lane, vectorized};
+use super::moves::{self, Offsets, Window};
 use super::registers::{Location, Registers};
 use super::{Buffer, Failure};
 
@@ -258,7 +258,7 @@ impl<'a> Machine<'a> {
                     starts: &[0],
                     offsets: Offsets::Table(positions),
                 };
-                access::load(out.size, lanes, memory, &window, &registers.mask(None));
+                moves::load(out.size, lanes, memory, &window, &registers.mask(None));
             }
             Instruction::Load {
                 out,
@@ -278,7 +278,7 @@ impl<'a> Machine<'a> {
                         offset: dense.start,
                     }
                 } else {
-                    access::load(
+                    moves::load(
                         out.size,
                         lanes,
                         bytes,
@@ -308,7 +308,7 @@ impl<'a> Machine<'a> {
                 }
                 let registers = self.split(None, arguments).1;
                 let window = registers.window(address, tile.shape, target.origin);
-                access::store(tile.size, registers.bytes(*tile), target.bytes, &window);
+                moves::store(tile.size, registers.bytes(*tile), target.bytes, &window);
             }
             Instruction::Loop { .. } | Instruction::Every { .. } | Instruction::Raise(_) => {
                 unreachable!("`run` handles control flow")
@@ -352,7 +352,7 @@ fn produce(producer: &Instruction, registers: &Registers, lanes: &mut [u8]) {
                 registers.window(address, out.shape, 0),
                 registers.mask(guard.as_ref()),
             );
-            access::load(
+            moves::load(
                 out.size,
                 lanes,
                 at_most(registers.tensors[*slot], *bytes),

@@ -4,7 +4,6 @@
 //! instruction is a vectorised loop. A value has lanes only along the axes of the tile that it
 //! varies on, so most index math is done once for a row or once for a column.
 
-mod access;
 mod buffer;
 mod code;
 mod columns;
@@ -15,6 +14,7 @@ mod lanes;
 mod launch;
 mod lower;
 mod machine;
+mod moves;
 mod plan;
 mod product;
 mod registers;

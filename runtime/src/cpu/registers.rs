@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice};
 
-use super::access::{Mask, Offsets, Window};
 use super::code::{Address, ColumnPart, Guard, Register, Shape};
 use super::lanes::{Call, Kernel, Operand};
+use super::moves::{Mask, Offsets, Window};
 
 #[derive(Clone, Copy)]
 pub enum Location {

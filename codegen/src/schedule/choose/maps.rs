@@ -7,7 +7,7 @@ use crate::schedule::form::{Axis, Form, Loops};
 
 /// The most points in a tile, and the most reads that they may unroll to.
 const MOST_POINTS: i64 = 200;
-const MOST_READS: i64 = 1600;
+pub const MOST_READS: i64 = 1600;
 
 /// A nest of axes whose tiles are still to be chosen.
 #[derive(Clone)]

@@ -1,17 +1,56 @@
 //! Candidates in which a team of threads works on each row.
 
 use super::Candidate;
-use super::maps::distinct;
+use super::maps::{MOST_READS, distinct};
 use super::pattern::{Pattern, UNROLL};
 use crate::ir::{Node, Var, ceil_div, gcd};
 use crate::schedule::form::{Axis, Form, Loops, SHORTEST_PEELED, Teams};
 use crate::schedule::fuse::is_taken_whole;
-use crate::target::WARP;
+use crate::target::{BLOCK_THREADS, WARP};
 
-/// How many elements of a row one lane keeps in registers: as a rule, and at most.
+/// How many elements of a row one lane keeps in registers: as a rule, which leaves it half of the 64
+/// that it has in a full block, and at most, which takes a block of half that size.
 const HELD_ELEMENTS: [i64; 2] = [32, 96];
 /// The registers of one multiprocessor hold this many elements, and it then beats a cluster.
 const HELD_BY_A_BLOCK: i64 = 40 << 10;
+/// Narrow teams share a block of this many threads, a warp for each scheduler of a multiprocessor.
+const FEWEST_THREADS: i64 = 4 * WARP;
+/// Each tap has a sum in every lane's registers, so any more are spread over teams.
+const MOST_TAPS: i64 = 64;
+/// Where few teams share a multiprocessor, or each takes little of a cache line, a lane hides the
+/// latency of its reads by starting those of this many steps together.
+const STEPS_IN_FLIGHT: i64 = 8;
+/// The steps that a lane may take through a row, the likeliest best first. Fewer leave more to the
+/// shuffles, and more need more registers.
+const STEPS: [i64; 5] = [4, 2, 1, 8, 16];
+const MOST_STEPS: i64 = STEPS[STEPS.len() - 1];
+/// The teams that loop over a longer row.
+const LOOPING_LANES: [i64; 4] = [WARP, 128, 256, 512];
+/// The team for a row of small work that is too long for a warp, which would need no barrier.
+const PLAIN_LANES: i64 = 256;
+/// Teams abreast, and the lanes of each. Eight abreast read a sector of `f32`, and 32 a cache line.
+const ABREAST: [(i64, i64); 7] = [
+    (8, 32),
+    (8, 8),
+    (32, 8),
+    (32, 4),
+    (32, 1),
+    (2, 128),
+    (32, 32),
+];
+/// A lane's tile under a sliding window, whose neighbours share their reads: where teams are
+/// abreast, and where lanes run along the fastest axis.
+const SLIDING_ABREAST: [[i64; 2]; 5] = [[1, 1], [2, 4], [2, 2], [4, 1], [4, 4]];
+const SLIDING: [[i64; 2]; 8] = [
+    [2, 4],
+    [4, 4],
+    [2, 8],
+    [4, 8],
+    [8, 4],
+    [4, 2],
+    [8, 2],
+    [8, 1],
+];
 /// The lanes of a team that is spread over several blocks, and the number of those.
 const CLUSTERS: [(i64, i64); 6] = [
     (1024, 4),
@@ -48,7 +87,7 @@ impl Rows {
         let order = pattern.input_order().into_iter();
         let (mut taps, mut others): (Vec<Var>, Vec<Var>) =
             order.partition(|&var| is_taken_whole(graph, &pattern.heavy, var));
-        while graph.points(&taps) > 64 {
+        while graph.points(&taps) > MOST_TAPS {
             others.push(taps.remove(0));
         }
         let stride = |var: &Var| {
@@ -75,12 +114,12 @@ impl Rows {
         let per_step =
             axes.iter().map(|axis| axis.tile).product::<i64>() * teams.tile[0] * teams.tile[1];
         teams.unrolled_steps = teams.unrolled_steps.max(HELD_ELEMENTS[0] / per_step);
-        if teams.lanes * teams.abreast >= 1024 || teams.abreast > 1 {
-            teams.unrolled_steps = teams.unrolled_steps.max(8);
+        if teams.lanes * teams.abreast >= BLOCK_THREADS || teams.abreast > 1 {
+            teams.unrolled_steps = teams.unrolled_steps.max(STEPS_IN_FLIGHT);
         }
         Loops {
             axes,
-            threads: (teams.lanes * teams.abreast).max(128),
+            threads: (teams.lanes * teams.abreast).max(FEWEST_THREADS),
             unroll: UNROLL,
             form: Form::Teams(teams),
         }
@@ -105,10 +144,10 @@ fn power_of_two_from(count: i64) -> i64 {
 pub fn plain(pattern: &Pattern) -> Vec<Candidate> {
     let mut rows = Rows::of(pattern);
     rows.others.append(&mut rows.taps);
-    let lanes = if pattern.graph.points(&rows.walked) <= 512 {
+    let lanes = if pattern.graph.points(&rows.walked) <= MOST_STEPS * WARP {
         WARP
     } else {
-        256
+        PLAIN_LANES
     };
     let schedule = rows.schedule(pattern, 1, teams(lanes, 1, [1, 1]));
     let knobs = [0; 6];
@@ -126,7 +165,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let mut all = Vec::new();
     let mut add = |knobs: [usize; 3], row_tile: i64, teams: Teams| {
         let points = graph.points(&rows.taps) * row_tile * teams.tile[0] * teams.tile[1];
-        if points <= 1600 && teams.lanes * teams.abreast <= 1024 * teams.cluster {
+        if points <= MOST_READS && teams.lanes * teams.abreast <= BLOCK_THREADS * teams.cluster {
             all.push(Candidate {
                 knobs: [0, knobs[0], knobs[1], knobs[2], 0, 0],
                 schedule: rows.schedule(pattern, row_tile, teams),
@@ -136,26 +175,13 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     if rows.abreast {
         let count = graph.points(&rows.others);
         let vector = gcd(count, pattern.width);
-        let tiles = if sliding {
-            vec![[1, 1], [2, 4], [2, 2], [4, 1], [4, 4]]
-        } else {
-            vec![[1, 1]]
-        };
+        let tiles: &[_] = if sliding { &SLIDING_ABREAST } else { &[[1, 1]] };
         for (first, row_tile) in distinct([vector, (vector / 2).max(1), 1])
             .into_iter()
             .enumerate()
         {
             let widest = power_of_two_from(count / row_tile).min(WARP);
-            let shapes = [
-                (8, 32),
-                (8, 8),
-                (32, 8),
-                (32, 4),
-                (32, 1),
-                (2, 128),
-                (32, 32),
-            ];
-            let shapes = shapes.map(|(abreast, lanes): (i64, i64)| (abreast.min(widest), lanes));
+            let shapes = ABREAST.map(|(abreast, lanes)| (abreast.min(widest), lanes));
             for (second, (abreast, lanes)) in distinct(shapes).into_iter().enumerate() {
                 for (third, &tile) in tiles.iter().enumerate() {
                     if lanes <= power_of_two_from(terms) {
@@ -176,26 +202,15 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
         tiles.insert(0, [1, vector]);
     }
     if sliding {
-        tiles.extend([
-            [2, vector],
-            [4, vector],
-            [2, 4],
-            [4, 4],
-            [2, 8],
-            [4, 8],
-            [8, 4],
-            [4, 2],
-            [8, 2],
-            [8, 1],
-        ]);
+        tiles.extend([[2, vector], [4, vector]].into_iter().chain(SLIDING));
     }
     for (first, tile) in distinct(tiles).into_iter().enumerate() {
         let positions = ceil_div(terms, tile[0] * tile[1]);
-        let per_lane = [4, 2, 1, 8, 16].map(|steps| power_of_two_from(ceil_div(positions, steps)));
-        let for_long_rows = [WARP, 128, 256, 512]
+        let per_lane = STEPS.map(|steps| power_of_two_from(ceil_div(positions, steps)));
+        let for_long_rows = LOOPING_LANES
             .into_iter()
-            .filter(|&lanes| lanes * 16 < positions);
-        let in_a_block = per_lane.map(|lanes| lanes.min(1024)).into_iter();
+            .filter(|&lanes| lanes * MOST_STEPS < positions);
+        let in_a_block = per_lane.map(|lanes| lanes.min(BLOCK_THREADS)).into_iter();
         let in_a_block = in_a_block.chain(for_long_rows).map(|lanes| (lanes, 1));
         let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
             is_long && cluster <= largest_cluster && 2 * lanes <= positions
@@ -210,7 +225,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             let unrolled_steps = ceil_div(positions, lanes);
             let held = unrolled_steps * tile[0] * tile[1];
             // A narrower team does better to take more lanes than to hold more.
-            let is_wide = lanes >= 4 * WARP;
+            let is_wide = lanes >= FEWEST_THREADS;
             if !sliding && is_wide && held > HELD_ELEMENTS[0] && held <= HELD_ELEMENTS[1] {
                 let holding = Teams {
                     unrolled_steps,

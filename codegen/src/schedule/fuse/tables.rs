@@ -1,7 +1,6 @@
 //! Looking up costly functions of an index, such as a positional encoding's frequencies.
 
 use super::{Fuser, Stage};
-use crate::emit::precision::jumps_on;
 use crate::ir::{Graph, Id, Node, RealOp, Source, Unary};
 
 const LONGEST_TABLE: i64 = 4096;
@@ -26,7 +25,7 @@ impl Fuser<'_> {
         // What decides an index or a branch must be the same in every kernel that computes it.
         let nodes = graph.reachable(&[stage.value]).into_iter();
         let deciders = nodes.filter(|&id| !is_costly(graph, id));
-        let deciding: Vec<Id> = deciders.flat_map(|id| jumps_on(graph, id)).collect();
+        let deciding: Vec<Id> = deciders.flat_map(|id| graph.jumps_on(id)).collect();
         let deciding = graph.reachable(&deciding);
         let longest = LONGEST_TABLE.min(graph.points(&stage.vars) / LEAST_USES);
         let value = graph.rewrite(&[stage.value], |graph, id| {
