@@ -132,8 +132,8 @@ fn with_library(root: Root<'_>) -> source::Source<'_> {
     }
     let library = files!(
         "mod.rs" "adaptive_pool.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs" "elementwise.rs"
-        "layout.rs" "lookup.rs" "max_pool.rs" "resize.rs" "sample.rs" "sequence.rs" "unfold.rs"
-        "windows.rs"
+        "layout.rs" "lookup.rs" "matrix.rs" "max_pool.rs" "resize.rs" "sample.rs" "sequence.rs"
+        "unfold.rs" "windows.rs"
     );
     source::Source { root, library }
 }

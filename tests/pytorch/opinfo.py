@@ -150,6 +150,17 @@ def norm(op: str, x: Tensor, shape: tuple[int, ...], weight: Tensor | None = Non
                **{name: None if factor is None else factor.flatten() for name, factor in factors.items()}}
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Calls:
+    if weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        yield "linear", {"x": x, "weight": weight, "bias": bias}
+
+
+def matmul(a: Tensor, b: Tensor) -> Calls:
+    a, b = torch.atleast_2d(a), b if b.dim() > 1 else b[:, None]
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    yield "matmul", {"a": a.expand(*batch, -1, -1), "b": b.expand(*batch[len(batch) + 2 - b.dim() :], -1, -1)}
+
+
 def one(op: str, **args: Any) -> Calls:
     yield op, args
 
@@ -163,7 +174,7 @@ TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     **{op: partial(indexed, op) for op in ("gather", "index_select")},
     **{op: partial(norm, op) for op in ("layer_norm", "rms_norm")},
     **{translate.__name__: translate for translate in (
-        max_unpool2d, grid_sample, pad, roll, flip, embedding, embedding_bag, index_add)},
+        max_unpool2d, grid_sample, pad, roll, flip, embedding, embedding_bag, index_add, linear, matmul)},
     "softmax": lambda x, axis: one("softmax", x=torch.atleast_1d(x), axis=axis),
     "log_softmax": lambda x, axis: one("log_softmax", x=torch.atleast_1d(x), axis=axis),
     "leaky_relu": lambda x, negative_slope=0.01: one("leaky_relu", x=x, slope=negative_slope),

@@ -111,6 +111,8 @@ def renamed(function: Callable[..., Any], first: str) -> Callable[..., Any]:
 
 INPUT_NAMES = {1: "signal", 2: "img", 3: "volume"}
 REFERENCES: dict[str, Callable[..., Any]] = {
+    "linear": lambda x, weight, bias: F.linear(x, weight, bias),
+    "matmul": lambda a, b: a @ b,
     "im2col": lambda img, kernel, stride, pad, dilation: F.unfold(img, kernel, dilation, pad, stride),
     "col2im": lambda cols, size, kernel, stride, pad, dilation: F.fold(
         cols, size, kernel, dilation, pad, stride),

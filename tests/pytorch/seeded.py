@@ -235,11 +235,23 @@ def causal_conv1d(dice: Dice) -> Args:
             "bias": dice.maybe(dice.normal(x.shape[1])), "silu": dice.flag()}
 
 
+def linear(dice: Dice) -> Args:
+    terms, outputs = dice.ints(2, 1, 40)
+    return {"x": dice.normal(*dice.ints(dice.randint(0, 3), 1, 6), terms),
+            "weight": dice.normal(outputs, terms + dice.rarely(0, 1)), "bias": dice.maybe(dice.normal(outputs))}
+
+
+def matmul(dice: Dice) -> Args:
+    batch, (height, terms, width) = dice.ints(dice.randint(0, 3), 1, 4), dice.ints(3, 1, 40)
+    shared = batch[dice.randint(0, len(batch)) :]
+    return {"a": dice.normal(*batch, height, terms), "b": dice.normal(*shared, terms + dice.rarely(0, 1), width)}
+
+
 GENERATORS: dict[str, Callable[[Dice], Args]] = {
     **{make.__name__: make for make in (
         col2im, unfold_output, scale_sub_region, max_unpool2d, grid_sample, roi_align, deform_conv2d, pad2d,
         pixel_shuffle, pixel_unshuffle, channel_shuffle, embedding, embedding_bag, gather, index_select,
-        index_add, layer_norm, rms_norm, causal_conv1d)},
+        index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul)},
     "im2col": lambda dice: {"img": dice.image(), "kernel": dice.ints(2, 1, 4), **dice.window()},
     "transpose_filters": lambda dice: {"filters": dice.image()},
     "sum_transposed_filters": lambda dice: {"filters": dice.image(3)},

@@ -125,3 +125,40 @@ fn nvrtc_compiles_products_for_each_generation() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn batch_axes_of_the_standard_products_merge_with_their_rows() -> Result<()> {
+    let shapes: [(&str, [(&str, &[usize]); 2], [&str; 3]); 3] = [
+        (
+            "linear",
+            [("x", &[4, 8, 64, 512]), ("weight", &[768, 512])],
+            ["1 × rows", "s 2048 (", "2048 terms"],
+        ),
+        (
+            "matmul",
+            [("a", &[32, 64, 512]), ("b", &[512, 768])],
+            ["1 × rows", "s 2048 (", "2048 terms"],
+        ),
+        (
+            "matmul",
+            [("a", &[4, 8, 128, 256]), ("b", &[8, 256, 768])],
+            ["8 × rows", "s 512 (", "512 terms"],
+        ),
+    ];
+    for (name, tensors, [batches, rows, terms]) in shapes {
+        let op = Op::standard(name)?;
+        let mut arguments = op.arguments();
+        for (name, shape) in tensors {
+            arguments = arguments.raw_tensor(name, RawView::placeholder(DType::BF16, shape)?);
+        }
+        let forward = arguments.raw_call()?;
+        let cotangent = RawView::placeholder(DType::BF16, &forward.output_types()?[0].shape)?;
+        let arguments = arguments.raw_cotangent(0, cotangent);
+        let backward = arguments.raw_gradients(&tensors.map(|tensor| tensor.0))?;
+        let text = forward.plan(None)?.explanation + &backward.plan(None)?.explanation;
+        for (words, count) in [(batches, 3), (rows, 2), (terms, 1), ("read in place", 6)] {
+            assert_eq!(text.matches(words).count(), count, "{words}: {text}");
+        }
+    }
+    Ok(())
+}

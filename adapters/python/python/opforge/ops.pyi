@@ -135,10 +135,20 @@ class _leaky_relu(Op):
 
 leaky_relu: _leaky_relu
 
+class _linear(Op):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, allow_tf32: bool = False) -> Tensor: ...
+
+linear: _linear
+
 class _log_softmax(Op):
     def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
 
 log_softmax: _log_softmax
+
+class _matmul(Op):
+    def __call__(self, a: Tensor, b: Tensor, *, allow_tf32: bool = False) -> Tensor: ...
+
+matmul: _matmul
 
 class _max_pool1d(Op):
     def __call__(self, signal: Tensor, *, kernel: int, stride: int | None = None, pad: int = 0, dilation: int = 1, ceil_mode: bool = False, allow_tf32: bool = False) -> Tensor: ...

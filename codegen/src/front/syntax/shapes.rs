@@ -114,15 +114,16 @@ impl Checker {
             let mut open_group = false;
             for axis in tensor.axes {
                 if let Some((name, end)) = as_group(axis) {
+                    if self.find(name).is_some() {
+                        continue;
+                    }
                     if open_group {
                         let message = "a tensor has one group of axes of any length; \
                                        end an earlier one at an axis, as in `..A[axis]`";
                         return fail(axis, message);
                     }
-                    if self.find(name).is_none() {
-                        open_group = end.is_none();
-                        self.declare(name_of(name), Ty::Sizes, false);
-                    }
+                    open_group = end.is_none();
+                    self.declare(name_of(name), Ty::Sizes, false);
                 } else if let syn::Expr::Tuple(product) = ungroup(axis) {
                     products.push(product);
                 } else if let Some(name) = as_ident(axis).filter(|n| self.find(n).is_none()) {
