@@ -2,5 +2,6 @@
 
 mod planning;
 mod results;
+mod windows;
 
 use crate::subject;

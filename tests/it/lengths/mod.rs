@@ -334,13 +334,14 @@ fn so_do_other_schedules() {
 }
 
 /// Each is long enough to be tiled, or to be cut into parts.
-const LONG_LINES: [&str; 7] = [
+const LONG_LINES: [&str; 8] = [
     "linear x=80,64 w=48,64 bias=48",
     "linear x=67,64 w=48,64 bias=48",
     "filter x=16,131 w=32,16,3",
     "padded x=8,18,23 w=16,8,3,3",
     "attention q=1,80,32 k=1,80,32 v=1,80,32 causal:true",
     "attention q=1,67,32 k=1,75,32 v=1,75,32 causal:false",
+    "overlap x=48,37 w=48,160",
     "softmax x=1,33001",
 ];
 

@@ -171,7 +171,7 @@ impl Address {
     }
 }
 
-/// Whether the condition is a bound by a length that falls between runs of `width` values of `var`.
+/// Whether the condition is a bound that falls between runs of `width` values of `var`.
 fn keeps_runs(graph: &Graph, condition: Id, var: Var, width: i64) -> bool {
     let bound = match *graph.node(condition) {
         Node::Not(bound) => bound,
@@ -186,8 +186,7 @@ fn keeps_runs(graph: &Graph, condition: Id, var: Var, width: i64) -> bool {
         Some(-1) => least - 1,
         _ => return false,
     };
-    graph.has_lengths(x)
-        && graph.as_linear(x).terms.iter().all(is_whole)
+    graph.as_linear(x).terms.iter().all(is_whole)
         && [first_beyond, graph.extent(var)]
             .iter()
             .all(|n| n % width == 0)

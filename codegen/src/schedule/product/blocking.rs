@@ -171,7 +171,7 @@ impl Blocking {
         let room = limits.scratch_bytes - self.repacked_bytes();
         let most = match room {
             ..0 => return None,
-            _ if limits.can_split => room / self.sum_bytes(),
+            _ if limits.can_split && product.phase.is_none() => room / self.sum_bytes(),
             _ => 1,
         };
         let target = *limits.target;

@@ -24,7 +24,7 @@ use crate::lower;
 use crate::schedule::choose::SMALL_WORK;
 use crate::schedule::{Memory, Request, Schedule, Step};
 use crate::target::{Matrix, Target};
-use crate::transform::contraction;
+use crate::transform::contraction::{self, Contraction};
 use blocking::Limits;
 use operand::{Copies, Factor};
 use phases::Product;
@@ -68,7 +68,7 @@ fn claim(
     request: &Request,
     copies: &mut Copies,
 ) -> Option<Claim> {
-    let phases = contraction::find(graph, tensor)?.phases;
+    let Contraction { phases, merged } = contraction::find(graph, tensor)?;
     let sizes = phases
         .iter()
         .map(|phase| phase.sizes(graph).map(|size| size as f64));
@@ -78,7 +78,8 @@ fn claim(
         .sum();
     // Tiles share values along rows and along columns, and small work is not searched at all.
     let is_matrix = |[_, rows, columns, terms]: [f64; 4]| rows.min(columns).min(terms) > 1.0;
-    if 2.0 * multiply_adds < SMALL_WORK as f64 || !sizes.clone().any(is_matrix) {
+    let merged_sizes = (merged.iter()).map(|phase| phase.sizes(graph).map(|size| size as f64));
+    if 2.0 * multiply_adds < SMALL_WORK as f64 || !sizes.chain(merged_sizes).any(is_matrix) {
         return None;
     }
     let tensors = [graph.producers(tensor), vec![tensor]].concat();
@@ -92,7 +93,7 @@ fn claim(
         copies,
         scratch_bytes: bytes.saturating_add(SPARE_SCRATCH),
         least_bytes: bytes as f64,
-        can_split: phases.len() == 1,
+        can_split: true,
     };
     let wins = |graph: &Graph, cycles: f64| {
         let bytes = bytes as f64;
@@ -104,21 +105,25 @@ fn claim(
         tiles_win(graph, memory, tensor, &offer, request)
     };
 
-    let mut products = match &phases[..] {
-        [only] => {
-            let mut product = Product::of(graph, tensor, only);
-            for factor in &mut product.factors {
-                let room = &mut limits.scratch_bytes;
-                *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
-            }
-            vec![product]
-        }
-        _ => phases::join(graph, tensor, &phases),
+    let (mut products, whole) = match &phases[..] {
+        [only] => (Vec::new(), Some(only)),
+        _ => (
+            Vec::from_iter(phases::join(graph, tensor, &phases)),
+            merged.as_ref(),
+        ),
     };
+    if let Some(whole) = whole {
+        let mut product = Product::of(graph, tensor, whole);
+        for factor in &mut product.factors {
+            let room = &mut limits.scratch_bytes;
+            *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
+        }
+        products.push(product);
+    }
     let (mut kernels, mut choices) = (Vec::new(), 0);
     if products.is_empty() {
         // Phases that cannot be joined run one after another, reading their factors in place.
-        limits.scratch_bytes = 0;
+        (limits.scratch_bytes, limits.can_split) = (0, false);
         limits.least_bytes /= phases.len() as f64;
         for phase in &phases {
             let product = Product::of(graph, tensor, phase);

@@ -7,7 +7,7 @@ use super::address::Address;
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, Source, Substitution, TensorId, Value, Var};
 use crate::schedule::Memory;
-use crate::transform::contraction::Phase;
+use crate::transform::contraction::{Overhang, Phase};
 
 /// No more taps than this are tabulated, over all phases.
 const MOST_TAPS: i64 = 1024;
@@ -25,6 +25,7 @@ pub struct Product {
     pub taps: Option<(Id, f64)>,
     /// Where the result belongs to the output.
     pub inside: Id,
+    pub overhang: Option<Overhang>,
     pub tensor: TensorId,
     pub index: Vec<Id>,
     pub sum: Id,
@@ -36,15 +37,18 @@ pub struct Product {
 impl Product {
     pub fn of(graph: &mut Graph, tensor: TensorId, phase: &Phase) -> Product {
         let term = |exact: Id| graph.as_reduce(exact).map_or(exact, |sum| sum.body);
+        let exact_term = phase.exact.map(term);
+        let inside = phase.overhang.as_ref().map(|overhang| overhang.inside);
         Product {
-            exact_term: phase.exact.map(term),
+            exact_term,
             batch: phase.batch.clone(),
             phase: None,
             outer: [phase.rows.clone(), phase.columns.clone()],
             summed: phase.summed.clone(),
             factors: [phase.left, phase.right],
             taps: None,
-            inside: graph.bool(true),
+            inside: inside.unwrap_or_else(|| graph.bool(true)),
+            overhang: phase.overhang.clone(),
             tensor,
             index: phase.index.clone(),
             sum: phase.sum,
@@ -70,17 +74,10 @@ impl Product {
     }
 }
 
-/// The ways to run all phases as one product; none unless they differ only in constants.
-///
-/// In the first, each phase is a batch with its own taps, and multiplies no zeros. In the second,
-/// the phases are columns that share all taps, which suits a product with few columns.
-pub fn join(graph: &mut Graph, tensor: TensorId, phases: &[Phase]) -> Vec<Product> {
-    let Some(family) = Family::new(graph, tensor, phases) else {
-        return Vec::new();
-    };
-    let mut ways = vec![family.as_batches(graph)];
-    ways.extend(family.as_columns(graph));
-    ways
+/// All phases as one product, in which each is a batch with its own taps, and multiplies no zeros.
+/// `None` unless they differ only in constants.
+pub fn join(graph: &mut Graph, tensor: TensorId, phases: &[Phase]) -> Option<Product> {
+    Some(Family::new(graph, tensor, phases)?.as_batches(graph))
 }
 
 /// The constant part of each index of each factor.
@@ -91,8 +88,6 @@ struct Family {
     /// All but the factors and what follows from the taps.
     base: Product,
     phase: Var,
-    /// The output variables that step by the stride.
-    strided: Vec<Var>,
     /// Each factor's tensor, and its indices less their constants.
     reads: [(TensorId, Vec<Id>); 2],
     taps: Vec<Vec<Tap>>,
@@ -142,12 +137,8 @@ impl Family {
 
         let steps = split_constants(graph, &phases[0].index).0;
         base.index = shifted(graph, &steps, &origins, which);
-        let mut strided = Vec::new();
         for (position, &var) in outputs.iter().enumerate() {
             let own = |phase: &Phase| roles(phase).concat()[position];
-            if phases.iter().any(|phase| own(phase) != var) {
-                strided.push(var);
-            }
             let extents: Vec<i64> = phases.iter().map(|p| graph.extent(own(p))).collect();
             let (at, extent) = (graph.var(var), look_up(graph, &extents, which));
             let within = graph.compare(Comparison::Less, at, extent);
@@ -157,7 +148,6 @@ impl Family {
         Some(Family {
             base,
             phase,
-            strided,
             reads: reads?,
             taps,
             guarded: phases.iter().any(|phase| phase.exact.is_some()),
@@ -177,46 +167,14 @@ impl Family {
         });
         let which = graph.var(self.phase);
         let share = counts.iter().sum::<i64>() as f64 / (most * counts.len() as i64) as f64;
-        let mut product = self.with_factors(graph, tap, factors, [self.guarded; 2]);
-        product.phase = Some(self.phase);
-        product.taps = Some((look_up(graph, &counts, which), share));
-        product
-    }
-
-    fn as_columns(&self, graph: &mut Graph) -> Option<Product> {
-        let holds_all = |vars: &Vec<Var>| self.strided.iter().all(|var| vars.contains(var));
-        let moving = self.base.outer.iter().position(holds_all)?;
-        let fixed = 1 - moving;
-        let mut shifts: Vec<&Vec<i64>> = self.taps.iter().flatten().map(|t| &t[moving]).collect();
-        shifts.sort_unstable();
-        shifts.dedup();
-        let mut slots = Vec::new();
-        for taps in &self.taps {
-            for &shift in &shifts {
-                let mut matching = taps.iter().filter(|tap| tap[moving] == *shift);
-                slots.push(matching.next().map(|tap| &tap[fixed]));
-                if matching.next().is_some() {
-                    return None;
-                }
-            }
+        Product {
+            phase: Some(self.phase),
+            summed: [&[tap], &self.base.summed[..]].concat(),
+            factors,
+            taps: Some((look_up(graph, &counts, which), share)),
+            exact_term: self.guarded.then(|| term_within_bounds(graph, factors)),
+            ..self.base.clone()
         }
-        let tap = graph.new_var(shifts.len() as i64);
-        let positions = [graph.var(tap), graph.flatten_vars(&[self.phase, tap])];
-        let mut factors = [
-            self.read(
-                graph,
-                moving,
-                shifts.into_iter().map(Some).collect(),
-                positions[0],
-            ),
-            self.read(graph, fixed, slots, positions[1]),
-        ];
-        let mut guards = [self.guarded, true];
-        factors.swap(0, moving);
-        guards.swap(0, moving);
-        let mut product = self.with_factors(graph, tap, factors, guards);
-        product.outer[fixed].push(self.phase);
-        Some(product)
     }
 
     /// A factor whose constants are those of the slot at `position`; zero at an empty slot.
@@ -238,30 +196,19 @@ impl Family {
         let index = shifted(graph, steps, &constants.collect::<Vec<_>>(), position);
         graph.load(*tensor, &index)
     }
+}
 
-    /// `guards` says of each factor whether a read outside its tensor is no term at all.
-    fn with_factors(
-        &self,
-        graph: &mut Graph,
-        tap: Var,
-        factors: [Id; 2],
-        guards: [bool; 2],
-    ) -> Product {
-        let mut conditions = Vec::new();
-        for (factor, guard) in factors.into_iter().zip(guards) {
-            if let (Node::Load(tensor, index), true) = (graph.node(factor).clone(), guard) {
-                conditions.push(graph.in_bounds(tensor, &index));
-            }
-        }
-        let counts = graph.all(conditions);
-        let term = graph.real_op(RealOp::Mul, factors[0], factors[1]);
-        Product {
-            summed: [&[tap], &self.base.summed[..]].concat(),
-            factors,
-            exact_term: guards.contains(&true).then(|| graph.guarded(counts, term)),
-            ..self.base.clone()
+/// The product of two reads, and no term at all where either lies outside its tensor.
+fn term_within_bounds(graph: &mut Graph, factors: [Id; 2]) -> Id {
+    let mut conditions = Vec::new();
+    for factor in factors {
+        if let Node::Load(tensor, index) = graph.node(factor).clone() {
+            conditions.push(graph.in_bounds(tensor, &index));
         }
     }
+    let counts = graph.all(conditions);
+    let term = graph.real_op(RealOp::Mul, factors[0], factors[1]);
+    graph.guarded(counts, term)
 }
 
 /// The taps at each point of `own`, if both factors are plain reads of the form in `reads`.

@@ -145,7 +145,11 @@ fn split(graph: &mut Graph, tensor: TensorId, kernel: &Tiles, outputs: Vec<Var>)
     let stored = graph.load(partial, &index);
     let sum = graph.reduce_all(ReduceOp::Sum, &[part], stored);
     let value = product.value_of(graph, sum);
-    let axes = product.index.iter().map(|&at| {
+    let (index, value) = match &product.overhang {
+        Some(overhang) => (&overhang.index, graph.substitute(value, &overhang.places)),
+        None => (&product.index, value),
+    };
+    let axes = index.iter().map(|&at| {
         let mut vars = graph.free_vars(at).to_vec();
         let sum = graph.as_linear(at);
         vars.sort_by_cached_key(|&var| -sum.coefficient(graph.var(var)));

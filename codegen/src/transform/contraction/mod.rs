@@ -6,6 +6,7 @@
 //! and their transposes all have this form. Nothing here knows any of them by name.
 
 mod phases;
+mod remainders;
 mod roles;
 mod terms;
 
@@ -17,6 +18,9 @@ use crate::ir::{Graph, Id, Interval, Node, RealOp, ReduceOp, Source, TensorId, T
 pub struct Contraction {
     /// One, unless an axis is stepped through by a stride: then one for each remainder.
     pub phases: Vec<Phase>,
+    /// In place of several phases: one product, with the remainders among its columns. They share
+    /// the reads of the other factor, but each multiplies as many taps as the longest has.
+    pub merged: Option<Phase>,
 }
 
 /// One batched matrix product: the element at `index` is `value`, in which `sum` stands for the
@@ -46,6 +50,20 @@ pub struct Phase {
     /// only where the other factor is not finite, which makes the matrix product NaN: that element
     /// is then to be taken from here.
     pub exact: Option<Id>,
+    /// If some values of the output variables lie outside the map.
+    pub overhang: Option<Overhang>,
+}
+
+/// How the results of a product whose first or last rows overhang the map relate to its elements.
+#[derive(Clone, Debug)]
+pub struct Overhang {
+    /// Whether the product's result is an element.
+    pub inside: Id,
+    /// Variables that run over just the elements, and an element's index in terms of them.
+    pub outputs: Vec<Var>,
+    pub index: Vec<Id>,
+    /// The product's other output variables, in terms of those.
+    pub places: Vec<(Var, Id)>,
 }
 
 impl Phase {
@@ -81,11 +99,23 @@ pub fn find(graph: &mut Graph, tensor: TensorId) -> Option<Contraction> {
     if reduce.op != ReduceOp::Sum || graph.ty(sum) != Type::Real || counted_by_data || empty {
         return None;
     }
-    let whole = phases::Region::new(graph, &axes, value, sum, &reduce)?;
-    let regions = whole.split(graph).into_iter();
-    let phases = regions.map(|region| roles::assign(graph, region));
-    Some(Contraction {
-        phases: phases.collect::<Option<_>>()?,
+    let mut whole = phases::Region::new(graph, &axes, value, sum, &reduce)?;
+    let strided = whole.factor(graph);
+    let merged = remainders::as_columns(graph, &whole, &strided).and_then(|region| {
+        let region = region.tightened(graph);
+        roles::assign(graph, region)
+    });
+    let few = phases::affordable(graph, &strided);
+    let phases = (few.len() == strided.len() || merged.is_none()).then(|| {
+        let regions = whole.split(graph, &few).into_iter();
+        regions.map(|region| roles::assign(graph, region)).collect()
+    });
+    Some(match phases.flatten() {
+        Some(phases) => Contraction { phases, merged },
+        None => Contraction {
+            phases: vec![merged?],
+            merged: None,
+        },
     })
 }
 

@@ -4,6 +4,7 @@
 //! taps are those with `(y - i) % 2 == 0` becomes one region for each value of `y % 2`, and each
 //! region sums over its own taps alone.
 
+use super::Overhang;
 use super::terms::{self, Term};
 use crate::ir::{
     Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
@@ -23,6 +24,7 @@ pub(super) struct Region {
     pub index: Vec<Id>,
     pub sum: Id,
     pub value: Id,
+    pub overhang: Option<Overhang>,
 }
 
 impl Region {
@@ -60,26 +62,29 @@ impl Region {
             index: axes.iter().map(|axis| graph.flatten_vars(axis)).collect(),
             sum,
             value: graph.rewrite(&[value], replace)[0],
+            overhang: None,
         })
     }
 
-    pub fn split(mut self, graph: &mut Graph) -> Vec<Region> {
+    /// Splits the variables that need no phases. Gives the others, each with its period.
+    pub fn factor(&mut self, graph: &mut Graph) -> Vec<(Var, i64)> {
         let mut strided = Vec::new();
-        let mut phase_count = 1;
         for var in self.outputs.clone() {
             let Some(period) = self.period(graph, var) else {
                 continue;
             };
-            let phases = period.min(graph.extent(var));
-            if let Some(factored) = self.factored(graph, var, period) {
-                self = factored;
-            } else if phases <= MOST_PHASES / phase_count {
-                phase_count *= phases;
-                strided.push((var, period));
+            match self.factored(graph, var, period) {
+                Some(factored) => *self = factored,
+                None => strided.push((var, period)),
             }
         }
+        strided
+    }
+
+    /// One region for each remainder of the `strided` variables.
+    pub fn split(self, graph: &mut Graph, strided: &[(Var, i64)]) -> Vec<Region> {
         let mut regions = vec![self];
-        for (var, period) in strided {
+        for &(var, period) in strided {
             let mut finer = Vec::new();
             for region in &regions {
                 for first in 0..period.min(graph.extent(var)) {
@@ -90,33 +95,46 @@ impl Region {
             regions = finer;
         }
         if regions.len() > 1 {
-            regions
-                .iter_mut()
-                .for_each(|region| region.guard_taps(graph));
+            for region in &mut regions {
+                let summed = region.summed.clone();
+                region.guard_taps(graph, |vars| matches!(vars, [var] if summed.contains(var)));
+            }
         }
         let tightened = regions.into_iter().map(|region| region.tightened(graph));
         tightened.collect()
     }
 
-    /// Guards against the taps that lie outside a factor's tensor throughout this phase.
-    fn guard_taps(&mut self, graph: &mut Graph) {
+    /// Guards against the taps that lie outside a factor's tensor, by the bounds whose variables
+    /// `are_taps`.
+    pub fn guard_taps(&mut self, graph: &mut Graph, are_taps: impl Fn(&[Var]) -> bool) {
         for factor in self.factors {
             if let Node::Load(tensor, index) = graph.node(factor).clone() {
                 let inside = graph.in_bounds(tensor, &index);
                 let mut bounds = graph.conjuncts(inside);
-                bounds.retain(
-                    |&id| matches!(graph.free_vars(id), [var] if self.summed.contains(var)),
-                );
+                bounds.retain(|&id| are_taps(graph.free_vars(id)));
                 self.guard = graph.all(bounds.into_iter().chain([self.guard]));
             }
         }
     }
 
+    /// The guard, then the factors.
+    pub fn term(&self) -> [Id; 3] {
+        [self.guard, self.factors[0], self.factors[1]]
+    }
+
+    pub fn set_term(&mut self, term: &[Id]) {
+        (self.guard, self.factors) = (term[0], [term[1], term[2]]);
+    }
+
+    pub fn is_shared(&self, graph: &Graph, var: Var) -> bool {
+        self.factors.iter().all(|&id| graph.mentions(id, var))
+    }
+
     /// The step of `var` under which the divisions that mix up its role are linear.
     fn period(&self, graph: &mut Graph, var: Var) -> Option<i64> {
         let at = graph.var(var);
-        let shared = self.factors.iter().all(|&id| graph.mentions(id, var));
-        let roots = [self.guard, self.factors[0], self.factors[1]];
+        let shared = self.is_shared(graph, var);
+        let roots = self.term();
         let mut period = 1_i64;
         for id in graph.reachable(if shared { &roots } else { &roots[..1] }) {
             let quotient = graph.as_by_constant(IntOp::Div, id).filter(|_| shared);
@@ -137,7 +155,7 @@ impl Region {
         let [outer, inner] = [extent / period, period].map(|extent| graph.new_var(extent));
         let joined = graph.flatten_vars(&[outer, inner]);
         let region = self.replaced(graph, var, &[outer, inner], joined);
-        let shared = region.factors.iter().all(|&id| graph.mentions(id, inner));
+        let shared = region.is_shared(graph, inner);
         (!shared && !graph.mentions(region.guard, inner)).then_some(region)
     }
 
@@ -149,7 +167,7 @@ impl Region {
         self.replaced(graph, var, &[fewer], at)
     }
 
-    fn replaced(&self, graph: &mut Graph, var: Var, parts: &[Var], by: Id) -> Region {
+    pub fn replaced(&self, graph: &mut Graph, var: Var, parts: &[Var], by: Id) -> Region {
         let splice = |vars: &[Var]| -> Vec<Var> {
             let each = |&old: &Var| {
                 if old == var {
@@ -170,11 +188,12 @@ impl Region {
             index: self.index.iter().copied().map(&mut apply).collect(),
             sum: self.sum,
             value: apply(self.value),
+            overhang: self.overhang.clone(),
         }
     }
 
     /// With each summed variable running over just the values that its own guards let through.
-    fn tightened(mut self, graph: &mut Graph) -> Region {
+    pub fn tightened(mut self, graph: &mut Graph) -> Region {
         for var in self.summed.clone() {
             let conjuncts = graph.conjuncts(self.guard).into_iter();
             let (own, others): (Vec<Id>, Vec<Id>) =
@@ -201,6 +220,17 @@ impl Region {
         }
         self
     }
+}
+
+/// Those of the `strided` variables whose phases are few enough, all together.
+pub(super) fn affordable(graph: &Graph, strided: &[(Var, i64)]) -> Vec<(Var, i64)> {
+    let mut room = MOST_PHASES;
+    let fits = |&(var, period): &(Var, i64)| {
+        let left = room / period.min(graph.extent(var));
+        room = if left > 0 { left } else { room };
+        left > 0
+    };
+    strided.iter().copied().filter(fits).collect()
 }
 
 /// The tests of a remainder without which `value` has no use for `reduction`. As guards of its

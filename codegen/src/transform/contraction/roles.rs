@@ -57,6 +57,7 @@ pub(super) fn assign(graph: &mut Graph, mut region: Region) -> Option<Phase> {
         sum: region.sum,
         value: region.value,
         exact,
+        overhang: region.overhang,
     };
     Some(if swap { phase.transposed() } else { phase })
 }

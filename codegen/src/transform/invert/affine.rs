@@ -1,8 +1,9 @@
 //! Solves linear equations over the integers, strides included.
 
 use super::problem::{Equation, Problem};
-use crate::ir::{Graph, Id, IntOp, Node, Var, gcd};
+use crate::ir::{Graph, Id, IntOp, Node, Var, ceil_div, gcd};
 use crate::transform::build::mentions_any;
+use crate::transform::product::factors;
 
 /// A quotient with at most this many values is summed over, which keeps the reads affine: a
 /// rotation becomes two shifts.
@@ -287,7 +288,7 @@ pub(super) fn stride_test(graph: &mut Graph, problem: &Problem) -> Option<(Id, i
         graph.as_by_constant(IntOp::Mod, remainder)?;
         let (x, divisor) = as_division(graph, remainder)?;
         let form = as_affine(graph, x, &problem.over)?;
-        let shortens = |&(var, k): &(Var, i64)| k.abs() == 1 && graph.extent(var) > 1;
+        let shortens = |&(var, k): &(Var, i64)| k % divisor != 0 && graph.extent(var) > 1;
         form.terms.iter().any(shortens).then_some((x, divisor))
     })
 }
@@ -308,7 +309,9 @@ fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
         let terms = as_affine(graph, x, &problem.over)?.terms;
         let is_longer = |&(var, sign): &(Var, i64)| {
             let is_plain = sign.abs() == 1 && !problem.quotients.contains(&var);
-            is_plain && (1..graph.extent(var)).contains(&count)
+            // Stepping through the unknown by the stride is the other way.
+            let steps = ceil_div(graph.extent(var), s);
+            is_plain && (1..graph.extent(var)).contains(&count) && count / 2 <= steps
         };
         let (var, sign) = terms.into_iter().find(is_longer)?;
         let is_used = used.contains(&graph.div_by(x, s)) && graph.is_known_at_launch(x);
@@ -327,5 +330,16 @@ fn step_by_quotient(graph: &mut Graph, problem: &mut Problem) -> bool {
     problem.substitute(graph, &[(var, value)]);
     let inside = graph.in_range(value, graph.extent(var));
     problem.require(graph, inside);
+    // Padding gives the quotient values at which a read has no element.
+    for factor in factors(graph, problem.value) {
+        if let (Node::Load(tensor, index), false) = (graph.node(factor.id).clone(), factor.divides)
+        {
+            let inside = graph.in_bounds(tensor, &index);
+            let mut bounds = graph.conjuncts(inside);
+            bounds.retain(|&id| graph.free_vars(id) == [quotient] && !graph.reads_data(id));
+            let bounds = graph.all(bounds);
+            problem.require(graph, bounds);
+        }
+    }
     true
 }

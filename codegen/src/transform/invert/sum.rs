@@ -9,8 +9,6 @@ use crate::transform::build::mentions_any;
 use crate::transform::product::{Factor, factors, multiply, take_out_of_sum};
 use crate::transform::scope::as_count;
 
-/// A sum this short is unrolled, and a test of a stride's phase then folds away with its term.
-const SHORT_SUM: i64 = 16;
 /// Up to this extent, a constant count and a guard beat a count found at run time.
 pub(super) const LONGEST_GUARDED_RANGE: i64 = 64;
 
@@ -198,7 +196,8 @@ pub(super) fn drop_padding_guards(graph: &mut Graph, problem: &mut Problem, amon
     if !reads.iter().all(|factor| factor.is_read(graph)) || (reads.len() > 1 && !among_reads) {
         return;
     }
-    let keeps_phases = reads.len() > 1 && graph.points(&problem.over) <= SHORT_SUM;
+    // A tap that a stride's phase lacks is no padding.
+    let keeps_phases = reads.len() > 1;
     let phases = problem.take_conditions(graph, |graph, condition| {
         let is_phase = |&id: &Id| graph.as_by_constant(IntOp::Mod, id).is_some();
         keeps_phases && graph.reachable(&[condition]).iter().any(is_phase)

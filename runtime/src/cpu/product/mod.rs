@@ -5,7 +5,7 @@ mod run;
 
 use opforge_codegen::DType;
 use opforge_codegen::ir::{Graph, Id, IntOp, ReduceOp, Source, TensorId, Var};
-use opforge_codegen::transform::contraction::{self, Phase};
+use opforge_codegen::transform::contraction::{self, Contraction, Phase};
 
 use super::flatten::{self, Strides};
 use super::stage::{Sink, Stage};
@@ -18,6 +18,8 @@ const BLOCK_COLUMNS: usize = 384;
 const BLOCK_TERMS: usize = 384;
 /// With fewer blocks of results than this, the sum is split among tasks too.
 const FEW_BLOCKS: usize = 16;
+/// Gathering an element of a panel takes about as long as this many of `gemm`'s multiply-adds.
+const GATHER: f64 = 32.0;
 
 /// One of the two factors, as a stage that gathers a block of it.
 struct Panel {
@@ -78,7 +80,10 @@ impl Product {
         exact: bool,
         accumulate: bool,
     ) -> Option<Vec<Product>> {
-        let phases = contraction::find(graph, tensor)?.phases;
+        let Contraction { phases, merged } = contraction::find(graph, tensor)?;
+        let apart: f64 = phases.iter().map(|phase| work(graph, phase)).sum();
+        let merged = merged.filter(|merged| work(graph, merged) < apart);
+        let phases = merged.map_or(phases, |merged| vec![merged]);
         // Gathering pays only if each element gathered is used several times.
         let worthwhile = |phase: &Phase| {
             let [_, rows, columns, terms] = phase.sizes(graph);
@@ -88,12 +93,14 @@ impl Product {
         let ends = strides
             .get(&tensor)
             .is_some_and(|layout| layout.ends_at_lengths());
-        if !phases.iter().any(worthwhile)
-            || (ends
-                && !phases
-                    .iter()
-                    .all(|phase| launch::is_box(graph, tensor, &phase.index)))
-        {
+        if !phases.iter().any(worthwhile) {
+            return None;
+        }
+        let is_box = |phase: &Phase| {
+            let index = (phase.overhang.as_ref()).map_or(&phase.index, |overhang| &overhang.index);
+            launch::is_box(graph, tensor, index)
+        };
+        if ends && !phases.iter().all(is_box) {
             return None;
         }
         let mut builder = Builder {
@@ -106,6 +113,14 @@ impl Product {
         let phases = phases.into_iter();
         Some(phases.map(|phase| builder.product(phase)).collect())
     }
+}
+
+/// A phase's time, in multiply-adds.
+fn work(graph: &Graph, phase: &Phase) -> f64 {
+    let [batch, rows, columns, terms] = phase.sizes(graph).map(|size| size as f64);
+    let gathered = rows * (columns / BLOCK_COLUMNS as f64).ceil()
+        + columns * (rows / BLOCK_ROWS as f64).ceil();
+    batch * terms * (rows * columns + GATHER * gathered)
 }
 
 impl Builder<'_> {
@@ -200,7 +215,8 @@ impl Builder<'_> {
     /// The map's own memory, if the sums are its elements and `gemm` can write them there.
     fn direct(&mut self, phase: &Phase, cuts: [&Cut; 3]) -> Option<Destination> {
         let graph = &mut *self.graph;
-        if flatten::layout_of(graph, self.strides, self.tensor).ends_at_lengths() {
+        let layout = flatten::layout_of(graph, self.strides, self.tensor);
+        if layout.ends_at_lengths() || phase.overhang.is_some() {
             return None;
         }
         let plain = phase.value == phase.sum && phase.exact.is_none() && !self.accumulate;
@@ -232,15 +248,20 @@ impl Builder<'_> {
             graph.select(spoilt, exact, sum)
         });
         let bytes = graph.tensor(sums).bytes() as usize;
+        let (vars, index, places) = match &phase.overhang {
+            Some(overhang) => (&overhang.outputs, &overhang.index, &overhang.places[..]),
+            None => (&vars, &phase.index, &[][..]),
+        };
         let mut stage = |sum: Id| {
             let replace = |_: &mut Graph, id| if id == phase.sum { sum } else { id };
-            let value = graph.rewrite(&[phase.value], replace)[0];
+            let mut value = graph.rewrite(&[phase.value], replace);
+            flatten::substitute(graph, &mut value, places);
             let sink = Sink::Store {
                 tensor: self.tensor,
-                index: &phase.index,
+                index,
                 accumulate: self.accumulate,
             };
-            Stage::new(graph, self.strides, &vars, value, sink, self.exact)
+            Stage::new(graph, self.strides, vars, value[0], sink, self.exact)
         };
         let epilogue = Epilogue {
             bytes,

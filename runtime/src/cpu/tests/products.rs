@@ -55,6 +55,17 @@ fn a_term_that_is_guarded_out_cannot_spoil_a_sum() {
         let case = Case::new(transposed)
             .f32(&[8, 60])
             .tensor(F32, &[8, 5, 4], weight);
-        assert_eq!(case.check().products(), 2);
+        assert_eq!(case.check().products(), 1);
+    }
+}
+
+#[test]
+fn a_long_stride_with_one_channel_is_one_product() {
+    let overlap_add = "fn f(x: [f32; [C, L]], w: [f32; [C, K]], hop: usize) -> [f32; [(L - 1) * hop + K]] {
+        scatter_sum(0..C, 0..L, 0..K, |c, l, k| ([l * hop + k], x[[c, l]] * w[[c, k]]))
+    }";
+    for (kernel, hop) in [(50, 20), (170, 67), (30, 70)] {
+        let case = Case::new(overlap_add).f32(&[8, 9]).f32(&[8, kernel]);
+        assert_eq!(case.int(hop).check().products(), 1);
     }
 }
