@@ -11,6 +11,7 @@ mod random;
 mod runtime;
 mod scatter;
 mod schedules;
+mod slow;
 mod snapshots;
 mod subject;
 mod values;

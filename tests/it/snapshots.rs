@@ -124,8 +124,12 @@ impl Plans {
 #[test]
 fn the_source_is_as_reviewed() -> Result<()> {
     for (name, plan) in Plans::new(90)?.all {
+        // Predicted times change with every fit of the cost model.
+        let listing = listing(&plan);
+        let lines = listing.split_inclusive('\n');
+        let listing: String = lines.filter(|line| !line.contains("µs")).collect();
         insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
-            insta::assert_snapshot!(name, listing(&plan));
+            insta::assert_snapshot!(name, listing);
         });
     }
     Ok(())

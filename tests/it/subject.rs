@@ -109,6 +109,11 @@ pub struct Subject {
 impl Subject {
     /// The forward pass, and the gradients of all of its float tensors.
     pub fn passes(line: &'static str) -> Result<[Subject; 2]> {
+        Ok(Subject::shapes_only(line)?.map(Subject::filled))
+    }
+
+    /// The same with no values, to plan with.
+    pub fn shapes_only(line: &'static str) -> Result<[Subject; 2]> {
         let name = line.split(' ').next().unwrap();
         let source = OPS.iter().find(|ops| ops.contains(&format!("fn {name}<")));
         let op = Arc::new(Op::parse(source.unwrap(), name)?);
@@ -126,6 +131,15 @@ impl Subject {
     }
 
     fn new(op: Arc<Op>, line: &'static str, tensors: Vec<(&'static str, Vec<usize>)>) -> Subject {
+        Subject {
+            op,
+            line,
+            tensors,
+            values: Vec::new(),
+        }
+    }
+
+    fn filled(mut self) -> Subject {
         let mut state = 1_u64;
         let mut next = |_| {
             state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
@@ -133,7 +147,7 @@ impl Subject {
         };
         let fill = |(name, shape): &(&str, Vec<usize>)| {
             // Integers serve as ids and as bounds.
-            let shift = if integer_type(&op, name).is_some() {
+            let shift = if integer_type(&self.op, name).is_some() {
                 3.0
             } else {
                 0.0
@@ -141,12 +155,8 @@ impl Subject {
             let values = (0..shape.iter().product()).map(&mut next);
             values.map(|value| value + shift).collect()
         };
-        Subject {
-            values: tensors.iter().map(fill).collect(),
-            op,
-            line,
-            tensors,
-        }
+        self.values = self.tensors.iter().map(fill).collect();
+        self
     }
 
     /// Parts the ties among the floats. They stay exact in every dtype, though their sums do not.

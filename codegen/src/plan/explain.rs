@@ -1,5 +1,6 @@
 //! A plan in words.
 
+use super::forecast::{Forecast, KernelForecast};
 use crate::ir::{Graph, Interval, Program, TensorId};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::plan::Plan;
@@ -21,6 +22,21 @@ pub fn amount(bytes: f64) -> String {
     }
 }
 
+pub fn time(microseconds: f64) -> String {
+    match microseconds {
+        ..10.0 => format!("{microseconds:.1} µs"),
+        _ => format!("{microseconds:.0} µs"),
+    }
+}
+
+fn count(number: f64) -> String {
+    match number {
+        ..1e6 => format!("{number:.0}"),
+        ..1e9 => format!("{:.1} M", number / 1e6),
+        _ => format!("{:.1} G", number / 1e9),
+    }
+}
+
 pub fn tensor(graph: &Graph, id: TensorId) -> String {
     let tensor = graph.tensor(id);
     format!("`{}` ({} {:?})", tensor.name, tensor.dtype, tensor.shape)
@@ -34,7 +50,7 @@ fn product(sizes: impl Iterator<Item = i64>) -> String {
     sizes.join("×")
 }
 
-pub fn whole(plan: &Plan, request: &Request, paragraphs: &[String]) -> String {
+pub fn whole(plan: &Plan, forecast: &Forecast, request: &Request, paragraphs: &[String]) -> String {
     let mut text = format!(
         "{} for sm_{}, with {} of scratch. The floor is {}: each input read once and each output \
          written once.\n",
@@ -46,23 +62,39 @@ pub fn whole(plan: &Plan, request: &Request, paragraphs: &[String]) -> String {
         amount(plan.scratch_bytes as f64),
         amount(plan.floor_bytes as f64),
     );
+    text += &format!(
+        "About {} in all, where its arithmetic and traffic need at least {}.\n",
+        time(forecast.microseconds()),
+        time(forecast.least_microseconds),
+    );
     if request.generic {
         text += "Sizes are passed at launch, so other shapes share these kernels.\n";
     }
     for (position, paragraph) in paragraphs.iter().enumerate() {
         text += &format!("{}. {}\n", position + 1, paragraph.replace('\n', "\n   "));
     }
+    text.extend(plan.warning.iter().map(|warning| format!("{warning}\n")));
     text
 }
 
-pub fn step(graph: &Graph, memory: &Memory, step: &Step) -> String {
-    match &step.schedule {
+pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForecast) -> String {
+    let schedule = match &step.schedule {
         Schedule::Loops(group, loops) => by_loops(graph, memory, group, loops, step),
         Schedule::Tiles(tiles) => {
             format!("{}: {}", graph.tensor(tiles.tensor).name, tiles.blocking)
         }
         Schedule::Sort(sorting) => sort(sorting),
-    }
+    };
+    let arithmetic = [
+        (forecast.arithmetic.multiply_adds, "multiply-adds"),
+        (forecast.arithmetic.operations, "operations"),
+    ];
+    let parts = arithmetic.into_iter().filter(|&(number, _)| number > 0.0);
+    let work: String = parts
+        .map(|(n, unit)| format!("{} {unit} and ", count(n)))
+        .collect();
+    let (time, bytes) = (time(forecast.microseconds), amount(forecast.bytes));
+    format!("{schedule}\nAbout {time}, for {work}{bytes} of traffic.")
 }
 
 fn sort(sorting: &Sorting) -> String {
@@ -102,8 +134,7 @@ fn by_loops(graph: &Graph, memory: &Memory, group: &Group, loops: &Loops, step: 
         .iter()
         .map(|&(id, bytes)| format!("`{}` by {bytes}", graph.tensor(id).name));
     lines.push(format!(
-        "Moves at least {}. Bytes an access: {}.",
-        amount(rating.bytes),
+        "Bytes an access: {}.",
         accesses.collect::<Vec<_>>().join(", ")
     ));
     if rating.bytes >= WORTH_ADVICE {
@@ -170,21 +201,23 @@ fn widest_accesses(kernel: &Kernel) -> Vec<(TensorId, usize)> {
     widths
 }
 
+/// The shortest step between two elements of a tensor, if it has two.
+pub fn nearest_stride(graph: &Graph, memory: &Memory, id: TensorId) -> Option<i64> {
+    let strides = memory.layout(graph, id).strides.into_iter();
+    let axes = strides.zip(&graph.tensor(id).shape);
+    let moving = axes.filter(|&(stride, &size)| stride > 0 && size > 1);
+    moving.map(|(stride, _)| stride).min()
+}
+
 /// What the caller could change about a tensor's layout to get wider accesses.
 fn advice(graph: &Graph, memory: &Memory, id: TensorId) -> Option<String> {
-    let (layout, tensor) = (memory.layout(graph, id), graph.tensor(id));
-    let name = &tensor.name;
-    let moving = layout.strides.iter().zip(&tensor.shape);
-    let nearest = moving
-        .filter(|&(&stride, &size)| stride > 0 && size > 1)
-        .min()?
-        .0;
-    if *nearest > 1 {
+    let name = &graph.tensor(id).name;
+    if nearest_stride(graph, memory, id)? > 1 {
         Some(format!(
             "No axis of `{name}` has stride 1, so most of each cache line goes unused; a dense \
              copy would be faster to reuse."
         ))
-    } else if (layout.alignment as i64) < VECTOR_BYTES {
+    } else if (memory.layout(graph, id).alignment as i64) < VECTOR_BYTES {
         Some(format!(
             "`{name}` starts off a {VECTOR_BYTES}-byte boundary, which keeps its accesses narrow; \
              start the view on one."

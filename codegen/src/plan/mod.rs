@@ -1,8 +1,11 @@
 //! From a prepared program to kernel launches.
 
+mod arithmetic;
 mod explain;
+mod forecast;
 mod interpret;
 mod runnable;
+mod slow;
 
 pub use interpret::{interpret, interpret_edited};
 pub use runnable::Runnable;
@@ -15,8 +18,9 @@ pub use crate::target::Target;
 use rustc_hash::FxHashMap;
 
 use crate::emit::{self, precision};
-use crate::ir::{Program, Source};
+use crate::ir::Program;
 use crate::schedule::{Schedule, Scheduled, Step, schedule};
+use forecast::Forecast;
 
 /// Launches to run in order on one stream.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +34,8 @@ pub struct Plan {
     pub floor_bytes: u64,
     /// The stages and their schedules, in words.
     pub explanation: String,
+    /// The part of that which says why the plan is slow, if it is.
+    pub warning: Option<String>,
     /// How many values of [`Request::choice`] give different plans.
     pub choices: usize,
     /// By launch: its kernel, which prints as the kernel IR, and what the cost model made of it.
@@ -38,12 +44,12 @@ pub struct Plan {
 }
 
 /// Schedules a prepared program and emits its kernels.
-pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
+pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     let Scheduled {
         program,
         mut memory,
         steps,
-    } = schedule(program, request)?;
+    } = schedule(prepared, request)?;
     let graph = &program.graph;
     let needs = precision::needs_of_tensors(&program, request.accumulate);
     let mut last_use = FxHashMap::default();
@@ -57,7 +63,12 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
     }
     let is_product = |step: &Step| matches!(step.schedule, Schedule::Tiles(_));
     let has_products = steps.iter().any(is_product);
-    let mut plan = Plan::default();
+    let forecast = Forecast::new(prepared, graph, &memory, &steps, request);
+    let mut plan = Plan {
+        floor_bytes: forecast.floor_bytes,
+        warning: slow::warning(graph, &memory, &steps, &forecast, request.target),
+        ..Plan::default()
+    };
     let mut paragraphs = Vec::new();
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
@@ -66,7 +77,12 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
             _ => Default::default(),
         };
         (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);
-        paragraphs.push(explain::step(graph, &memory, &step));
+        paragraphs.push(explain::step(
+            graph,
+            &memory,
+            &step,
+            &forecast.kernels[position],
+        ));
         if is_product(&step) == has_products {
             plan.choices = plan.choices.max(step.candidates);
         }
@@ -78,18 +94,9 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan, String> {
         plan.kernels.push(step.kernel);
         plan.ratings.push(step.rating);
     }
-    for tensor in program.live_tensors() {
-        let definition = graph.tensor(tensor);
-        if memory.is_output(tensor) || matches!(definition.source, Source::Input(_)) {
-            let elements = definition.elements().min(memory.span(graph, tensor));
-            let passes = 1 + u64::from(memory.accumulates(tensor));
-            let bytes = (elements as u64).saturating_mul(definition.dtype.size() as u64 * passes);
-            plan.floor_bytes = plan.floor_bytes.saturating_add(bytes);
-        }
-    }
     plan.scratch_bytes = memory.scratch_bytes;
     plan.tables = memory.tables;
     paragraphs.extend(explain::dynamic(&program));
-    plan.explanation = explain::whole(&plan, request, &paragraphs);
+    plan.explanation = explain::whole(&plan, &forecast, request, &paragraphs);
     Ok(plan)
 }

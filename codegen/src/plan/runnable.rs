@@ -17,6 +17,8 @@ pub struct Runnable {
     pub tables: Vec<u8>,
     /// The message of each check.
     pub faults: Vec<String>,
+    /// Why the plan is slow, if it is.
+    pub warning: Option<String>,
 }
 
 impl Runnable {
@@ -28,6 +30,7 @@ impl Runnable {
             scratch_bytes: plan.scratch_bytes,
             tables: plan.tables,
             faults: checks.map(|check| check.message).collect(),
+            warning: plan.warning,
         }
     }
 

@@ -97,8 +97,17 @@ pub fn request(
     })
 }
 
-/// The search for schedules takes as long as a compile, so its result is kept on disk too.
+/// Warns of a slow plan, wherever it comes from.
 pub fn runnable(call: &RawCall, bound: &Program, request: &Request) -> Result<Runnable> {
+    let runnable = saved_or_solved(call, bound, request)?;
+    if let Some(warning) = &runnable.warning {
+        tracing::warn!(op = call.decl.name(), "{warning}");
+    }
+    Ok(runnable)
+}
+
+/// The search for schedules takes as long as a compile, so its result is kept on disk too.
+fn saved_or_solved(call: &RawCall, bound: &Program, request: &Request) -> Result<Runnable> {
     let entry = DiskCache::configured().ok();
     let entry = entry.map(|disk| (disk, disk_key(bound, request)));
     let saved = entry.and_then(|(disk, key)| disk.load(Kind::Plan, &key));

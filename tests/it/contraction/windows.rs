@@ -74,7 +74,7 @@ fn long_strides_and_their_gradients_are_on_tensor_cores() -> Result<()> {
         "conv x=8,3,227,230 w=256,3,16,16 stride=10,10 pad=0 dilation=1 groups=1",
         "conv_transpose x=4,256,16,16 w=256,3,32,32 stride=16 pad=8",
     ] {
-        for (pass, subject) in Subject::passes(line)?.iter().enumerate() {
+        for (pass, subject) in Subject::shapes_only(line)?.iter().enumerate() {
             let text = subject.planned(DType::BF16)?.plan(None)?.explanation;
             let products = text.matches("matrix product in bf16 by wgmma").count();
             assert_eq!(products, 1 + pass, "{line}: {text}");
@@ -86,7 +86,7 @@ fn long_strides_and_their_gradients_are_on_tensor_cores() -> Result<()> {
 #[test]
 fn a_stride_too_long_for_phases_costs_little_more() -> Result<()> {
     let cycles = |line: &'static str| -> Result<f64> {
-        let [subject, _] = Subject::passes(line)?;
+        let [subject, _] = Subject::shapes_only(line)?;
         let plan = subject.planned(DType::F16)?.plan(None)?;
         Ok(plan.ratings.iter().map(|rating| rating.cycles).sum())
     };

@@ -64,7 +64,9 @@ impl Rating {
             rating.cluster_barriers = rating.barriers;
         }
         model::predict(&mut rating, target.multiprocessors.into());
+        let running = rating.cycles;
         rating.cycles *= (statements.len() as f64 / LONG_TEXT).max(1.0);
+        rating.compile_charge = rating.cycles - running;
         rating
     }
 }

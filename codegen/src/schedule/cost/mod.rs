@@ -10,7 +10,7 @@ mod sample;
 use serde::Serialize;
 
 pub use count::instructions;
-pub use model::{least_in_loops, pass};
+pub use model::{least, least_in_loops, pass};
 
 use crate::target::{Engine, Target};
 
@@ -53,6 +53,7 @@ pub struct Rating {
     pub pipeline: Option<Pipelined>,
     /// The predicted time, with a charge for being slow to compile.
     pub cycles: f64,
+    pub compile_charge: f64,
     /// The time of a copy of as many bytes, as a share of that.
     pub efficiency: f64,
     /// Whether issuing the instructions takes longer than moving the bytes.

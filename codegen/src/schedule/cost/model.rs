@@ -3,7 +3,7 @@
 //! `benches/fit.py` has the same formula, and fits the constants to the sweeps in `benches/sweeps`.
 
 use super::{Feeding, Multiplier, Pipelined, Rating};
-use crate::target::{Engine, Target, WARP};
+use crate::target::{Engine, Matrix, Target, WARP};
 
 /// An H100 copies 13 bytes a cycle for each multiprocessor, and an H200 18. One figure for both
 /// lets a cache that was warmed with no GPU serve either.
@@ -99,6 +99,18 @@ pub fn least_in_loops(multiply_adds: f64, bytes: f64, target: Target) -> f64 {
     let multiprocessors = f64::from(target.multiprocessors);
     let issuing = INSTRUCTION * multiply_adds / WARP as f64 / multiprocessors;
     issuing.max(copying(bytes, multiprocessors))
+}
+
+/// No plan takes less for so many multiply-adds by `matrix`, other instructions and bytes.
+pub fn least([multiply_adds, others]: [f64; 2], matrix: Matrix, bytes: f64, target: Target) -> f64 {
+    let of_bytes = match matrix.engine {
+        Engine::Scalar => 4.0 * SCALAR_RATE,
+        Engine::Mma => 2.0 * MMA_RATE,
+        Engine::Wgmma => 2.0 * WGMMA_RATE,
+    };
+    let computing = multiply_adds * matrix.element.size() as f64 / of_bytes + others / SCALAR_RATE;
+    let multiprocessors = f64::from(target.multiprocessors);
+    (computing / multiprocessors).max(copying(bytes, multiprocessors))
 }
 
 pub fn predict(rating: &mut Rating, multiprocessors: f64) {

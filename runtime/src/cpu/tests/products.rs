@@ -61,7 +61,8 @@ fn a_term_that_is_guarded_out_cannot_spoil_a_sum() {
 
 #[test]
 fn a_long_stride_with_one_channel_is_one_product() {
-    let overlap_add = "fn f(x: [f32; [C, L]], w: [f32; [C, K]], hop: usize) -> [f32; [(L - 1) * hop + K]] {
+    let overlap_add =
+        "fn f(x: [f32; [C, L]], w: [f32; [C, K]], hop: usize) -> [f32; [(L - 1) * hop + K]] {
         scatter_sum(0..C, 0..L, 0..K, |c, l, k| ([l * hop + k], x[[c, l]] * w[[c, k]]))
     }";
     for (kernel, hop) in [(50, 20), (170, 67), (30, 70)] {

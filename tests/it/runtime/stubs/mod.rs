@@ -2,6 +2,8 @@
 
 #![cfg(target_os = "linux")]
 
+mod warnings;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
