@@ -14,4 +14,5 @@ mod schedules;
 mod slow;
 mod snapshots;
 mod subject;
+mod training;
 mod values;

@@ -105,6 +105,8 @@ pub struct Program {
     pub checks: Vec<Check>,
     pub requirements: Vec<Requirement>,
     pub dynamic: Dynamic,
+    /// The inputs that are no data of the op's, each with the tensor whose cotangent it holds.
+    pub derived_inputs: Vec<(TensorId, TensorId)>,
 }
 
 impl Program {
@@ -115,6 +117,7 @@ impl Program {
             checks: Vec::new(),
             requirements: Vec::new(),
             dynamic: Dynamic::default(),
+            derived_inputs: Vec::new(),
         }
     }
 

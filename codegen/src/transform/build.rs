@@ -1,7 +1,11 @@
 //! Ways of building and editing IR that several passes use.
 
+use rustc_hash::FxHashMap;
+
 use crate::DType;
-use crate::ir::{Graph, Id, Interval, Node, Program, RealOp, Source, TensorId, Type, Unary, Var};
+use crate::ir::{
+    Graph, Id, Interval, Length, Node, Program, RealOp, Source, TensorId, Type, Unary, Var,
+};
 
 /// A new map that holds the elements of `tensor` as `dtype`.
 pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
@@ -86,6 +90,75 @@ pub(super) fn store(graph: &mut Graph, name: &str, vars: &[Var], value: Id) -> T
 pub(super) fn stored_over(graph: &mut Graph, name: &str, vars: &[Var], value: Id) -> Id {
     let tensor = store(graph, name, vars, value);
     load_at(graph, tensor, vars)
+}
+
+pub(super) fn set_lengths(graph: &mut Graph, tensor: TensorId, axes: &[Vec<Length>]) {
+    for (axis, parts) in axes.iter().enumerate() {
+        graph.set_parts(tensor, axis, parts);
+    }
+}
+
+/// How far the variables in a tensor's definition run, where the launch's lengths decide that.
+#[derive(Default)]
+pub(super) struct VarLengths(FxHashMap<Var, Option<Id>>);
+
+impl VarLengths {
+    pub fn of(graph: &mut Graph, tensor: TensorId) -> VarLengths {
+        let mut lengths = FxHashMap::default();
+        let source = graph.tensor(tensor).source.clone();
+        match &source {
+            Source::Map { axes, .. } => {
+                for (axis, vars) in axes.iter().enumerate() {
+                    let parts = graph.tensor(tensor).parts(axis);
+                    let capacities = parts.iter().map(|part| part.capacity);
+                    let are_alike = capacities.eq(extents(graph, vars));
+                    let length =
+                        |(at, &var): (usize, &Var)| (var, are_alike.then(|| parts[at].value));
+                    lengths.extend(
+                        vars.iter()
+                            .enumerate()
+                            .map(length)
+                            .filter(|_| !parts.is_empty()),
+                    );
+                }
+            }
+            &Source::Scatter {
+                ref over, guard, ..
+            } if graph.has_lengths(guard) => {
+                for &var in over {
+                    lengths
+                        .extend((graph.limit(guard, var, &|_| false)).map(|end| (var, Some(end))));
+                }
+            }
+            _ => {}
+        }
+        let is_dynamic = !lengths.is_empty();
+        for id in graph.reachable(&source.roots()) {
+            for &(var, count) in graph.as_fold(id).map_or(&[][..], |fold| &fold.over) {
+                if graph.is_length(count) {
+                    lengths.insert(var, Some(count));
+                } else if graph.as_int(count).is_none() && (is_dynamic || graph.has_lengths(count))
+                {
+                    lengths.insert(var, None);
+                }
+            }
+        }
+        VarLengths(lengths)
+    }
+
+    /// The lengths of a map with one axis for each variable; `None` if some have no one length.
+    pub fn axes(&self, graph: &Graph, vars: &[Var]) -> Option<Vec<Vec<Length>>> {
+        let axis = |&var: &Var| match self.0.get(&var) {
+            Some(&length) => length.map(|value| {
+                vec![Length {
+                    capacity: graph.extent(var),
+                    value,
+                }]
+            }),
+            None => Some(Vec::new()),
+        };
+        vars.iter().map(axis).collect()
+    }
 }
 
 /// The sum of two integers or two reals; a constant zero is left out.

@@ -5,7 +5,7 @@ use crate::ir::{Graph, Id, IntOp, Node, RealOp, ReduceOp, Unary, Var};
 
 /// A sum of products is worth tiling as a matrix product from this many terms, and this many uses
 /// of each element.
-const CONTRACTION_SIZE: i64 = 8;
+pub(super) const CONTRACTION_SIZE: i64 = 8;
 
 /// About how many instructions one evaluation of the nodes takes, loops aside.
 pub(super) fn instructions(graph: &Graph, nodes: &[Id]) -> f64 {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::{mentioned, set_roots, stored_over};
+use super::build::{VarLengths, load_at, mentioned, set_lengths, set_roots, store};
 use super::scope::{Scope, is_ragged, ragged_count, scopes};
 use crate::ir::{Fold, Graph, Id, Node, Program, Source, Var, work};
 
@@ -11,21 +11,23 @@ const UNROLLED_TERMS: i64 = 64;
 
 /// Hoists each reduction that would be computed again for variables that it does not mention.
 pub(super) fn hoist_repeated(program: &mut Program) {
-    move_reductions(program, |graph, site| {
-        let unmentioned = |&var: &Var| !graph.mentions(site.id, var);
-        let outer: Vec<Var> = site.outer.iter().copied().filter(unmentioned).collect();
-        let loops = site.scope.loops.iter().map(|&(var, _)| var);
-        let loops: Vec<Var> = loops.filter(unmentioned).collect();
-        let both_unrolled = graph.points(&loops) <= UNROLLED_TERMS
-            && graph.points(&site.fold.vars()) <= UNROLLED_TERMS;
-        graph.points(&outer) > 1 || (graph.points(&loops) > 1 && !both_unrolled)
-    });
+    move_reductions(program, false, |graph, site| is_repeated(graph, site));
+}
+
+pub(super) fn is_repeated(graph: &Graph, site: &Site) -> bool {
+    let unmentioned = |&var: &Var| !graph.mentions(site.id, var);
+    let outer: Vec<Var> = site.outer.iter().copied().filter(unmentioned).collect();
+    let loops = site.scope.loops.iter().map(|&(var, _)| var);
+    let loops: Vec<Var> = loops.filter(unmentioned).collect();
+    let both_unrolled =
+        graph.points(&loops) <= UNROLLED_TERMS && graph.points(&site.fold.vars()) <= UNROLLED_TERMS;
+    graph.points(&outer) > 1 || (graph.points(&loops) > 1 && !both_unrolled)
 }
 
 /// Parts each plain reduction from the pointwise work around it. Equal reductions can then be
 /// shared, and that work can move to its consumers; inlining rejoins what gains nothing.
 pub(super) fn outline(program: &mut Program) {
-    move_reductions(program, |graph, site| {
+    move_reductions(program, false, |graph, site| {
         let is_constant =
             |&(_, count): &(Var, Id)| graph.as_int(count).is_some() || graph.is_length(count);
         !site.is_root
@@ -36,16 +38,21 @@ pub(super) fn outline(program: &mut Program) {
 }
 
 /// Where a reduction stands.
-struct Site<'a> {
-    id: Id,
+pub(super) struct Site<'a> {
+    pub id: Id,
     fold: &'a Fold,
-    is_root: bool,
+    pub is_root: bool,
     /// The variables of the tensor or check.
     outer: &'a [Var],
     scope: &'a Scope,
 }
 
-fn move_reductions(program: &mut Program, should_move: impl Fn(&Graph, &Site) -> bool) {
+/// With `keeps_lengths` the new maps get their lengths at once, as differentiating them needs.
+pub(super) fn move_reductions(
+    program: &mut Program,
+    keeps_lengths: bool,
+    mut should_move: impl FnMut(&mut Graph, &Site) -> bool,
+) {
     let tensors = program.live_tensors();
     let graph = &mut program.graph;
     for tensor in work::while_allowed(tensors) {
@@ -56,12 +63,21 @@ fn move_reductions(program: &mut Program, should_move: impl Fn(&Graph, &Site) ->
             Source::Scatter { over, guard, .. } => (over.clone(), Some(*guard)),
             Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => continue,
         };
-        let roots = move_within(graph, &roots, &outer, guard, &should_move);
+        let lengths = keeps_lengths.then(|| VarLengths::of(graph, tensor));
+        let roots = move_within(
+            graph,
+            &roots,
+            &outer,
+            guard,
+            lengths.as_ref(),
+            &mut should_move,
+        );
         set_roots(graph, tensor, &roots);
     }
     for check in work::while_allowed(&mut program.checks) {
         let outer = graph.free_vars(check.bad).to_vec();
-        check.bad = move_within(graph, &[check.bad], &outer, Some(check.bad), &should_move)[0];
+        let bad = check.bad;
+        check.bad = move_within(graph, &[bad], &outer, Some(bad), None, &mut should_move)[0];
     }
 }
 
@@ -70,7 +86,8 @@ fn move_within(
     roots: &[Id],
     outer: &[Var],
     guard: Option<Id>,
-    should_move: &impl Fn(&Graph, &Site) -> bool,
+    lengths: Option<&VarLengths>,
+    should_move: &mut impl FnMut(&mut Graph, &Site) -> bool,
 ) -> Vec<Id> {
     let order = graph.reachable(roots);
     if !(order.iter()).any(|&id| matches!(graph.node(id), Node::Fold(..))) {
@@ -99,6 +116,7 @@ fn move_within(
                     |&(bound, count): &(Var, Id)| bound == *var && is_ragged(graph, bound, count);
                 !ragged_outer.contains(var) && !scope.loops.iter().any(is_its_range)
             });
+            let axes = lengths.map_or(Some(Vec::new()), |known| known.axes(graph, &vars));
             let site = Site {
                 id,
                 fold: &fold,
@@ -106,8 +124,14 @@ fn move_within(
                 outer,
                 scope,
             };
-            if is_indexed && is_dense && should_move(graph, &site) {
-                new = stored_over(graph, fold.name(), &vars, new);
+            if is_indexed
+                && is_dense
+                && let Some(axes) = axes
+                && should_move(graph, &site)
+            {
+                let map = store(graph, fold.name(), &vars, new);
+                set_lengths(graph, map, &axes);
+                new = load_at(graph, map, &vars);
             } else if fold.over.iter().any(|(var, _)| around.contains(var)) {
                 // Later passes rely on no variable hiding another.
                 new = renamed.entry(fold).or_insert_with_key(|fold| {

@@ -12,6 +12,7 @@ mod inline;
 mod invert;
 pub mod lengths;
 mod magnitude;
+mod narrow;
 mod powers;
 mod product;
 mod scope;
@@ -57,6 +58,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
     run("expanding powers", &total(powers::expand_powers))?;
+    run("outlining products", &total(narrow::outline_products))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
     run("inverting", &invert::invert)?;
@@ -66,6 +68,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("outlining", &total(hoist::outline))?;
     run("sharing", &total(share::share))?;
     run("inlining", &total(inline::inline))?;
+    run("narrowing", &total(narrow_factors))?;
     run("unrounding outputs", &total(unround_outputs))?;
     run("shortening", &total(lengths::shorten_maps))?;
     endless::refuse_endless_loops(&program)?;
@@ -78,6 +81,14 @@ fn copy_outputs(program: &mut Program) {
     for output in &mut program.outputs {
         let dtype = program.graph.tensor(*output).dtype;
         *output = convert(&mut program.graph, *output, dtype);
+    }
+}
+
+/// Only after inlining is it known which factors are computed. Their new maps may then absorb more.
+fn narrow_factors(program: &mut Program) {
+    if narrow::narrow_factors(program) {
+        share::share(program);
+        inline::inline(program);
     }
 }
 

@@ -207,7 +207,7 @@ impl Factor {
         Factor { id, divides: false }
     }
 
-    fn over(id: Id) -> Factor {
+    pub fn over(id: Id) -> Factor {
         Factor { id, divides: true }
     }
 

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::extents;
+use super::build::{extents, set_roots};
 use crate::DType;
 use crate::ir::{Graph, Id, Node, Program, Rule, Source, Substitution, TensorId, Var, work};
 
@@ -20,6 +20,11 @@ enum Definition {
 }
 
 pub(super) fn share(program: &mut Program) {
+    share_from(program, 0);
+}
+
+/// Merges only among the tensors made after the `first` so many.
+pub(super) fn share_from(program: &mut Program, first: usize) {
     let tensors = program.live_tensors();
     let graph = &mut program.graph;
     let mut standard_vars = FxHashMap::default();
@@ -34,7 +39,7 @@ pub(super) fn share(program: &mut Program) {
                     value,
                 };
                 graph.redefine(tensor, source);
-                if program.outputs.contains(&tensor) {
+                if tensor.index() < first || program.outputs.contains(&tensor) {
                     continue;
                 }
                 let dtype = graph.tensor(tensor).dtype;
@@ -45,12 +50,18 @@ pub(super) fn share(program: &mut Program) {
                 graph.redefine(tensor, Source::SortOrder { keys, length });
                 Definition::SortOrder(keys, length)
             }
-            Source::Input(_) | Source::Table(_) | Source::Scatter { .. } => continue,
+            source @ Source::Scatter { .. } => {
+                let roots = source.roots().into_iter();
+                let roots: Vec<Id> = roots.map(|root| redirect(graph, root, &merged)).collect();
+                set_roots(graph, tensor, &roots);
+                continue;
+            }
+            Source::Input(_) | Source::Table(_) => continue,
         };
         let lengths = graph.tensor(tensor).lengths.clone();
-        let first = *first_with.entry((definition, lengths)).or_insert(tensor);
-        if first != tensor {
-            merged.insert(tensor, first);
+        let earliest = *first_with.entry((definition, lengths)).or_insert(tensor);
+        if earliest != tensor {
+            merged.insert(tensor, earliest);
         }
     }
     for check in &mut program.checks {

@@ -92,7 +92,7 @@ fn a_small_change_of_shape_makes_a_small_change_of_predicted_time() -> Result<()
 #[test]
 fn integer_factors_keep_the_bound_on_scratch() -> Result<()> {
     let dims = "(x: [i8; [N, C, H, W]], w: [f16; [O, C, 3, 3]]) -> [f16; [N, O, H - 2, W - 2]]";
-    for (factor, engine) in [("v", "wgmma"), ("(0.1 * v)", "scalar")] {
+    for factor in ["v", "(0.1 * v)"] {
         let term =
             format!("let v = x[[n, c, y + i, z + j]] as real; w[[o, c, i, j]] * {factor}.max(0.0)");
         let source = format!(
@@ -104,7 +104,7 @@ fn integer_factors_keep_the_bound_on_scratch() -> Result<()> {
             .raw_tensor("w", RawView::placeholder(DType::F16, &[64, 512, 3, 3])?)
             .raw_call()?
             .plan(None)?;
-        assert!(plan.explanation.contains(engine), "{}", plan.explanation);
+        assert!(plan.explanation.contains("wgmma"), "{}", plan.explanation);
         let most = plan.floor_bytes + (16 << 20);
         assert!(plan.scratch_bytes as u64 <= most, "{}", plan.explanation);
     }

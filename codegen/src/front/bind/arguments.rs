@@ -40,6 +40,7 @@ impl Binder<'_> {
             checks: self.checks,
             requirements: self.requirements,
             dynamic: self.lengths.dynamic,
+            derived_inputs: self.derived_inputs,
         }
     }
 
@@ -245,6 +246,7 @@ impl Binder<'_> {
                 ));
             }
             seeds.push((result, cotangent));
+            self.derived_inputs.push((cotangent, result));
         }
         let gradients = transform::vjp(&mut self.graph, &seeds, &wanted);
         let stored = gradients.into_iter().zip(wanted).map(|(gradient, input)| {

@@ -82,6 +82,7 @@ pub(super) struct Binder<'a> {
     /// The shape of the scatter being built.
     pub target: Shape,
     pub inputs: Vec<TensorId>,
+    pub derived_inputs: Vec<(TensorId, TensorId)>,
     pub lengths: Lengths,
     pub steps: usize,
     pub depth: usize,
@@ -103,6 +104,7 @@ impl<'a> Binder<'a> {
             calls: FxHashMap::default(),
             target: Rc::new([]),
             inputs: Vec::new(),
+            derived_inputs: Vec::new(),
             lengths: Lengths::default(),
             steps: 0,
             depth: 0,

@@ -15,6 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_axes, plus, stored_over,
 };
+use super::narrow::stage_products;
 use super::product::factors;
 use super::scope::ragged_count;
 use crate::ir::work;
@@ -35,6 +36,7 @@ pub fn vjp(
     wanted: &[TensorId],
 ) -> Vec<TensorId> {
     let outputs: Vec<TensorId> = seeds.iter().map(|&(output, _)| output).collect();
+    stage_products(graph, &outputs);
     let mut sweep = Sweep::new(graph, &outputs, wanted);
     for &(output, cotangent) in seeds {
         sweep.contribute(output, cotangent, false);
