@@ -178,7 +178,8 @@ impl Rewriter {
             true => bytes_read(graph, &sides.values)
                 .saturating_add(results.saturating_mul(element.size() as i64))
                 .saturating_add(SPARE_BYTES),
-            false => bytes_read(graph, &[value]),
+            // With room for padding.
+            false => bytes_read(graph, &[value]).saturating_mul(3) / 2,
         };
         let stage = Stage::like_its_read(graph, value, guard)
             .or_else(|| Stage::dense(graph, value, &self.lengths))
