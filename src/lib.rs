@@ -49,7 +49,7 @@ pub mod text;
 /// `#[op(dynamic(offset, L))]` passes those integers and sizes at launch, so that many values
 /// share one plan. `#[op(crate = path)]` serves a renamed dependency.
 pub use opforge_macros::op;
-pub use opforge_runtime::call::{Call, Destination, Outputs, Together, together};
+pub use opforge_runtime::call::{Call, Destination, Outputs, Saved, Together, together};
 pub use opforge_runtime::{
     AsView, AsViewMut, Counters, Device, Element, Error, Float, Int, Result, Tensor, View, ViewMut,
     bf16, cudarc, f16,

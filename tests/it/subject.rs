@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opforge::__private::runtime::call::{Options, RawCall};
+use opforge::__private::runtime::call::{Options, RawCall, Saving};
 use opforge::__private::runtime::raw::{RawTensor, RawView};
 use opforge::__private::{dtype_of, untyped};
 use opforge::text::Op;
@@ -265,6 +265,30 @@ impl Subject {
         format!("{line} ({tensors} tensors) in {dtype}, {setting:?}: {fault}")
     }
 
+    /// As [`Subject::run`] for gradients, by way of a call that saves values. Also gives its outputs.
+    pub fn run_step<T: Real>(&self, device: &Device) -> Result<[Vec<Vec<f64>>; 2]> {
+        let tensors = self.tensors.iter().zip(&self.values);
+        let tensors = tensors.map(|((_, shape), values)| {
+            Lying::Dense
+                .store::<T>(device, shape, values)?
+                .reshape(shape)
+        });
+        let tensors = tensors.collect::<Result<Vec<_>>>()?;
+        let gradients = self.call(tensors.iter().map(|x| untyped(x.view())).collect())?;
+        let forward = saving(&gradients, false);
+        let results = forward.run()?;
+        let gradients = given(&gradients, &forward, results.iter().map(RawTensor::view))?.run()?;
+        let read = |tensor: &RawTensor| {
+            let values = tensor.view().read::<T>()?;
+            Ok(values.into_iter().map(T::into).collect())
+        };
+        let outputs = results[..self.op.decl().outputs().len()].iter().map(read);
+        Ok([
+            outputs.collect::<Result<_>>()?,
+            gradients.iter().map(read).collect::<Result<_>>()?,
+        ])
+    }
+
     pub fn run<T: Real>(&self, device: &Device, setting: Setting) -> Result<Vec<Vec<f64>>> {
         let lying = setting.lying;
         let (mut floats, mut integers) = (Vec::new(), Vec::new());
@@ -340,6 +364,38 @@ impl Subject {
         let difference = first_difference(&self.run::<T>(device, setting)?, &expected);
         Ok(difference.map(|difference| self.describe(dtype_of::<T>(), setting, &difference)))
     }
+}
+
+/// The forward call that saves values for a call of first `gradients`.
+pub fn saving<'a>(gradients: &RawCall<'a>, everything: bool) -> RawCall<'a> {
+    let mut forward = gradients.clone();
+    forward.saving = Some(Saving {
+        inputs: forward.steps.remove(0).inputs,
+        everything,
+        given: Vec::new(),
+    });
+    forward
+}
+
+/// `gradients`, given those of the `results` of `forward` that it has saved.
+pub fn given<'a>(
+    gradients: &RawCall<'a>,
+    forward: &RawCall<'a>,
+    results: impl Iterator<Item = RawView<'a>>,
+) -> Result<RawCall<'a>> {
+    let (results, mut call) = (Vec::from_iter(results), gradients.clone());
+    let given = Vec::from_iter(
+        forward
+            .summary()?
+            .saved()
+            .iter()
+            .map(|&at| results[at].clone()),
+    );
+    call.saving = forward
+        .saving
+        .clone()
+        .map(|saving| Saving { given, ..saving });
+    Ok(call)
 }
 
 fn integer_type(op: &Op, name: &str) -> Option<DType> {

@@ -105,8 +105,10 @@ pub struct Program {
     pub checks: Vec<Check>,
     pub requirements: Vec<Requirement>,
     pub dynamic: Dynamic,
-    /// The inputs that are no data of the op's, each with the tensor whose cotangent it holds.
-    pub derived_inputs: Vec<(TensorId, TensorId)>,
+    /// The `f32` cotangents and saved values that stem from 16-bit data, with the type of those.
+    pub narrow_inputs: Vec<(TensorId, DType)>,
+    /// The places among the outputs of the values that the gradient is to be given.
+    pub saved: Vec<usize>,
 }
 
 impl Program {
@@ -117,7 +119,8 @@ impl Program {
             checks: Vec::new(),
             requirements: Vec::new(),
             dynamic: Dynamic::default(),
-            derived_inputs: Vec::new(),
+            narrow_inputs: Vec::new(),
+            saved: Vec::new(),
         }
     }
 

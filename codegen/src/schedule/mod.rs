@@ -53,6 +53,11 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     let mut program = program.clone();
     if request.accumulate {
         separate_outputs_that_are_read(&mut program);
+    } else {
+        let is_dense =
+            |(&output, layout)| Layout::contiguous(&program.graph.tensor(output).shape).eq(layout);
+        let dense = Vec::from_iter(program.outputs.iter().zip(&request.outputs).map(is_dense));
+        transform::saved::keep_factors_in_outputs(&mut program, |place| dense[place]);
     }
     transform::lengths::guard_counts(&mut program);
     let mut memory = Memory::new(&program, request);

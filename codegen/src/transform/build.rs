@@ -206,6 +206,31 @@ pub(super) fn set_roots(graph: &mut Graph, tensor: TensorId, roots: &[Id]) {
     graph.redefine(tensor, source);
 }
 
+/// `roots` with each key of `by` replaced, even one that has another within it.
+pub(super) fn replaced(graph: &mut Graph, roots: &[Id], by: &FxHashMap<Id, Id>) -> Vec<Id> {
+    let mut done = FxHashMap::default();
+    for id in graph.reachable(roots) {
+        let new = match by.get(&id) {
+            Some(&new) => new,
+            None => graph.rebuild(id, |_, operand| done[&operand]),
+        };
+        done.insert(id, new);
+    }
+    roots.iter().map(|root| done[root]).collect()
+}
+
+/// Runs a pass on the part of a graph that `outputs` need, while it is still being bound.
+pub(super) fn with_program(
+    graph: &mut Graph,
+    outputs: &[TensorId],
+    pass: impl FnOnce(&mut Program),
+) {
+    let own = std::mem::replace(graph, Graph::new(graph.precision()));
+    let mut program = Program::new(own, outputs.to_vec());
+    pass(&mut program);
+    *graph = program.graph;
+}
+
 /// Applies [`Graph::rewrite`] to every live tensor and check.
 pub(super) fn rewrite_program(program: &mut Program, rule: impl FnMut(&mut Graph, Id) -> Id) {
     let tensors = program.live_tensors();

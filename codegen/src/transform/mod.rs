@@ -15,6 +15,7 @@ mod magnitude;
 mod narrow;
 mod powers;
 mod product;
+pub mod saved;
 mod scope;
 mod separate;
 mod share;
@@ -22,6 +23,7 @@ mod tabulate;
 
 pub use build::{convert, new_axes};
 pub use differentiate::{gradient_sources, vjp};
+pub use narrow::narrow_origin;
 
 use crate::ir::{Node, Program, Source, Unary, work};
 
@@ -58,8 +60,8 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
     run("expanding powers", &total(powers::expand_powers))?;
-    run("outlining products", &total(narrow::outline_products))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
+    run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
     run("inverting", &invert::invert)?;
     run("tabulating", &total(tabulate::tabulate))?;

@@ -44,6 +44,11 @@ pub struct Bound {
 }
 
 impl Summary {
+    /// The places among the results of the values that the gradient is to be given, in order.
+    pub fn saved(&self) -> &[usize] {
+        &self.program.saved
+    }
+
     fn new(call: &RawCall, bound: Result<Program, BindError>) -> Result<Self> {
         counters::BINDINGS.add(1);
         let mut program = bound.map_err(|error| Error::call(&error.op, error.message))?;
@@ -203,6 +208,11 @@ impl RawCall<'_> {
             dtypes: self.dtypes.clone(),
             args: args.collect(),
             vjps: vjps.collect(),
+            saving: self.saving.as_ref().map(|saving| bind::Saving {
+                inputs: saving.inputs.clone(),
+                everything: saving.everything,
+                given: saving.given.iter().map(ty).collect(),
+            }),
         }
     }
 }

@@ -143,6 +143,12 @@ pub fn for_binding(call: &RawCall, held: &[Held]) -> Vec<usize> {
             push_tensor(&mut words, cotangent.as_ref());
         }
     }
+    words.push((call.saving.as_ref()).map_or(0, |saving| 1 + usize::from(saving.everything)));
+    if let Some(saving) = &call.saving {
+        words.extend([saving.inputs.len(), saving.given.len()]);
+        words.extend(&saving.inputs);
+        (saving.given.iter()).for_each(|view| push_tensor(&mut words, Some(view)));
+    }
     if held.is_empty() {
         words.extend(call.ints().map(|int| int as usize));
         call.inputs().for_each(|input| words.extend(input.shape()));

@@ -12,10 +12,12 @@ mod listing;
 mod planning;
 mod raw;
 mod recipe;
+mod saved;
 mod typed;
 
 pub use bound::Summary;
 pub use listing::listing;
-pub use raw::{Argument, GradientStep, Options, RawCall};
+pub use raw::{Argument, GradientStep, Options, RawCall, Saving};
 pub use recipe::Recipe;
+pub use saved::Saved;
 pub use typed::{Call, Destination, Outputs, Together, Tune, together};

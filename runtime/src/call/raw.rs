@@ -34,6 +34,14 @@ pub struct GradientStep<'a> {
     pub inputs: Vec<usize>,
 }
 
+/// Makes a call give saved values, or a first gradient take them, as `bind::Saving` describes.
+#[derive(Clone, Default)]
+pub struct Saving<'a> {
+    pub inputs: Vec<usize>,
+    pub everything: bool,
+    pub given: Vec<RawView<'a>>,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Options {
     pub tf32: bool,
@@ -55,6 +63,7 @@ pub struct RawCall<'a> {
     pub dtypes: Vec<Option<DType>>,
     pub args: Vec<Argument<'a>>,
     pub steps: Vec<GradientStep<'a>>,
+    pub saving: Option<Saving<'a>>,
     /// Where to run; needed only if there is no tensor to tell.
     pub device: Option<&'a Device>,
     pub options: Options,
@@ -67,6 +76,7 @@ impl<'a> RawCall<'a> {
             dtypes,
             args,
             steps: Vec::new(),
+            saving: None,
             device: None,
             options: Options::default(),
         }
@@ -237,11 +247,12 @@ impl<'a> RawCall<'a> {
             Argument::Tensor(view) => Some(view),
             Argument::Value(_) => None,
         });
-        given.chain(
-            self.steps
-                .iter()
-                .flat_map(|step| step.cotangents.iter().flatten()),
-        )
+        let cotangents = (self.steps.iter()).flat_map(|step| step.cotangents.iter().flatten());
+        given.chain(cotangents).chain(self.saved())
+    }
+
+    fn saved(&self) -> &[RawView<'a>] {
+        self.saving.as_ref().map_or(&[], |saving| &saving.given)
     }
 
     fn scalars(&self) -> impl Iterator<Item = &Value> + Clone {
@@ -290,7 +301,9 @@ impl<'a> RawCall<'a> {
         let mut names: Vec<_> = (params.filter(|(_, arg)| matches!(arg, Argument::Tensor(_))))
             .map(|(param, _)| format!("`{}`", param.name))
             .collect();
-        names.resize(self.inputs().count(), "the cotangent".into());
+        let count = self.inputs().count();
+        names.resize(count - self.saved().len(), "the cotangent".into());
+        names.resize(count, "a saved value".into());
         names.resize(names.len() + outputs.len(), "the output".into());
         names.push("the call".into());
         Err(self.refuse(format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opforge_codegen::DType;
 use opforge_codegen::front::decl::Decl;
 
-use super::{Argument, GradientStep, Options, RawCall};
+use super::{Argument, GradientStep, Options, RawCall, Saving};
 use crate::raw::RawView;
 
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub struct Recipe {
     /// Where among `args` the tensors go.
     places: Vec<usize>,
     steps: Vec<Step>,
+    /// The inputs for whose gradients values are saved.
+    saving: Option<Vec<usize>>,
 }
 
 #[derive(Clone)]
@@ -40,7 +42,16 @@ impl Recipe {
             args,
             places,
             steps: Vec::new(),
+            saving: None,
         }
+    }
+
+    /// The recipe for the outputs and then the values that are saved for the gradients of the tensors
+    /// at `inputs`. Its [`gradients`](Self::gradients) take those that
+    /// [`Summary::saved`](super::Summary::saved) lists, after the cotangents.
+    pub fn saving(mut self, inputs: &[usize]) -> Self {
+        self.saving = Some(inputs.to_vec());
+        self
     }
 
     /// The recipe for the gradients of the tensors at `inputs`. It takes more tensors after those
@@ -72,6 +83,11 @@ impl Recipe {
                 inputs: step.inputs.clone(),
             }
         }));
+        call.saving = self.saving.clone().map(|inputs| Saving {
+            inputs,
+            everything: false,
+            given: tensors.collect(),
+        });
         call
     }
 }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use opforge_codegen::plan::{Plan, Target};
 
 use super::RawCall;
-use crate::raw::{RawTensor, RawViewMut};
+use crate::raw::{RawTensor, RawView, RawViewMut};
 use crate::{AsViewMut, Device, Element, Result, Tensor};
 
 /// An op with its arguments, or a gradient of one, that has not yet run.
@@ -160,6 +160,7 @@ pub fn together<'a, G: Together<'a>>(gradients: G) -> Result<Call<'a, G::Outputs
             ));
         }
         joint.steps[0].inputs.extend(&part.steps[0].inputs);
+        joint.saving = joint.saving.or(part.saving);
     }
     Ok(Call::new(joint, family))
 }
@@ -181,6 +182,8 @@ pub trait Outputs: Sealed + Sized {
     fn shape(shapes: &mut dyn Iterator<Item = Vec<usize>>) -> Self::Shape;
     #[doc(hidden)]
     fn from_raw(tensors: &mut dyn Iterator<Item = RawTensor>) -> Self;
+    #[doc(hidden)]
+    fn views(&self) -> Vec<RawView<'_>>;
 }
 
 /// Where a call that gives `O` can write: a `&mut` of an [`AsViewMut`], or a tuple of them. This
@@ -213,6 +216,10 @@ impl<T: Element> Outputs for Tensor<T> {
 
     fn from_raw(tensors: &mut dyn Iterator<Item = RawTensor>) -> Self {
         Tensor::from_raw(tensors.next().expect(ONE_EACH))
+    }
+
+    fn views(&self) -> Vec<RawView<'_>> {
+        vec![self.view().raw]
     }
 }
 
@@ -248,6 +255,10 @@ macro_rules! tuples {
 
             fn from_raw(tensors: &mut dyn Iterator<Item = RawTensor>) -> Self {
                 ($(<Tensor<$T> as Outputs>::from_raw(tensors),)*)
+            }
+
+            fn views(&self) -> Vec<RawView<'_>> {
+                vec![$(self.$at.view().raw),*]
             }
         }
 

@@ -1,5 +1,6 @@
 //! Runs a case on each executor, with random layouts and schedules.
 
+use opforge::__private::runtime::call::RawCall;
 use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::__private::runtime::raw::{RawView, RawViewMut};
 use opforge::__private::{untyped, untyped_mut};
@@ -11,6 +12,7 @@ use opforge_codegen::plan::{self, Layout, Request, Target};
 
 use super::case::Case;
 use super::rng::Rng;
+use crate::subject::{given, saving};
 
 /// Where the elements of a tensor lie in a larger buffer.
 struct Placement {
@@ -235,4 +237,35 @@ pub fn check_device(case: &Case, device: &Device, attempts: usize) {
         let what = format!("{:?}, adding: {accumulate}", call.options);
         case.check(&what, &found, accumulate);
     }
+}
+
+/// Saves all that can be, and gives it to the gradients. Returns how many values that is.
+pub fn check_step(forward: &Case, backward: &Case, device: &Device) -> usize {
+    let rng = &mut Rng(forward.seed);
+    let inputs = backward.types.iter().zip(&backward.tensors);
+    let inputs = Vec::from_iter(inputs.map(|(ty, values)| place(rng, device, ty, values)));
+    let gradients = backward.call(&Vec::from_iter(inputs.iter().map(|input| input.view())));
+    let mut run = |case: &Case, call: &RawCall| {
+        let types = call.output_types().unwrap_or_else(|error| case.fail(error));
+        let mut results = Vec::from_iter(types.iter().map(|ty| place(rng, device, ty, &[])));
+        let mut views = Vec::from_iter(results.iter_mut().map(|result| result.view_mut()));
+        (call.run_into(&mut views, false)).unwrap_or_else(|error| case.fail(error));
+        let found = results[..case.results.len()].iter();
+        case.check(
+            "saving",
+            &Vec::from_iter(found.map(|y| y.read(case))),
+            false,
+        );
+        results
+    };
+    let saving = saving(&gradients, true);
+    let results = run(forward, &saving);
+    let call = given(
+        &gradients,
+        &saving,
+        results.iter().map(|result| result.view()),
+    )
+    .unwrap();
+    run(backward, &call);
+    call.saving.map_or(0, |saving| saving.given.len())
 }

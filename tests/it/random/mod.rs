@@ -19,6 +19,7 @@ use case::Case;
 
 const PREPARED: Range<u64> = 100..180;
 const SCHEDULED: Range<u64> = 50..100;
+const SAVING: Range<u64> = 400..460;
 const ON_THE_CPU: Range<u64> = 200..350;
 
 /// Runs `check` on every core, and names all the seeds that fail.
@@ -69,6 +70,27 @@ fn the_cpu_is_within_bounds() {
         for case in cases(seed) {
             executors::check_device(&case, &Device::cpu(), 1);
         }
+    });
+}
+
+#[test]
+fn steps_with_saved_values_are_within_bounds() {
+    let values = AtomicU64::new(0);
+    for_each_seed(SAVING, |seed| {
+        let cases = Case::with_derivatives(seed, 1);
+        let count = executors::check_step(&cases[0], &cases[1], &Device::cpu());
+        values.fetch_add(count as u64, Ordering::Relaxed);
+    });
+    assert!(values.into_inner() >= 20);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_steps_with_saved_values_are_within_bounds() {
+    let device = Device::cuda(0).unwrap();
+    for_each_seed(SAVING, |seed| {
+        let cases = Case::with_derivatives(seed, 1);
+        executors::check_step(&cases[0], &cases[1], &device);
     });
 }
 

@@ -13,7 +13,7 @@ use super::errors;
 use crate::subject::{Real, Setting, Subject};
 
 /// Each with the products of its forward pass, and of its gradients with nothing saved.
-const CASES: [(&str, [usize; 2]); 17] = [
+pub const CASES: [(&str, [usize; 2]); 17] = [
     ("gated x=48,40 gate=56,40 up=56,40", [2, 6]),
     ("two_layers x=48,40 up=56,40 down=40,56", [2, 5]),
     ("real_stage x=48,40 up=56,40 down=40,56", [2, 5]),
@@ -33,7 +33,7 @@ const CASES: [(&str, [usize; 2]); 17] = [
     ("any_rows x=43,40 up=56,40 down=40,56", [2, 5]),
 ];
 
-fn prepared(call: &RawCall) -> Program {
+pub fn prepared(call: &RawCall) -> Program {
     transform::prepare(bind(call.decl, &call.binding()).unwrap()).unwrap()
 }
 

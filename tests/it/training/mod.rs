@@ -1,6 +1,7 @@
 //! What makes a training step fast: computed factors on the tensor cores, and saved values.
 
 mod factors;
+mod saved;
 
 /// The distance of each result from the expected one, over the norm of that.
 fn errors(found: &[Vec<f64>], expected: &[Vec<f64>]) -> Vec<f64> {

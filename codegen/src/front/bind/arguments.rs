@@ -1,13 +1,13 @@
-//! The outside of a call: its arguments going in, and the results or gradients coming out.
+//! The outside of a call: its arguments going in, and the results coming out.
 
 use std::rc::Rc;
 
 use super::state::{Binder, Result, Stop, Val};
-use super::{Arg, Binding, TensorType, Vjp};
+use super::{Arg, Binding, TensorType};
+use crate::DType;
 use crate::front::decl::tree::FormalType;
 use crate::front::decl::{Elem, MAX_RANK, Param, ParamKind, ScalarType, Value};
 use crate::ir::{Comparison, Held, Interval, Program, Source, TensorId};
-use crate::{DType, transform};
 
 /// The largest `usize` passed at launch. The room above it lets sums of indices stay exact.
 const MAX_LAUNCH_USIZE: i64 = 1 << 61;
@@ -27,6 +27,9 @@ impl Binder<'_> {
             Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
             restart => restart,
         })?;
+        if let Some(saving) = &binding.saving {
+            return self.with_saved_values(&results, saving, &binding.vjps);
+        }
         for step in &binding.vjps {
             results = self.differentiate(&results, step)?;
         }
@@ -40,7 +43,8 @@ impl Binder<'_> {
             checks: self.checks,
             requirements: self.requirements,
             dynamic: self.lengths.dynamic,
-            derived_inputs: self.derived_inputs,
+            narrow_inputs: self.narrow_inputs,
+            saved: self.saved,
         }
     }
 
@@ -176,7 +180,7 @@ impl Binder<'_> {
         }))
     }
 
-    fn input(&mut self, name: &str, ty: &TensorType) -> Result<TensorId> {
+    pub fn input(&mut self, name: &str, ty: &TensorType) -> Result<TensorId> {
         let dtype = self.dtype(Elem::Fixed(ty.dtype))?;
         let rank = ty.shape.len();
         if rank > MAX_RANK {
@@ -199,60 +203,5 @@ impl Binder<'_> {
         held.resize(held.len() + rank, Held::Value);
         self.inputs.push(input);
         Ok(input)
-    }
-
-    fn differentiate(&mut self, results: &[TensorId], step: &Vjp) -> Result<Vec<TensorId>> {
-        if step.cotangents.len() != results.len() {
-            let (wanted, found) = (results.len(), step.cotangents.len());
-            return self.refuse(format!(
-                "{wanted} results need as many cotangents, not {found}"
-            ));
-        }
-        let mut wanted = Vec::new();
-        for &place in &step.inputs {
-            let Some(&input) = self.inputs.get(place) else {
-                return self.refuse(format!("there is no input {place} to differentiate by"));
-            };
-            let tensor = self.graph.tensor(input);
-            if !tensor.dtype.is_float() {
-                let (name, dtype) = (&tensor.name, tensor.dtype);
-                return self.refuse(format!(
-                    "`{name}` is {dtype}, and integers have no gradient"
-                ));
-            }
-            wanted.push(input);
-        }
-        let mut seeds = Vec::new();
-        for (place, (&result, given)) in results.iter().zip(&step.cotangents).enumerate() {
-            let Some(given) = given else { continue };
-            let name = match results.len() {
-                1 => "cotangent".to_owned(),
-                _ => format!("cotangent{place}"),
-            };
-            let cotangent = self.input(&name, given)?;
-            self.lengths.are_arriving = true;
-            let lengths = self.graph.tensor(result).lengths.clone();
-            for (axis, parts) in lengths.iter().enumerate().take(given.shape.len()) {
-                if !parts.is_empty() {
-                    self.fit_parts(cotangent, axis, parts);
-                }
-            }
-            self.lengths.are_arriving = false;
-            let [of, found] = [result, cotangent].map(|id| self.graph.tensor(id));
-            if (of.dtype, &of.shape) != (found.dtype, &found.shape) {
-                return self.refuse(format!(
-                    "`{name}` must be {} {:?}, as its result is, not {} {:?}",
-                    of.dtype, of.shape, found.dtype, found.shape
-                ));
-            }
-            seeds.push((result, cotangent));
-            self.derived_inputs.push((cotangent, result));
-        }
-        let gradients = transform::vjp(&mut self.graph, &seeds, &wanted);
-        let stored = gradients.into_iter().zip(wanted).map(|(gradient, input)| {
-            let dtype = self.graph.tensor(input).dtype;
-            transform::convert(&mut self.graph, gradient, dtype)
-        });
-        Ok(stored.collect())
     }
 }

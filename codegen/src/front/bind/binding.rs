@@ -6,7 +6,8 @@ use crate::front::decl::Value;
 /// The concrete types, shapes and arguments of a call, and what is wanted of it.
 ///
 /// The bound program numbers what it takes at launch thus:
-/// - inputs: the tensors in `args`, in order, then the cotangents given in each step of `vjps`;
+/// - inputs: the tensors in `args`, in order, then the cotangents given in each step of `vjps`,
+///   then the saved values given;
 /// - `RealArg(n)`: the `n`th of [`Binding::reals`], whose values binding never looks at;
 /// - `IntArg(n)`: the `n`th of [`Binding::ints`]. Only what is named in `dynamic(..)`, and the axes
 ///   that follow from it, can stay symbolic; all else is baked in.
@@ -18,6 +19,18 @@ pub struct Binding {
     pub args: Vec<Arg>,
     /// Empty for the op's outputs. Each step replaces the results so far by gradients of them.
     pub vjps: Vec<Vjp>,
+    pub saving: Option<Saving>,
+}
+
+/// With no step of differentiation, the results go on with the values that are worth saving, and
+/// [`Program::saved`](crate::ir::Program::saved) lists them. One step takes those values.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Saving {
+    /// The places of the inputs whose gradients the values are chosen for.
+    pub inputs: Vec<usize>,
+    /// For tests: saves all that can be, whatever it costs.
+    pub everything: bool,
+    pub given: Vec<TensorType>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +83,11 @@ impl Binding {
             .vjps
             .iter()
             .flat_map(|step| step.cotangents.iter().flatten());
-        let sizes = given.chain(cotangents).flat_map(|ty| &ty.shape);
+        let saved = self.saving.iter().flat_map(|saving| &saving.given);
+        let sizes = given
+            .chain(cotangents)
+            .chain(saved)
+            .flat_map(|ty| &ty.shape);
         self.int_args().chain(sizes.map(|&size| size as i64))
     }
 

@@ -14,6 +14,7 @@ mod cut;
 mod eval;
 mod faults;
 mod formulas;
+mod gradients;
 mod lengths;
 mod loops;
 mod overflow;
@@ -21,7 +22,7 @@ mod shapes;
 mod state;
 mod tensors;
 
-pub use binding::{Arg, BindError, Binding, TensorType, Vjp};
+pub use binding::{Arg, BindError, Binding, Saving, TensorType, Vjp};
 pub use formulas::{Formulas, formulas};
 
 use crate::DType;

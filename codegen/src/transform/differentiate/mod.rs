@@ -19,8 +19,9 @@ use super::narrow::stage_products;
 use super::product::factors;
 use super::scope::ragged_count;
 use crate::ir::work;
-use crate::ir::{Comparison, Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Comparison, Fold, Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var};
 use rules::Adjoint;
+pub(super) use shift::detach_cancelling_extrema;
 pub use sources::gradient_sources;
 
 /// A sum of more contributions goes through subtotals, as fusing each costs the whole sum's size.
@@ -289,11 +290,18 @@ impl<'a> Sweep<'a> {
             }
         }
         if reduce.op != ReduceOp::Sum {
-            let mut winner = winner(graph, id, reduce.op);
-            if !is_ragged {
-                let vars = mentioned(graph, &flow.over, &[id]);
-                winner = stored_over(graph, "winner", &vars, winner);
-            }
+            let extremum = graph.as_fold(id).expect("an extremum is a fold").clone();
+            let winner = if is_ragged {
+                // The flow is about to run over the extremum's own variables.
+                let terms = graph.renamed(&extremum);
+                winner(graph, &terms)
+            } else {
+                let (vars, place) = (
+                    mentioned(graph, &flow.over, &[id]),
+                    winner(graph, &extremum),
+                );
+                stored_over(graph, "winner", &vars, place)
+            };
             let position = graph.flatten_vars(&reduce.vars());
             conditions.push(graph.compare(Comparison::Equal, position, winner));
         }
@@ -372,12 +380,11 @@ fn gather_flows(graph: &mut Graph, id: Id, vars: Vec<Var>, flows: &[Flow]) -> Fl
     }
 }
 
-/// The position of the term that the extremum `id` took.
-fn winner(graph: &mut Graph, id: Id, op: ReduceOp) -> Id {
-    let extremum = graph.as_fold(id).expect("an extremum is a fold").clone();
-    let terms = graph.renamed(&extremum);
-    let position = graph.flatten_vars(&terms.vars());
-    graph.winner(op, &terms.over, terms.body[0], position)[1]
+/// The position of the term that a maximum or a minimum takes.
+pub(super) fn winner(graph: &mut Graph, extremum: &Fold) -> Id {
+    let op = extremum.op().expect("an extremum is a plain fold");
+    let position = graph.flatten_vars(&extremum.vars());
+    graph.winner(op, &extremum.over, extremum.body[0], position)[1]
 }
 
 fn gradient_name(graph: &Graph, tensor: TensorId) -> String {

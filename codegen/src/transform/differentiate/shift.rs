@@ -4,7 +4,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, TensorId, Unary, work};
+use crate::ir::{Graph, Id, Node, Program, RealOp, ReduceOp, TensorId, Type, Unary, work};
+use crate::transform::build::set_roots;
 
 /// How an expression depends on a value `m`.
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +16,32 @@ enum Dependence {
     /// `c · exp(k·m)`
     Scaled(i64),
     Other,
+}
+
+/// Marks them as having no gradient, so that it is still known once their expressions are cut apart.
+pub(in crate::transform) fn detach_cancelling_extrema(program: &mut Program) {
+    let cancelling = cancelling_extrema(&program.graph, &program.live_tensors());
+    if cancelling.is_empty() {
+        return;
+    }
+    for tensor in work::while_allowed(program.live_tensors()) {
+        let graph = &mut program.graph;
+        let (roots, mut done) = (graph.tensor(tensor).source.roots(), FxHashMap::default());
+        for id in graph.reachable(&roots) {
+            let new = graph.rebuild(id, |_, operand| done[&operand]);
+            let is_real = cancelling.contains(&id) && graph.ty(id) == Type::Real;
+            done.insert(
+                id,
+                if is_real {
+                    graph.unary(Unary::Detach, new)
+                } else {
+                    new
+                },
+            );
+        }
+        let roots: Vec<Id> = roots.iter().map(|root| done[root]).collect();
+        set_roots(graph, tensor, &roots);
+    }
 }
 
 /// The `max` and `min` reductions on whose value no tensor depends.

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::sides::Sides;
 use crate::DType;
-use crate::ir::{Graph, Id, Node, Program, Source, TensorId};
+use crate::ir::{Graph, Id, Node, Source, TensorId};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Width {
@@ -41,30 +41,47 @@ pub(super) fn has_narrow_floats(graph: &Graph) -> bool {
     graph.precision() == DType::F32 && dtypes.any(is_narrow_float)
 }
 
+/// The 16-bit type of the data from which an `f32` tensor stems, if it has no wider ones.
+pub fn narrow_origin(
+    graph: &Graph,
+    narrow_inputs: &[(TensorId, DType)],
+    tensor: TensorId,
+) -> Option<DType> {
+    if graph.tensor(tensor).dtype != DType::F32 || !has_narrow_floats(graph) {
+        return None;
+    }
+    let mut data = Data::new(narrow_inputs);
+    data.visit(graph, &[tensor]);
+    data.width(tensor).element()
+}
+
 /// The widths of tensors, found as they are asked for.
 #[derive(Default)]
-pub(super) struct Data {
+pub(in crate::transform) struct Data {
     widths: FxHashMap<TensorId, Width>,
 }
 
 impl Data {
-    pub fn of(program: &Program) -> Data {
-        let (graph, mut data) = (&program.graph, Data::default());
-        for &(input, original) in &program.derived_inputs {
-            if graph.tensor(input).dtype == DType::F32 {
-                data.visit(graph, &[original]);
-                let width = data.width(original);
-                data.widths.insert(input, width);
-            }
+    /// Given [`Program::narrow_inputs`](crate::ir::Program::narrow_inputs).
+    pub fn new(narrow_inputs: &[(TensorId, DType)]) -> Data {
+        let known = narrow_inputs.iter();
+        let widths = known.map(|&(input, dtype)| (input, Width::Narrow(dtype)));
+        Data {
+            widths: widths.collect(),
         }
-        data
+    }
+
+    /// The type of a sum's data, if it is a matrix product whose factors may be rounded to that.
+    pub fn element_of_sum(&mut self, graph: &mut Graph, id: Id) -> Option<DType> {
+        let sides = Sides::of_sum(graph, id)?;
+        self.element(graph, &sides)
     }
 
     /// The type to which a product's factors may be rounded.
-    pub fn element(&mut self, graph: &Graph, sides: &Sides) -> Option<DType> {
+    pub(super) fn element(&mut self, graph: &Graph, sides: &Sides) -> Option<DType> {
         self.visit(graph, &graph.tensors_read(&sides.values));
         let [left, right] = sides.values.map(|value| self.of_values(graph, &[value]));
-        left.with(right).element()
+        (left.with(right).element()).filter(|_| graph.precision() == DType::F32)
     }
 
     fn width(&self, tensor: TensorId) -> Width {

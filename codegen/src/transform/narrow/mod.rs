@@ -8,13 +8,15 @@ mod data;
 mod sides;
 mod stage;
 
-use super::build::{VarLengths, mentioned, mentions_any, set_roots, times};
+use super::build::{VarLengths, mentioned, mentions_any, set_roots, times, with_program};
 use super::contraction::fits;
+use super::differentiate::detach_cancelling_extrema;
 use super::product::{Factor, multiply, take_factors};
 use super::{hoist, share};
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, Program, ReduceOp, Source, TensorId, Var, work};
-use data::Data;
+pub(super) use data::Data;
+pub use data::narrow_origin;
 use sides::Sides;
 use stage::Stage;
 
@@ -29,16 +31,16 @@ pub(super) fn stage_products(graph: &mut Graph, outputs: &[TensorId]) {
     if !data::has_narrow_floats(graph) {
         return;
     }
-    let own = std::mem::replace(graph, Graph::new(graph.precision()));
-    let mut program = Program::new(own, outputs.to_vec());
     // A later `vjp` may name any tensor that there is so far, so none of those is merged.
-    let named = program.graph.tensor_count();
-    outline(&mut program, Moment::BeforeDerivative);
-    rewrite_products(&mut program, Moment::BeforeDerivative);
-    if program.graph.tensor_count() > named {
-        share::share_from(&mut program, named);
-    }
-    *graph = program.graph;
+    let named = graph.tensor_count();
+    with_program(graph, outputs, |program| {
+        detach_cancelling_extrema(program);
+        outline(program, Moment::BeforeDerivative);
+        rewrite_products(program, Moment::BeforeDerivative);
+        if program.graph.tensor_count() > named {
+            share::share_from(program, named);
+        }
+    });
 }
 
 /// Takes products out of the loops and branches around them, where no tensor core could serve them.
@@ -51,7 +53,7 @@ pub(super) fn outline_products(program: &mut Program) {
 fn outline(program: &mut Program, moment: Moment) {
     let sizes = program.live_tensors().into_iter();
     let sizes = sizes.map(|tensor| program.graph.tensor(tensor).elements());
-    let (largest, mut data) = (sizes.max().unwrap_or(0), Data::of(program));
+    let (largest, mut data) = (sizes.max().unwrap_or(0), Data::new(&program.narrow_inputs));
     hoist::move_reductions(
         program,
         moment == Moment::BeforeDerivative,
@@ -59,8 +61,7 @@ fn outline(program: &mut Program, moment: Moment) {
             let is_affordable = graph.points(graph.free_vars(site.id)) <= largest;
             !site.is_root
                 && (is_affordable || hoist::is_repeated(graph, site))
-                && Sides::of_sum(graph, site.id)
-                    .is_some_and(|sides| data.element(graph, &sides).is_some())
+                && data.element_of_sum(graph, site.id).is_some()
         },
     );
 }
@@ -87,7 +88,7 @@ struct Rewriter {
 fn rewrite_products(program: &mut Program, moment: Moment) -> bool {
     let mut rewriter = Rewriter {
         moment,
-        data: Data::of(program),
+        data: Data::new(&program.narrow_inputs),
         lengths: VarLengths::default(),
     };
     let tensors = program.live_tensors();

@@ -1,11 +1,9 @@
 //! A tensor for a computed factor.
 
-use rustc_hash::FxHashMap;
-
 use crate::DType;
 use crate::ir::{Graph, Id, Interval, Length, Node, RealOp, Source, TensorId, Var};
 use crate::transform::build::{
-    VarLengths, as_index, mentions_only, new_vars, one_per_axis, set_lengths,
+    VarLengths, as_index, mentions_only, new_vars, one_per_axis, replaced, set_lengths,
 };
 
 /// The factor is the element at `index` of a map of `value` over `vars`.
@@ -61,7 +59,10 @@ impl Stage {
         for (place, &start) in places.iter_mut().zip(&starts) {
             *place = graph.offset(*place, start);
         }
-        let function = with_places(graph, value, &index, &places);
+        let moved = index.iter().copied().zip(places).rev();
+        let moved = moved.filter(|&(at, _)| !graph.free_vars(at).is_empty());
+        let moved = moved.collect();
+        let function = replaced(graph, &[value], &moved)[0];
         // Of a tensor that is read in part, the part is smaller.
         let is_compact = graph.points(&vars) <= graph.points(&free) || read == value;
         if !mentions_only(graph, function, &vars) || !is_compact {
@@ -100,19 +101,6 @@ impl Stage {
         let exists = graph.within_lengths(map, &self.index, 1);
         graph.guarded(exists, read)
     }
-}
-
-/// `value` with each of the expressions in `index` replaced by its place.
-fn with_places(graph: &mut Graph, value: Id, index: &[Id], places: &[Id]) -> Id {
-    let mut done = FxHashMap::default();
-    for id in graph.reachable(&[value]) {
-        let new = match index.iter().position(|&at| at == id) {
-            Some(axis) if !graph.free_vars(id).is_empty() => places[axis],
-            _ => graph.rebuild(id, |_, operand| done[&operand]),
-        };
-        done.insert(id, new);
-    }
-    done[&value]
 }
 
 /// Whether `value` is zero where `read` is, given that its other factors are finite.
