@@ -13,7 +13,7 @@ use super::errors;
 use crate::subject::{Real, Setting, Subject};
 
 /// Each with the products of its forward pass, and of its gradients with nothing saved.
-pub const CASES: [(&str, [usize; 2]); 17] = [
+pub const CASES: [(&str, [usize; 2]); 18] = [
     ("gated x=48,40 gate=56,40 up=56,40", [2, 6]),
     ("two_layers x=48,40 up=56,40 down=40,56", [2, 5]),
     ("real_stage x=48,40 up=56,40 down=40,56", [2, 5]),
@@ -23,6 +23,7 @@ pub const CASES: [(&str, [usize; 2]); 17] = [
     ("scaled_within x=48,40 w=56,40 s=48", [1, 3]),
     ("by_argument x=48,40 w=56,40 by=0.3", [1, 2]),
     ("rectified x=48,40 w=56,40 b=56", [1, 3]),
+    ("soft_layer x=48,40 w=56,40", [1, 3]),
     ("gated_before g=48,40 u=48,40 w=56,40", [1, 2]),
     ("normed_before x=48,40 gain=40 w=56,40", [1, 2]),
     ("filtered x=1,8,16,16 w=16,8,3,3 b=16 s=2", [1, 3]),

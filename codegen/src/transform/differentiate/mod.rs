@@ -58,10 +58,10 @@ pub fn vjp(
     wanted.iter().map(gradient).collect()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Sink {
     Reduction(Id),
-    /// Sorts after the reduction that may be its whole definition.
+    /// Sorts after the reductions in its definition.
     Tensor(TensorId),
 }
 
@@ -89,9 +89,10 @@ struct Sweep<'a> {
     active_nodes: FxHashSet<Id>,
     active_tensors: FxHashSet<TensorId>,
     contributions: FxHashMap<TensorId, Contributions>,
-    /// Keyed on the sink's newest node. Every use of a sink is newer than that, so the last entry
-    /// has all its flows.
-    pending: BTreeMap<(Id, Sink), Vec<Flow>>,
+    /// The place, in the order of their dependencies, of the first tensor that is or holds each sink.
+    ranks: FxHashMap<Sink, usize>,
+    /// Keyed on the sink's rank. Every use of a sink sorts after it, so the last entry has all its flows.
+    pending: BTreeMap<(usize, Sink), Vec<Flow>>,
 }
 
 impl<'a> Sweep<'a> {
@@ -100,13 +101,18 @@ impl<'a> Sweep<'a> {
         let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
         let tensors = graph.dependency_order(outputs);
         let cancelling = shift::cancelling_extrema(graph, &tensors);
-        for tensor in work::while_allowed(tensors) {
+        let mut ranks = FxHashMap::default();
+        for (rank, tensor) in work::while_allowed(tensors).enumerate() {
             let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
                 graph.tensor(tensor).source
             else {
                 continue;
             };
+            ranks.insert(Sink::Tensor(tensor), rank);
             for id in graph.reachable(&[value]) {
+                if graph.as_fold(id).is_some() {
+                    ranks.entry(Sink::Reduction(id)).or_insert(rank);
+                }
                 let active = match graph.node(id) {
                     Node::Load(read, _) => active_tensors.contains(read),
                     node => {
@@ -127,6 +133,7 @@ impl<'a> Sweep<'a> {
             active_nodes,
             active_tensors,
             contributions: FxHashMap::default(),
+            ranks,
             pending: BTreeMap::new(),
         }
     }
@@ -138,9 +145,9 @@ impl<'a> Sweep<'a> {
         let contributions = self.contributions.entry(tensor).or_default();
         contributions.parts.push(part);
         contributions.conditional |= conditional;
-        if let Some(newest) = self.graph.tensor(tensor).source.roots().into_iter().max() {
+        if let Some(&rank) = self.ranks.get(&Sink::Tensor(tensor)) {
             self.pending
-                .entry((newest, Sink::Tensor(tensor)))
+                .entry((rank, Sink::Tensor(tensor)))
                 .or_default();
         }
     }
@@ -222,7 +229,8 @@ impl<'a> Sweep<'a> {
                     self.contribute(tensor, part, !always || flow.may_be_silent.is_some());
                 }
                 Node::Fold(..) => {
-                    let flows = self.pending.entry((id, Sink::Reduction(id))).or_default();
+                    let sink = Sink::Reduction(id);
+                    let flows = self.pending.entry((self.ranks[&sink], sink)).or_default();
                     flows.push(arriving());
                 }
                 _ => {

@@ -174,6 +174,7 @@ impl Rewriter {
             sides.scale.extend(scale);
             return graph.guarded(guard, read);
         }
+        let (guard, value) = stage::with_padding_outside(graph, guard, value);
         let results = graph.points(&sides.outer);
         let room = match sides.uses[side] >= MANY_USES {
             true => bytes_read(graph, &sides.values)

@@ -5,6 +5,7 @@ use crate::ir::{Graph, Id, Interval, Length, Node, RealOp, Source, TensorId, Var
 use crate::transform::build::{
     VarLengths, as_index, mentions_only, new_vars, one_per_axis, replaced, set_lengths,
 };
+use crate::transform::lengths::assuming;
 
 /// The factor is the element at `index` of a map of `value` over `vars`.
 pub(super) struct Stage {
@@ -101,6 +102,23 @@ impl Stage {
         let exists = graph.within_lengths(map, &self.index, 1);
         graph.guarded(exists, read)
     }
+}
+
+/// The factor with the guards of its reads added to its own, where it is zero without them.
+pub(super) fn with_padding_outside(graph: &mut Graph, mut guard: Id, mut value: Id) -> (Id, Id) {
+    for id in graph.reachable(&[value]) {
+        let (inside, read) = graph.as_guarded(id);
+        if read != id
+            && matches!(graph.node(read), Node::Load(..))
+            && graph.is_known_at_launch(inside)
+            && graph.free_vars(id) == graph.free_vars(value)
+            && vanishes_with(graph, value, id)
+        {
+            guard = graph.and(guard, inside);
+            value = assuming(graph, value, inside);
+        }
+    }
+    (guard, value)
 }
 
 /// Whether `value` is zero where `read` is, given that its other factors are finite.
