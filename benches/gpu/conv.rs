@@ -1,13 +1,12 @@
-//! Convolution: the rows that `peers.py conv` times, and a sweep of their candidate schedules.
+//! Convolution: the rows that `peers.py conv` times.
 
 use std::time::Instant;
 
-use opforge::__private::codegen::plan::{Plan, Request};
 use opforge::__private::runtime::cuda::{Nvrtc, Origin};
 use opforge::Device;
 use serde_json::{Value, json};
 
-use crate::case::{Measurable, case};
+use crate::case::case;
 use crate::rows::{Row, sizes};
 use crate::subject::Tuning;
 use crate::timing::{REPLAYS, SETS, architecture};
@@ -15,11 +14,9 @@ use crate::{Options, Result, classic, failure, in_parallel};
 
 /// Rows are checked this many at a time, since the CPU's part is the slow one.
 const CHECKS_AT_ONCE: usize = 6;
-/// How many of a row's best-rated schedules a sweep times.
-const CANDIDATES: usize = 12;
 
 /// A row for each workload, dtype and setting in `passes`. `--only` takes a dtype or a position.
-fn rows(suite: &str, passes: &[(&str, Option<&str>)], options: &Options) -> Result<Vec<Row>> {
+pub fn rows(suite: &str, passes: &[(&str, Option<&str>)], options: &Options) -> Result<Vec<Row>> {
     let workloads: Value = serde_json::from_str(include_str!("../workloads.json"))?;
     let workloads = workloads[suite]
         .as_array()
@@ -107,60 +104,4 @@ pub fn run(device: &Device, suite: &str, options: &Options) -> Result<Vec<Value>
         .zip(prepared)
         .map(|(row, prepared)| measure(row, prepared).unwrap_or_else(|error| failure(row, &error)));
     Ok(results.collect())
-}
-
-type Candidates = (Box<dyn Measurable>, Vec<(Tuning, Plan, Result<()>)>);
-
-/// A row's best-rated tiles, and then its best-rated loops, each loaded and compared with the CPU.
-fn candidates(device: &Device, row: &Row) -> Result<Candidates> {
-    let mut case = case(device, row, SETS)?;
-    case.expect_cpu()?;
-    let first = Tuning {
-        choice: Some(0),
-        ..Tuning::default()
-    };
-    let ranks = (0..case.plan(first)?.choices.min(CANDIDATES)).chain([Request::UNTILED]);
-    let mut candidates = Vec::new();
-    for choice in ranks.map(Some) {
-        let tuning = Tuning {
-            choice,
-            ..Tuning::default()
-        };
-        candidates.push((tuning, case.plan(tuning)?, case.check(tuning)));
-    }
-    Ok((case, candidates))
-}
-
-fn race(row: &Row, (mut case, candidates): Candidates) -> Result<Value> {
-    let (mut result, mut timed, mut times) = (row.0.clone(), Vec::new(), Vec::new());
-    for (tuning, plan, checked) in candidates {
-        if let Err(error) = checked {
-            let error = format!("{error}\n{}", plan.explanation);
-            result["failed"] = failure(row, &error)["failed"].take();
-        }
-        times.push(case.time(tuning, 1)?);
-        timed.push(
-            json!({"choice": tuning.choice, "us": times.last(), "kernels": plan.ratings, "explanation": plan.explanation}),
-        );
-    }
-    println!("{row:44} {:1} {times:?}", row.text("gradient"));
-    result["candidates"] = json!(timed);
-    Ok(result)
-}
-
-/// Times the candidates for each of a row's three products.
-pub fn sweep(device: &Device, options: &Options) -> Result<Vec<Value>> {
-    let backward = |gradient| ("backward", Some(gradient));
-    let passes = [("forward", None), backward("x"), backward("w")];
-    let workers = std::thread::available_parallelism()?.get();
-    let mut results = Vec::new();
-    let [suite, others] = ["conv", "conv-other"].map(|suite| rows(suite, &passes, options));
-    for batch in [suite?, others?].concat().chunks(32) {
-        let prepared = in_parallel(batch, workers, |row| Ok(candidates(device, row)))?;
-        for (row, prepared) in batch.iter().zip(prepared) {
-            let result = prepared.and_then(|candidates| race(row, candidates));
-            results.push(result.unwrap_or_else(|error| failure(row, &error)));
-        }
-    }
-    Ok(results)
 }

@@ -7,7 +7,7 @@
 //! | `lengths` | Ops with `dynamic`, beside the same ops without it |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
-//! | `conv-sweep` | The best-rated schedules of both sets of convolutions |
+//! | `conv-sweep`, `product-sweep` | The best-rated schedules of both sets of convolutions, and of matrix products |
 //!
 //! `--generic` makes constants parameters. `--pause` waits for a line of input before timing, so
 //! that suites can compile and check side by side. `score.py` compares the output with `peers.py`'s.
@@ -21,6 +21,7 @@ mod rows;
 mod subject;
 mod suite;
 mod sweep;
+mod tiles;
 mod timing;
 
 use std::collections::BTreeMap;
@@ -107,7 +108,8 @@ fn run() -> Result<()> {
             suite::checked(&device, &suite, &options)?
         }
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,
-        "conv-sweep" => conv::sweep(&device, &options)?,
+        "conv-sweep" => tiles::convolutions(&device, &options)?,
+        "product-sweep" => tiles::products(&device, &options)?,
         "lengths" => lengths::run(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
         "sweep" => sweep::run(&device, &options)?,

@@ -4,5 +4,6 @@
 pub const TEMPLATES: &[(&str, &str)] = &[
     ("prelude.cu", include_str!("prelude.cu.tera")),
     ("instructions.cu", include_str!("instructions.cu.tera")),
+    ("bulk.cu", include_str!("bulk.cu.tera")),
     ("kernel.cu", include_str!("kernel.cu.tera")),
 ];

@@ -1,18 +1,22 @@
 //! The verifier and the interpreter refuse a good kernel once it is damaged.
 
-use opforge_codegen::plan::{self, Kernel, Statement};
+use opforge_codegen::plan::{self, Bulk, Kernel, Statement};
 use opforge_codegen::{DType, transform};
 
 use crate::subject::{Setting, Subject};
 
 const ROWS: &str = "softmax x=2,1024";
 const PRODUCT: &str = "matmul x=64,128 w=128,64";
+const STREAMED: &str = "matmul x=256,448 w=448,256";
 const SORT: &str = "embedding x=8,4 ids=70";
 
 /// Puts what `edit` gives in the place of each statement.
 fn rewrite(statements: &mut Vec<Statement>, edit: &dyn Fn(Statement) -> Vec<Statement>) {
     for mut statement in std::mem::take(statements) {
-        if let Statement::Loop { body, .. } | Statement::Region { body, .. } = &mut statement {
+        if let Statement::Loop { body, .. }
+        | Statement::Region { body, .. }
+        | Statement::Role { body, .. } = &mut statement
+        {
             rewrite(body, edit);
         }
         statements.extend(edit(statement));
@@ -25,9 +29,15 @@ fn assert_refused(line: &'static str, words: &str, edit: impl Fn(Statement) -> V
     let subject = if line == SORT { backward } else { forward };
     let (program, arguments) = subject.program(DType::F16).unwrap();
     let program = transform::prepare(program).unwrap();
-    let mut request = subject.request(DType::F16, Setting::default()).unwrap();
-    request.choice = Some(0);
-    plan::interpret(&program, &request, &arguments).unwrap();
+    let mut setting = Setting::default();
+    setting.options.multiprocessors = Some(2).filter(|_| line == STREAMED);
+    let kind = match line {
+        PRODUCT => "to a multiprocessor",
+        STREAMED => "4 stages, streamed by the copy engine, 2 to a cluster",
+        _ => "",
+    };
+    let setting = subject.schedules(DType::F16, setting, kind).unwrap().next();
+    let request = subject.request(DType::F16, setting.unwrap()).unwrap();
     let damage = &mut |kernel: &mut Kernel| rewrite(&mut kernel.body, &edit);
     let Err(error) = plan::interpret_edited(&program, &request, &arguments, damage) else {
         panic!("the damage to {line} went unseen");
@@ -88,6 +98,41 @@ fn a_copy_or_a_product_that_is_not_awaited() {
             Statement::AwaitProducts { sums, .. } if !sums.is_empty() => Vec::new(),
             other => vec![other],
         },
+    );
+}
+
+#[test]
+fn a_stage_or_a_buffer_that_is_not_handed_over() {
+    let unpublished = "has not been published";
+    let is_full = |signal: &plan::Place| signal.space == plan::Space::Shared(2);
+    let without_await = |full: bool| {
+        move |statement| match statement {
+            Statement::Bulk(Bulk::Await { signal, .. }) if is_full(&signal) == full => Vec::new(),
+            other => vec![other],
+        }
+    };
+    assert_refused(STREAMED, unpublished, without_await(true));
+    assert_refused(STREAMED, "races", without_await(false));
+    assert_refused(
+        STREAMED,
+        "races",
+        without!(Statement::AwaitProducts { pending: 1, .. }),
+    );
+    assert_refused(
+        STREAMED,
+        "for ever",
+        without!(Statement::Bulk(Bulk::Arrive(_))),
+    );
+    assert_refused(
+        STREAMED,
+        "before it is primed",
+        without!(Statement::Barrier),
+    );
+    assert_refused(STREAMED, unpublished, without!(Statement::Publish));
+    assert_refused(
+        STREAMED,
+        "races",
+        without!(Statement::Bulk(Bulk::AwaitStores { .. })),
     );
 }
 

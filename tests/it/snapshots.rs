@@ -26,6 +26,15 @@ fn matmul<T: Float>(x: [T; [M, K]], w: [T; [N, K]]) -> [T; [M, N]] {
 }
 
 #[op]
+fn padded<T: Float>(x: [T; [N, L, C]], w: [T; [O, K, C]]) -> [T; [N, L, O]] {
+    |n, t, o| {
+        sum(0..K, 0..C, |k, c| {
+            x.get([n, t + k - 1, c]).unwrap_or(0.0) * w[[o, k, c]]
+        })
+    }
+}
+
+#[op]
 fn tally(ids: [i32; [N]], w: [f32; [N]], V: usize) -> [f32; [V]] {
     scatter_sum(0..N, |n| ([ids[[n]]], w[[n]]))
 }
@@ -64,7 +73,9 @@ impl Plans {
         plans.add("sorted_scatter", tally::call(&ids, &w, 200))?;
         plans.product::<f32>("scalar", arch)?;
         plans.product::<f16>("mma", arch.min(80))?;
-        plans.product::<f16>("wgmma", arch)?;
+        plans.product::<f16>("streamed", arch)?;
+        let (img, filters) = (zeros::<f16>(&[64, 256, 64])?, zeros::<f16>(&[64, 3, 64])?);
+        plans.add("wgmma_product", padded::call(&img, &filters))?;
         Ok(plans)
     }
 
@@ -144,6 +155,7 @@ fn the_snapshots_show_each_kind_of_instruction() {
         ("scalar_product_f32", "fmaf("),
         ("mma_product_f16", "mma.sync"),
         ("wgmma_product_f16", "wgmma.mma_async"),
+        ("streamed_product_f16", "cp.async.bulk.tensor"),
     ] {
         let root = env!("CARGO_MANIFEST_DIR");
         let text = std::fs::read_to_string(format!("{root}/tests/it/snapshots/{name}.snap"));

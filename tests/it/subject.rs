@@ -241,6 +241,26 @@ impl Subject {
         })
     }
 
+    /// `setting` with each choice whose plan is explained with `words`, from the best-rated down.
+    pub fn schedules(
+        &self,
+        dtype: DType,
+        mut setting: Setting,
+        words: &'static str,
+    ) -> Result<impl Iterator<Item = Setting>> {
+        let program = transform::prepare(self.program(dtype)?.0).unwrap();
+        let mut request = self.request(dtype, setting)?;
+        let mut choices = 1;
+        Ok((0..)
+            .map_while(move |choice| {
+                (request.choice, setting.options.choice) = (Some(choice), Some(choice));
+                let plan = (choice < choices).then(|| plan::plan(&program, &request).unwrap())?;
+                choices = plan.choices;
+                Some(plan.explanation.contains(words).then_some(setting))
+            })
+            .flatten())
+    }
+
     /// Describes the first result of the interpreted kernels that is not exactly as expected.
     pub fn interpreted_mismatch(
         &self,

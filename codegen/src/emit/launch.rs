@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Dimension;
 use crate::schedule::Buffer;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,16 +17,30 @@ pub struct Launch {
     /// Dynamic shared memory. Above 48 KiB the function must opt in.
     pub shared_bytes: u32,
     pub arguments: Vec<Argument>,
+    pub maps: Vec<TensorMap>,
+}
+
+/// What the driver needs to describe a [`Window`](crate::kernel::Window) to the copy engine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorMap {
+    pub buffer: Buffer,
+    pub start_bytes: u64,
+    pub element_bytes: u32,
+    pub dimensions: Vec<Dimension>,
+    /// The size of a box in the first two dimensions.
+    pub spans: [u32; 2],
 }
 
 impl Launch {
     pub const ENTRY: &str = "opforge_kernel";
 }
 
-/// One kernel parameter. Each can be passed from an eight-byte little-endian slot.
+/// One kernel parameter. Each but a map can be passed from an eight-byte little-endian slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Argument {
     Buffer(Buffer),
+    /// By position in [`Launch::maps`].
+    Map(usize),
     /// The launch-time integer at this position, as an `i64`.
     Int(u32),
     /// The launch-time real at this position, as an `f32`.

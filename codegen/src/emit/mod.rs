@@ -1,5 +1,6 @@
 //! From the kernel IR to CUDA C. Decisions are made here; the templates only lay them out.
 
+mod bulk;
 mod expression;
 mod launch;
 mod matrix;
@@ -14,12 +15,13 @@ use std::collections::BTreeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tera::Context;
 
-pub use launch::{Argument, Launch};
+pub use launch::{Argument, Launch, TensorMap};
 
 use crate::DType;
 use crate::ir::{Graph, Id, Var};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::schedule::{Memory, Request};
+use bulk::BoxCopy;
 use matrix::Wrapper;
 use parameters::Parameters;
 use precision::Shortcut;
@@ -49,6 +51,7 @@ pub fn emit(
         block: threads as u32,
         shared_bytes: kernel.shared_bytes() as u32,
         arguments: printer.parameters.arguments,
+        maps: printer.parameters.maps,
     })
 }
 
@@ -77,6 +80,8 @@ struct Printer<'a> {
     paired: BTreeSet<&'static str>,
     transfers: BTreeSet<Transfer>,
     wrappers: Vec<Wrapper>,
+    box_copies: BTreeSet<BoxCopy>,
+    follows_role: bool,
     lines: Vec<String>,
     indent: usize,
 }
@@ -105,6 +110,8 @@ impl<'a> Printer<'a> {
             paired: BTreeSet::new(),
             transfers: BTreeSet::new(),
             wrappers: Vec::new(),
+            box_copies: BTreeSet::new(),
+            follows_role: false,
             lines: Vec::new(),
             indent: 0,
         }
@@ -116,6 +123,8 @@ impl<'a> Printer<'a> {
         context.insert("entry", Launch::ENTRY);
         context.insert("threads", &self.kernel.geometry().1);
         context.insert("cluster", &self.kernel.cluster);
+        context.insert("peers", &self.kernel.peers);
+        context.insert("all_peers", &((1 << self.kernel.peers) - 1));
         context.insert("resident", &self.kernel.resident.unwrap_or(0));
         context.insert("real", self.kernel.graph.precision().name());
         context.insert("ampere", &(request.target.arch >= 80));
@@ -128,6 +137,8 @@ impl<'a> Printer<'a> {
         }
         let wrappers: Vec<_> = self.wrappers.iter().map(Wrapper::helper).collect();
         context.insert_value("wrappers", wrappers.into());
+        let box_copies: Vec<_> = self.box_copies.iter().map(BoxCopy::helper).collect();
+        context.insert_value("box_copies", box_copies.into());
         context.insert("parameters", &self.parameters.declarations);
         context
     }
@@ -154,6 +165,10 @@ impl<'a> Printer<'a> {
         for (var, name, builtin) in ids {
             self.line(format!("const i32 {name} = {builtin};"));
             self.var_names.insert(var, name.into());
+        }
+        if self.kernel.body.iter().any(Statement::is_role) {
+            // The shuffle tells the compiler that the whole warp has one value.
+            self.line("const i32 warp = __shfl_sync(~0u, thread / 32, 0);".into());
         }
         for &(id, value) in &self.kernel.constants {
             let name = self.parameters.lifted(self.c_type(id), value);

@@ -3,13 +3,16 @@
 use rustc_hash::FxHashMap;
 
 use crate::DType;
-use crate::emit::Argument;
-use crate::ir::TensorId;
-use crate::kernel::Kernel;
+use crate::emit::{Argument, TensorMap};
+use crate::ir::{Graph, TensorId};
+use crate::kernel::{Kernel, Window};
 use crate::schedule::{Buffer, Memory};
+use crate::target::LINE_BYTES;
 
 /// Parameters must fit in 4 KiB. Past this many, constants are baked in after all.
 const MOST_PARAMETERS: usize = 440;
+/// A map with its alignment, and as much again for one that comes after the last constant.
+const SLOTS_OF_A_MAP: usize = 48;
 
 pub struct Parameters {
     generic: bool,
@@ -17,8 +20,9 @@ pub struct Parameters {
     follows_sizes: bool,
     pub declarations: Vec<String>,
     pub arguments: Vec<Argument>,
-    /// Each tensor's name, and whether the kernel writes it.
-    tensors: FxHashMap<TensorId, (String, bool)>,
+    pub maps: Vec<TensorMap>,
+    /// Each tensor's name, whether the kernel writes it, and where it lies.
+    tensors: FxHashMap<TensorId, (String, bool, Buffer)>,
     named: FxHashMap<Argument, String>,
 }
 
@@ -29,6 +33,7 @@ impl Parameters {
             follows_sizes: true,
             declarations: Vec::new(),
             arguments: Vec::new(),
+            maps: Vec::new(),
             tensors: FxHashMap::default(),
             named: FxHashMap::default(),
         };
@@ -43,7 +48,7 @@ impl Parameters {
             let constness = if written { "" } else { "const " };
             let ty = format!("{constness}{}*", kernel.graph.tensor(tensor).dtype);
             parameters.add(&ty, &name, Argument::Buffer(buffer));
-            parameters.tensors.insert(tensor, (name, written));
+            parameters.tensors.insert(tensor, (name, written, buffer));
         }
         parameters
     }
@@ -61,12 +66,34 @@ impl Parameters {
         self.tensors[&tensor].1
     }
 
+    /// The name of the parameter that describes a window.
+    pub fn window(&mut self, window: &Window, graph: &Graph) -> String {
+        let size = graph.tensor(window.tensor).dtype.size() as i64;
+        let map = TensorMap {
+            buffer: self.tensors[&window.tensor].2,
+            start_bytes: (window.start * size) as u64,
+            element_bytes: size as u32,
+            dimensions: window.dimensions.clone(),
+            spans: [LINE_BYTES / size, window.lines].map(|span| span as u32),
+        };
+        let known = self.maps.iter().position(|other| *other == map);
+        let position = known.unwrap_or(self.maps.len());
+        if known.is_none() {
+            self.maps.push(map);
+        }
+        self.at_launch(Argument::Map(position))
+    }
+
     /// The name of a parameter that the runtime fills in at each launch.
     pub fn at_launch(&mut self, argument: Argument) -> String {
         if let Some(name) = self.named.get(&argument) {
             return name.clone();
         }
         let (ty, name) = match argument {
+            Argument::Map(position) => (
+                "const __grid_constant__ Window",
+                format!("window{position}"),
+            ),
             Argument::Int(position) => ("i64", format!("int{position}_arg")),
             Argument::Real32(position) => ("f32", format!("real{position}_arg")),
             Argument::Real64(position) => ("f64", format!("real{position}_arg")),
@@ -84,7 +111,9 @@ impl Parameters {
 
     /// Whether the next few constants would be parameters.
     pub fn lifts(&self) -> bool {
-        self.generic && self.follows_sizes && self.arguments.len() < MOST_PARAMETERS
+        self.generic
+            && self.follows_sizes
+            && self.arguments.len() + SLOTS_OF_A_MAP * self.maps.len() < MOST_PARAMETERS
     }
 
     /// A new parameter. Equal constants are not shared, for they may differ at another size.

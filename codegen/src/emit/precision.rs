@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::DType;
 use crate::ir::{Graph, Id, Node, Program, RealOp, ReduceOp, Source, TensorId, Type, Unary};
-use crate::kernel::{Kernel, Space, Statement, flattened};
+use crate::kernel::{Bulk, Factor, Kernel, Space, Statement, flattened};
 
 /// From this many uses, the work on a divisor is worth doing once.
 const FEWEST_SHARING: usize = 3;
@@ -62,7 +62,12 @@ pub fn needs_of_tensors(program: &Program, accumulate: bool) -> FxHashMap<Tensor
         wanted.extend(value_of(output).map(|value| (value, need)));
     }
     let nodes = graph.reachable(&roots);
+    let rounded = rounded_factors(graph, &tensors);
     let read_by = |id: Id| match *graph.node(id) {
+        Node::Load(tensor, _) if rounded.contains(&id) => {
+            needs.entry(tensor).or_insert(Need::Rough);
+            None
+        }
         Node::Load(tensor, _) => Some((id, tensor)),
         _ => None,
     };
@@ -77,11 +82,61 @@ pub fn needs_of_tensors(program: &Program, accumulate: bool) -> FxHashMap<Tensor
     needs
 }
 
+/// The reads of 16-bit factors by matrix products, which are scatters once scheduled. Their sums
+/// magnify the factors' rounding as much as they would a far smaller error before it.
+fn rounded_factors(graph: &Graph, tensors: &[TensorId]) -> FxHashSet<Id> {
+    let unguarded = |id: Id| match *graph.node(id) {
+        Node::Select(_, then, otherwise) if graph.is_zero(otherwise) => then,
+        _ => id,
+    };
+    let sources = tensors.iter().map(|&tensor| &graph.tensor(tensor).source);
+    let products = sources.filter(|source| matches!(source, Source::Scatter { .. }));
+    let nodes = graph.reachable(&Vec::from_iter(products.flat_map(Source::roots)));
+    let terms = nodes.into_iter().filter_map(|id| graph.as_reduce(id));
+    let factors = terms.flat_map(|sum| match *graph.node(unguarded(sum.body)) {
+        Node::RealOp(RealOp::Mul, a, b) => vec![unguarded(a), unguarded(b)],
+        _ => Vec::new(),
+    });
+    let is_narrow = |&id: &Id| matches!(*graph.node(id), Node::Load(read, _) if graph.tensor(read).dtype.size() == 2);
+    factors.filter(is_narrow).collect()
+}
+
 /// The nodes of a kernel that have a shortcut, given what is needed of the tensors that it writes.
 pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashMap<Id, Shortcut> {
     let graph = &kernel.graph;
     let statements = flattened(&kernel.body);
+    let can_be_quick = |statement: &&Statement| {
+        use RealOp::{Add, Mul, Sub};
+        let Statement::Let(id) = **statement else {
+            return false;
+        };
+        let node = graph.node(id);
+        matches!(node, Node::Unary(..) | Node::RealOp(..))
+            && !matches!(node, Node::RealOp(Add | Sub | Mul, ..))
+    };
+    if !statements.iter().any(can_be_quick) {
+        return FxHashMap::default();
+    }
     let flow = Flow::of_kernel(graph, &statements);
+    let need_of = |tensor| stored.get(&tensor).copied().unwrap_or(Need::Identical);
+    // The arrays that instructions read in bulk, and what those need of them.
+    let mut handed_on = Vec::new();
+    for statement in &statements {
+        match statement {
+            Statement::ReadMatrices { row, .. } => handed_on.push((row.space, Need::Identical)),
+            Statement::Bulk(Bulk::Store { from, to }) => {
+                handed_on.push((from.space, need_of(to.window.tensor)));
+            }
+            Statement::Multiply(_, products) => {
+                for factor in products.iter().flat_map(|each| &each.factors) {
+                    if let Factor::Shared { start, .. } = factor {
+                        handed_on.push((start.space, Need::Identical));
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
     let (mut computed, mut wanted, mut signed) = (Vec::new(), Vec::new(), Vec::new());
     let (mut loops, mut uses) = (Vec::new(), FxHashMap::<Id, usize>::default());
     for statement in statements {
@@ -98,11 +153,23 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
                 }
             }
             Statement::Write(place, values) => {
-                if let Space::Global(tensor) = place.space {
-                    let need = stored.get(&tensor).copied().unwrap_or(Need::Identical);
+                let of_array = handed_on.iter().filter(|each| each.0 == place.space);
+                let need = match place.space {
+                    Space::Global(tensor) => Some(need_of(tensor)),
+                    Space::Shared(_) => of_array.map(|each| each.1).max(),
+                };
+                if let Some(need) = need {
                     wanted.extend(values.iter().map(|&id| (id, need)));
                     signed.extend(values);
                 }
+            }
+            Statement::Multiply(_, products) => {
+                let factors = products.iter().flat_map(|each| &each.factors);
+                wanted.extend(
+                    factors
+                        .flat_map(Factor::uses)
+                        .map(|id| (id, Need::Identical)),
+                );
             }
             Statement::Loop { var, .. } => loops.push(*var),
             _ => {}

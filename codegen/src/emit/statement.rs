@@ -52,6 +52,12 @@ impl Printer<'_> {
             Statement::AwaitCopies { pending } => {
                 self.call_line("copies", format!("await_copies<{pending}>();"));
             }
+            Statement::Bulk(ref bulk) => self.bulk(bulk),
+            Statement::Role {
+                ref threads,
+                registers,
+                ref body,
+            } => self.role(threads, registers, body),
             Statement::Publish => self.call_line("wgmma", "publish();".into()),
             Statement::ReadMatrices {
                 ref row,
@@ -82,6 +88,10 @@ impl Printer<'_> {
             }
             Statement::WarpBarrier => self.line("__syncwarp();".into()),
             Statement::Barrier if self.kernel.cluster > 1 => self.line("sync_cluster();".into()),
+            // Peers share nothing but signals, whose priming has a fence of its own.
+            Statement::Barrier if self.kernel.peers > 1 => {
+                self.line("announce_start(); __syncthreads(); await_cluster();".into());
+            }
             Statement::Barrier => self.line("__syncthreads();".into()),
             Statement::Fault { check, when } => {
                 let flag = self.parameters.at_launch(Argument::FaultFlag);
@@ -128,7 +138,7 @@ impl Printer<'_> {
         self.texts.insert(id, name);
     }
 
-    fn close(&mut self) {
+    pub(super) fn close(&mut self) {
         while let Some((_, id)) = self.named.pop_if(|(depth, _)| *depth == self.indent) {
             self.texts.remove(&id);
         }

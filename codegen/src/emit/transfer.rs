@@ -118,13 +118,20 @@ impl Printer<'_> {
             self.line(format!("const auto {name} = {call};"));
             Box::new(|word| format!("{name}.at[{word}]"))
         } else {
-            let unit = shared_unit(bytes);
+            // As floats, the compiler keeps factors in the registers that they were read to.
+            let as_floats = dtype == DType::F32 && bytes == 16;
+            let unit = if as_floats {
+                "float4"
+            } else {
+                shared_unit(bytes)
+            };
             let value = format!("*(const {unit}*)({pointer})");
             let value = guard.map_or(value.clone(), |on| format!("{on} ? {value} : {unit}{{}}"));
             self.line(format!("const {unit} {name} = {value};"));
-            Box::new(|word| match bytes {
-                ..=4 => name.clone(),
-                _ => format!("{name}.{}", ["x", "y", "z", "w"][word]),
+            Box::new(move |word| match ["x", "y", "z", "w"][word] {
+                _ if bytes <= 4 => name.clone(),
+                field if as_floats => format!("__float_as_uint({name}.{field})"),
+                field => format!("{name}.{field}"),
             })
         };
         self.unpack(elements, dtype, &word);

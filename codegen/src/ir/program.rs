@@ -165,20 +165,28 @@ impl Graph {
         wanted: &[TensorId],
         done: impl Fn(TensorId) -> bool,
     ) -> Vec<TensorId> {
-        let mut seen = FxHashSet::default();
-        let mut order = Vec::new();
-        let mut pending: Vec<_> = wanted.iter().rev().map(|&id| (id, false)).collect();
-        while let Some((tensor, producers_done)) = pending.pop() {
-            if work::is_exhausted() {
-                return Vec::new();
-            } else if producers_done {
-                order.push(tensor);
-            } else if !done(tensor) && seen.insert(tensor) {
-                pending.push((tensor, true));
-                let producers = self.producers(tensor).into_iter().rev();
-                pending.extend(producers.map(|id| (id, false)));
-            }
-        }
-        order
+        dependency_order(wanted, done, |tensor| self.producers(tensor))
     }
+}
+
+/// [`Graph::dependency_order_short_of`], by any relation of tensors to their producers.
+pub fn dependency_order(
+    wanted: &[TensorId],
+    done: impl Fn(TensorId) -> bool,
+    producers: impl Fn(TensorId) -> Vec<TensorId>,
+) -> Vec<TensorId> {
+    let mut seen = FxHashSet::default();
+    let mut order = Vec::new();
+    let mut pending: Vec<_> = wanted.iter().rev().map(|&id| (id, false)).collect();
+    while let Some((tensor, producers_done)) = pending.pop() {
+        if work::is_exhausted() {
+            return Vec::new();
+        } else if producers_done {
+            order.push(tensor);
+        } else if !done(tensor) && seen.insert(tensor) {
+            pending.push((tensor, true));
+            pending.extend(producers(tensor).into_iter().rev().map(|id| (id, false)));
+        }
+    }
+    order
 }

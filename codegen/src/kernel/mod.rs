@@ -1,18 +1,20 @@
 //! The kernel IR: what each thread of one launch does, statement by statement.
 
+mod bulk;
 mod interpret;
 mod print;
 mod statement;
 mod tile;
 mod verify;
 
+pub use bulk::{Bulk, Corner, Dimension, Window};
 pub use interpret::Machine;
 pub use statement::{Accumulator, Factor, Lane, MatrixProduct, Statement, flattened};
-pub use tile::{Lines, Registers, SharedTile};
+pub use tile::{Lines, Registers, SharedTile, swizzled};
 
 use crate::DType;
 use crate::ir::{Graph, Id, TensorId, Var, ceil_div};
-use crate::target::VECTOR_BYTES;
+use crate::target::{REGISTERS, THREAD_REGISTERS, VECTOR_BYTES};
 
 #[derive(Clone, Debug)]
 pub struct Kernel {
@@ -25,6 +27,9 @@ pub struct Kernel {
     /// How many of the device's blocks make up one of these. They run as a cluster, in which each
     /// keeps a whole copy of the shared arrays.
     pub cluster: i64,
+    /// So many neighbouring blocks run at once, as a cluster. Each has shared memory of its own, which
+    /// the others reach through [`Bulk`] statements alone.
+    pub peers: i64,
     /// How many blocks must fit in one multiprocessor, which bounds a thread's registers.
     pub resident: Option<i64>,
     /// Externals that are parameters, and their values in this launch.
@@ -109,6 +114,12 @@ impl Kernel {
         (self.shared.iter()).fold(0, |bytes, array| bytes.max(array.end()))
     }
 
+    /// The registers of a thread, until its role gives or takes some.
+    pub fn registers_at_start(&self) -> i64 {
+        let threads = self.threads() * self.resident.unwrap_or(1);
+        (REGISTERS / threads / 8 * 8).min(THREAD_REGISTERS)
+    }
+
     pub fn dtype(&self, space: Space) -> DType {
         match space {
             Space::Global(tensor) => self.graph.tensor(tensor).dtype,
@@ -121,7 +132,11 @@ impl Kernel {
         let mut tensors = Vec::new();
         for statement in flattened(&self.body) {
             if let Some((tensor, _)) = statement.global_access() {
-                tensors.push((tensor, matches!(statement, Statement::Write(..))));
+                let writes = matches!(
+                    statement,
+                    Statement::Write(..) | Statement::Bulk(Bulk::Store { .. })
+                );
+                tensors.push((tensor, writes));
             }
         }
         tensors.sort_by_key(|&(tensor, written)| (tensor, !written));

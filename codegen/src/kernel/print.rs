@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use rustc_hash::FxHashMap;
 
-use super::{Factor, Kernel, Lane, Place, Space, Statement};
+use super::{Bulk, Corner, Factor, Kernel, Lane, Place, Space, Statement};
 use crate::ir::{Id, Node, Var};
 
 impl Display for Kernel {
@@ -22,6 +22,9 @@ impl Display for Kernel {
         write!(f, "thread < {}", self.threads())?;
         if self.cluster > 1 {
             write!(f, ", in clusters of {}", self.cluster)?;
+        }
+        if self.peers > 1 {
+            write!(f, ", {} peers at a time", self.peers)?;
         }
         writeln!(f)?;
         for (number, array) in self.shared.iter().enumerate() {
@@ -102,6 +105,40 @@ impl Printer<'_> {
         }
     }
 
+    fn corner(&self, Corner { window, at }: &Corner) -> String {
+        let name = &self.kernel.graph.tensor(window.tensor).name;
+        format!("{} lines of `{name}` at ({})", window.lines, self.list(at))
+    }
+
+    fn bulk(&self, bulk: &Bulk) -> String {
+        match bulk {
+            Bulk::Prime { signals, arrivals } => {
+                format!("prime {signals:?} for {arrivals} arrivals")
+            }
+            Bulk::Arrive(signal) => format!("arrive at {}", self.place(signal)),
+            Bulk::Expect { signal, bytes } => {
+                format!("expect {bytes} bytes at {}", self.place(signal))
+            }
+            Bulk::Await { signal, parity } => {
+                format!("await {} of {}", self.value(*parity), self.place(signal))
+            }
+            Bulk::Fetch {
+                from,
+                to,
+                signal,
+                for_all,
+            } => {
+                let verb = if *for_all { "multicast" } else { "fetch" };
+                let (to, signal) = (self.place(to), self.place(signal));
+                format!("{verb} {} to {to}, signal {signal}", self.corner(from))
+            }
+            Bulk::Store { from, to } => {
+                format!("store {} from {}", self.corner(to), self.place(from))
+            }
+            Bulk::AwaitStores { pending } => format!("await stores but {pending}"),
+        }
+    }
+
     fn body(&mut self, f: &mut Formatter<'_>, body: &[Statement], depth: usize) -> fmt::Result {
         let indent = "  ".repeat(depth);
         for statement in body {
@@ -151,6 +188,15 @@ impl Printer<'_> {
             }
             Statement::CommitCopies => "commit copies".into(),
             Statement::AwaitCopies { pending } => format!("await copies but {pending}"),
+            Statement::Bulk(ref bulk) => self.bulk(bulk),
+            Statement::Role {
+                ref threads,
+                registers,
+                ..
+            } => match registers {
+                Some(registers) => format!("threads {threads:?}, with {registers} registers"),
+                None => format!("threads {threads:?}"),
+            },
             Statement::Publish => "publish".into(),
             Statement::ReadMatrices {
                 ref row,

@@ -1,6 +1,8 @@
 //! The statements of a kernel. Each value is defined once, and is visible to the end of its body.
 
-use super::{Place, Space};
+use std::ops::Range;
+
+use super::{Bulk, Place, Space};
 use crate::ir::{Graph, Id, TensorId, Var};
 use crate::target::Matrix;
 
@@ -69,7 +71,8 @@ pub enum Statement {
     AwaitCopies {
         pending: i64,
     },
-    /// Lets instructions that multiply from shared memory see what this thread has put there.
+    Bulk(Bulk),
+    /// Lets the copy engine, and instructions that multiply from shared memory, see what this thread has put there.
     Publish,
     /// A warp reads four blocks of eight 16-byte rows: lane `8b + r` names row `r` of block `b`. Of
     /// each block, lane `4r + w` gets word `w` of row `r`, or if transposed, element `r` of rows `2w`
@@ -104,6 +107,7 @@ pub enum Statement {
         bits: Id,
     },
     WarpBarrier,
+    /// Of the block, and of its peers.
     Barrier,
     /// Reports the program's check at this position.
     Fault {
@@ -127,6 +131,14 @@ pub enum Statement {
         limit: Id,
         body: Vec<Statement>,
     },
+    /// What some of the threads do for the rest of the kernel, while the other roles run. Roles end
+    /// a kernel's body, or make up that of a role.
+    Role {
+        threads: Range<i64>,
+        /// The registers that each is to have, if the role is whole groups of four warps.
+        registers: Option<i64>,
+        body: Vec<Statement>,
+    },
 }
 
 impl Factor {
@@ -148,6 +160,7 @@ impl Statement {
             | Statement::ReadMatrices { row: place, .. } => vec![place.base, place.guard],
             Statement::Write(place, values) => [&[place.base, place.guard], &values[..]].concat(),
             Statement::Copy { to, from, .. } => vec![to.base, to.guard, from.base, from.guard],
+            Statement::Bulk(bulk) => bulk.uses(),
             Statement::Multiply(_, products) => {
                 let mut own = self.defines();
                 own.sort_unstable();
@@ -168,7 +181,8 @@ impl Statement {
             | Statement::AwaitCopies { .. }
             | Statement::Publish
             | Statement::WarpBarrier
-            | Statement::Barrier => Vec::new(),
+            | Statement::Barrier
+            | Statement::Role { .. } => Vec::new(),
             Statement::Loop {
                 count,
                 accumulators,
@@ -203,17 +217,24 @@ impl Statement {
 
     pub fn body(&self) -> &[Statement] {
         match self {
-            Statement::Loop { body, .. } | Statement::Region { body, .. } => body,
+            Statement::Loop { body, .. }
+            | Statement::Region { body, .. }
+            | Statement::Role { body, .. } => body,
             _ => &[],
         }
     }
 
-    /// Whether every thread of the block must reach the statement if any does.
+    pub fn is_role(&self) -> bool {
+        matches!(self, Statement::Role { .. })
+    }
+
+    /// Whether every thread of the block, or of the role, must reach the statement if any does.
     pub fn is_collective(&self) -> bool {
         matches!(
             self,
             Statement::CommitCopies
                 | Statement::AwaitCopies { .. }
+                | Statement::Bulk(_)
                 | Statement::Publish
                 | Statement::ReadMatrices { .. }
                 | Statement::Multiply(..)
@@ -225,12 +246,16 @@ impl Statement {
         )
     }
 
-    /// The tensor that the statement reads or writes, and how many elements at once.
+    /// The tensor that the statement reads or writes, and how many elements, or lines of a box, at once.
     pub fn global_access(&self) -> Option<(TensorId, usize)> {
         let (place, len) = match self {
             Statement::Read(place, elements) => (place, elements.len()),
             Statement::Write(place, values) => (place, values.len()),
             Statement::Copy { from, len, .. } => (from, *len as usize),
+            Statement::Bulk(bulk) => {
+                let window = &bulk.corner()?.window;
+                return Some((window.tensor, window.lines as usize));
+            }
             _ => return None,
         };
         match place.space {

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::{Place, Space};
 use crate::DType;
 use crate::ir::{Graph, Id, IntOp};
-use crate::target::{Spread, VECTOR_BYTES};
+use crate::target::{LINE_BYTES, Spread, VECTOR_BYTES};
 
 /// A tile in registers.
 #[derive(Clone, Debug)]
@@ -90,6 +90,11 @@ impl Lines {
         let number = g.int_op(IntOp::BitXor, number, turn);
         g.linear(&[(line, self.pitch), (number, chunk), (in_chunk, 1)], 0)
     }
+}
+
+/// Where the hardware puts a byte of swizzled lines: as [`Lines`] with a swizzle of 1 do.
+pub fn swizzled(byte: i64) -> i64 {
+    byte ^ (byte / LINE_BYTES % 8 * VECTOR_BYTES)
 }
 
 /// A tile in shared memory.

@@ -1,10 +1,13 @@
 //! The invariants of a kernel that hold whatever its data. The interpreter checks the rest.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
-use super::{Factor, Kernel, MatrixProduct, Statement, flattened};
+use super::{Bulk, Factor, Kernel, MatrixProduct, Space, Statement, flattened};
+use crate::DType;
 use crate::ir::{Id, Interval, Node, Type, Var};
-use crate::target::{Engine, Matrix, Target, VECTOR_BYTES};
+use crate::target::{Engine, Matrix, REGISTERS, Target, VECTOR_BYTES};
 
 type Verdict = Result<(), &'static str>;
 
@@ -28,8 +31,45 @@ impl Kernel {
                 !self.diverges(),
                 "some threads could miss a meeting",
             ))
+            .and(require(
+                self.blocks() % self.peers == 0 && self.cluster.min(self.peers) == 1,
+                "its blocks do not make whole clusters",
+            ))
+            .and_then(|()| self.verify_roles(&self.body, 0..self.threads()))
             .and_then(|()| scope.body(&self.body))
             .map_err(|why| format!("a kernel is malformed: {why}\n{self}"))
+    }
+
+    /// `body` is that of the kernel or of a role, which has `threads`.
+    fn verify_roles(&self, body: &[Statement], mut threads: Range<i64>) -> Verdict {
+        let (opening, roles) = body.split_at(body.iter().take_while(|s| !s.is_role()).count());
+        let is_hidden = flattened(opening).into_iter().any(Statement::is_role);
+        require(!is_hidden, "a role is within a loop or a region")?;
+        let mut in_use = self.threads() * self.registers_at_start();
+        for role in roles {
+            let Statement::Role {
+                threads: own,
+                registers,
+                body,
+            } = role
+            else {
+                return Err("a statement follows a role");
+            };
+            let is_free = threads.start <= own.start && own.end <= threads.end;
+            require(is_free, "a role's threads are another's")?;
+            threads.start = own.end;
+            let meets = |each: &Statement| matches!(each, Statement::Barrier);
+            let meets = flattened(body).into_iter().any(meets);
+            require(!meets, "a role waits for the whole block")?;
+            if let Some(registers) = registers {
+                let group = Engine::Wgmma.team();
+                let is_whole = own.start % group == 0 && own.end % group == 0;
+                require(is_whole, "a part of four warps changes its registers")?;
+                in_use += (own.end - own.start) * (registers - self.registers_at_start());
+            }
+            self.verify_roles(body, own.clone())?;
+        }
+        require(in_use <= REGISTERS, "roles wait for registers for ever")
     }
 
     /// Whether some threads could miss a collective statement, by leaving a loop early or staying
@@ -113,6 +153,7 @@ impl<'a> Scope<'a> {
                 require(graph.range(*limit).within(allowed), "a limit is too wide")?;
                 self.inner(*var).body(body)?;
             }
+            Statement::Role { body, .. } => self.inner(self.kernel.thread).body(body)?,
             Statement::Multiply(matrix, products) => {
                 return (products.iter()).try_for_each(|product| self.multiply(*matrix, product));
             }
@@ -155,6 +196,31 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
+    fn is_well_formed_bulk(&self, bulk: &Bulk) -> bool {
+        let (kernel, mut places) = (self.kernel, bulk.places());
+        if let Some(corner) = bulk.corner() {
+            let (window, tile) = (&corner.window, places.remove(0));
+            let dtype = kernel.dtype(Space::Global(window.tensor));
+            let is_aligned = |elements: i64| elements * dtype.size() as i64 % VECTOR_BYTES == 0;
+            let [first, others @ ..] = &window.dimensions[..] else {
+                return false;
+            };
+            let fits = tile.is_shared()
+                && kernel.dtype(tile.space) == dtype
+                && first.stride == 1
+                && (1..5).contains(&others.len())
+                && others.iter().all(|other| is_aligned(other.stride))
+                && is_aligned(window.start)
+                && (1..=256).contains(&window.lines)
+                && corner.at.len() == window.dimensions.len();
+            if !fits {
+                return false;
+            }
+        }
+        self.target.copies_boxes()
+            && (places.iter()).all(|at| at.is_shared() && kernel.dtype(at.space) == DType::I64)
+    }
+
     fn is_well_formed(&self, statement: &Statement) -> bool {
         let kernel = self.kernel;
         let graph = &kernel.graph;
@@ -177,6 +243,7 @@ impl<'a> Scope<'a> {
                 is_vector(place.space, values.len()) && are_elements(place.space, values)
             }
             Statement::Increment(place) => place.is_shared(),
+            Statement::Bulk(ref bulk) => self.is_well_formed_bulk(bulk),
             Statement::Copy { to, from, len, .. } => {
                 let dtype = kernel.dtype(from.space);
                 self.target.copies_asynchronously()

@@ -2,6 +2,8 @@
 //!
 //! Expressions are built in the graph, and are computed where a statement first needs them.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
 use super::{Definition, Lowering, order};
@@ -68,6 +70,7 @@ impl<'a> Builder<'a> {
             block: self.grid[0],
             thread: self.grid[1],
             cluster: 1,
+            peers: 1,
             resident,
             constants: self.constants,
             walkers: Some(self.walkers),
@@ -101,11 +104,18 @@ impl<'a> Builder<'a> {
         self.lowering.new_shared(dtype, len)
     }
 
-    /// An array that takes the place of all earlier ones.
-    pub fn shared_anew(&mut self, dtype: DType, len: i64) -> Space {
-        let start = 0;
+    /// An array that starts where an earlier one does, and takes its place.
+    pub fn shared_over(&mut self, earlier: Space, dtype: DType, len: i64) -> Space {
+        let start = self.array(earlier).start;
         self.lowering.shared.push(SharedArray { dtype, len, start });
         Space::Shared(self.lowering.shared.len() - 1)
+    }
+
+    pub fn array(&self, space: Space) -> SharedArray {
+        match space {
+            Space::Shared(array) => self.lowering.shared[array],
+            Space::Global(_) => unreachable!("a tensor is no array"),
+        }
     }
 
     /// An expression of the op IR, with its loads and reductions lowered.
@@ -234,6 +244,20 @@ impl<'a> Builder<'a> {
         self.fold(count, unroll, &[], |b, index, nothing| {
             body(b, index);
             nothing
+        });
+    }
+
+    pub fn role(
+        &mut self,
+        threads: Range<i64>,
+        registers: Option<i64>,
+        body: impl FnOnce(&mut Self),
+    ) {
+        let (body, ()) = self.nested(body);
+        self.append(Statement::Role {
+            threads,
+            registers,
+            body,
         });
     }
 

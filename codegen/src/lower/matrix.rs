@@ -36,6 +36,17 @@ impl Multipliers {
         spread.place(&mut b.g, self.thread, register)
     }
 
+    pub fn warp(&self, b: &mut Builder) -> Id {
+        b.g.div_by(self.thread, WARP)
+    }
+
+    /// The first row and column that this thread's warp holds.
+    pub fn corner_of_warp(&self, b: &mut Builder, spread: &Spread) -> [Id; 2] {
+        let (warp, register) = (self.warp(b), b.g.int(0));
+        let first_lane = b.g.scale(warp, WARP);
+        spread.place(&mut b.g, first_lane, register)
+    }
+
     /// Where each register's element lies in `tile`, if the registers start at its column `first`.
     fn elements(
         &self,

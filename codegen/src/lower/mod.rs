@@ -13,6 +13,7 @@ mod pipeline;
 mod points;
 mod product;
 mod reduce;
+mod ring;
 mod shorten;
 mod sort;
 mod teams;
@@ -132,6 +133,7 @@ pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) ->
         block,
         thread,
         cluster,
+        peers: 1,
         resident: None,
         constants: Vec::new(),
         walkers: None,

@@ -89,7 +89,9 @@ fn of_kernel(graph: &Graph, step: &Step) -> KernelForecast {
             let vars = [product.shared(), product.outer.concat()].concat();
             let terms = graph.points(&product.summed) as f64 * product.taps.map_or(1.0, |t| t.1);
             Arithmetic {
-                multiply_adds: graph.points(&vars) as f64 * terms,
+                multiply_adds: graph.points(&vars) as f64
+                    * terms
+                    * tiles.company.sums().len() as f64,
                 operations: 0.0,
             }
         }

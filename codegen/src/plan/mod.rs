@@ -10,8 +10,8 @@ mod slow;
 pub use interpret::{interpret, interpret_edited};
 pub use runnable::Runnable;
 
-pub use crate::emit::{Argument, Launch};
-pub use crate::kernel::{Kernel, Statement};
+pub use crate::emit::{Argument, Launch, TensorMap};
+pub use crate::kernel::{Bulk, Kernel, Place, Space, Statement};
 pub use crate::schedule::{Buffer, Layout, Rating, Request};
 pub use crate::target::Target;
 
@@ -72,10 +72,7 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     let mut paragraphs = Vec::new();
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
-        let shortcuts = match step.schedule {
-            Schedule::Loops(..) => precision::shortcuts(&step.kernel, &needs),
-            _ => Default::default(),
-        };
+        let shortcuts = precision::shortcuts(&step.kernel, &needs);
         (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);
         paragraphs.push(explain::step(
             graph,

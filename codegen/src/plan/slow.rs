@@ -335,10 +335,10 @@ impl Suspect<'_> {
     }
 
     fn gathered_factor(&self, tiles: &Tiles) -> Option<Cause> {
-        let operands = tiles.blocking.operands.iter().zip(tiles.factors);
+        let operands = tiles.blocking.operands.iter().zip(&tiles.factors);
         let mut slow =
             operands.filter(|(it, _)| matches!(it.route, Route::Gathered | Route::Computed));
-        let read = self.list(&self.graph.tensors_read(&[slow.next()?.1]))?;
+        let read = self.list(&self.graph.tensors_read(slow.next()?.1))?;
         cause(
             format!("a factor is gathered from {read} one element at a time, for every tile"),
             "a plain read as that factor, in a layout with a summed axis contiguous and a multiple \

@@ -65,8 +65,11 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     let claims = (!is_untiled).then(|| product::claims(&mut program, &mut memory, request));
     let claims = claims.into_iter().flatten();
     let mut claims: FxHashMap<TensorId, Claim> =
-        claims.map(|claim| (claim.tensor, claim)).collect();
-    let claimed = claims.keys().copied().collect();
+        claims.map(|claim| (claim.tensors[0], claim)).collect();
+    let mut claimed = FxHashMap::default();
+    for Claim { tensors, .. } in claims.values() {
+        claimed.extend(tensors.iter().map(|&tensor| (tensor, tensors.clone())));
+    }
     let works = fuse::fuse(&mut program, &mut memory, request.target, &claimed);
     debug_assert_eq!(program.verify(), Ok(()));
     program.graph.share();
@@ -84,9 +87,9 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
                 let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
                 steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
             }
-            Work::Whole(tensor) => match claims.remove(&tensor) {
+            Work::Whole(tensors) => match claims.remove(&tensors[0]) {
                 Some(claim) => steps.extend(claim.steps(graph, &memory, request.target)),
-                None => steps.extend(sort_steps(graph, &memory, tensor, request.target)),
+                None => steps.extend(sort_steps(graph, &memory, tensors[0], request.target)),
             },
         }
     }

@@ -6,9 +6,11 @@ use crate::ir::{Graph, Id, IntOp, Node, RealOp, ReduceOp, Unary, Var};
 /// A sum of products is worth tiling as a matrix product from this many terms, and this many uses
 /// of each element.
 pub(super) const CONTRACTION_SIZE: i64 = 8;
+/// With this many terms, two uses of one factor are enough: a few rows against large weights.
+const LONG_SUM: i64 = 256;
 
 /// About how many instructions one evaluation of the nodes takes, loops aside.
-pub(super) fn instructions(graph: &Graph, nodes: &[Id]) -> f64 {
+pub fn instructions(graph: &Graph, nodes: &[Id]) -> f64 {
     let weight = |&id: &Id| match graph.node(id) {
         Node::Int(_) | Node::Real(_) | Node::Bool(_) | Node::Var(_) => 0.0,
         Node::IntArg(_) | Node::RealArg(_) | Node::Not(_) | Node::Unary(Unary::Neg, _) => 0.0,
@@ -33,10 +35,13 @@ pub(super) fn contraction_operands(graph: &mut Graph, id: Id, outer: &[Var]) -> 
         return None;
     };
     let [a, b] = [a, b].map(|factor| graph.as_guarded(factor.id).1);
-    let is_reused = |read: Id| {
+    let uses = [a, b].map(|read| {
         let mut unmentioned = outer.to_vec();
         unmentioned.retain(|&var| !graph.mentions(read, var));
-        matches!(graph.node(read), Node::Load(..)) && graph.points(&unmentioned) >= CONTRACTION_SIZE
-    };
-    (is_reused(a) && is_reused(b)).then_some([a, b])
+        let is_read = matches!(graph.node(read), Node::Load(..));
+        graph.points(&unmentioned) * i64::from(is_read)
+    });
+    let is_long = graph.points(&reduce.vars()) >= LONG_SUM;
+    let fewest = if is_long { 2 } else { CONTRACTION_SIZE };
+    (uses[0].min(uses[1]) >= fewest && uses[0].max(uses[1]) >= CONTRACTION_SIZE).then_some([a, b])
 }

@@ -22,6 +22,7 @@ mod share;
 mod tabulate;
 
 pub use build::{convert, new_axes};
+pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
 pub use narrow::narrow_origin;
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::context::Kernel;
 use super::resident::Resident;
 use super::stream::Entered;
-use super::{Buffer, Context, fault};
+use super::{Buffer, Context, fault, window};
 use crate::{Result, threads};
 
 const IN_THE_KEY: &str = "a plan's key holds the kind of each argument";
@@ -87,11 +87,15 @@ impl LoadedPlan {
             std::mem::forget(Arc::clone(self));
         }
         let real = |at: u32| reals.clone().nth(at as usize).expect(IN_THE_KEY);
+        let address = |place: Place| match place {
+            Place::Input(at) => inputs[at],
+            Place::Output(at) => outputs[at],
+            Place::Scratch(offset) => scratch_address + offset as u64,
+            Place::Table(offset) => self.tables.address + offset as u64,
+        };
         let value = |argument: &Argument| match *argument {
-            Argument::Buffer(Place::Input(at)) => inputs[at],
-            Argument::Buffer(Place::Output(at)) => outputs[at],
-            Argument::Buffer(Place::Scratch(offset)) => scratch_address + offset as u64,
-            Argument::Buffer(Place::Table(offset)) => self.tables.address + offset as u64,
+            Argument::Buffer(place) => address(place),
+            Argument::Map(_) => 0,
             Argument::Int(at) => ints[at as usize] as u64,
             Argument::Real32(at) => (real(at) as f32).to_bits().into(),
             Argument::Real64(at) => real(at).to_bits(),
@@ -104,6 +108,14 @@ impl LoadedPlan {
             slots.extend(launch.arguments.iter().map(value));
             let mut pointers = SmallVec::<[*mut c_void; 32]>::new();
             pointers.extend(slots.iter_mut().map(|slot| std::ptr::from_mut(slot).cast()));
+            let maps = launch.maps.iter();
+            let maps = maps.map(|map| window::encode(map, address(map.buffer), ints));
+            let mut maps = maps.collect::<Result<Vec<_>>>()?;
+            for (pointer, argument) in pointers.iter_mut().zip(&launch.arguments) {
+                if let Argument::Map(at) = *argument {
+                    *pointer = maps.as_mut_ptr().wrapping_add(at).cast();
+                }
+            }
             // SAFETY: the plan lists one argument for each parameter, and keeps its kernels within
             // the memory that the caller vouches for.
             unsafe {

@@ -11,6 +11,7 @@ mod locate;
 mod nvrtc;
 mod resident;
 mod stream;
+mod window;
 
 pub(crate) use buffer::Buffer;
 pub(crate) use context::{Context, open_stream};

@@ -2,6 +2,7 @@
 
 mod planning;
 mod results;
+mod streams;
 mod windows;
 
 use crate::subject;

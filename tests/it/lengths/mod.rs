@@ -117,7 +117,7 @@ impl Case {
             for (size, stride) in shape.iter().zip(&strides).rev() {
                 (address, rest) = (address + rest % size * stride, rest / size);
             }
-            memory[address] = (0.25 + draw as f32 / 4096.0) * [1.0, -1.0][draw % 2];
+            memory[address] = (0.25 + (draw / 4) as f32 / 1024.0) * [1.0, -1.0][draw % 2];
             values.push(match name {
                 "ids" => Value::Int(draw as i64 % 7),
                 _ => Value::Real(memory[address].into()),
@@ -310,6 +310,45 @@ fn so_do_the_kernels() {
             );
         }
     }
+}
+
+/// Forward only. The data have few enough bits for TF32.
+fn products(device: &Device, check: impl Fn(&Case, &Op, Options, &[Vec<f64>])) -> Result<()> {
+    for line in [
+        "linear x=70,72 w=72,72 bias=72",
+        "linear x=144,72 w=40,72 bias=40",
+        "scores q=3,64,40 k=139,40",
+        "overlaps x=40,300 y=72,300",
+    ] {
+        let op = dynamic(line);
+        let plain = Case::new(line.to_owned(), &Device::cpu(), 0);
+        let expected = plain.run(&fixed(line), Options::default())?;
+        let case = Case::new(line.to_owned(), device, 0);
+        let mut call = plain.call(&op);
+        (call.options.tf32, call.options.multiprocessors) = (true, Some(2));
+        let mut choices = (0..40).filter_map(|choice| {
+            call.options.choice = Some(choice);
+            let text = call.plan(None).unwrap().explanation;
+            text.contains("streamed").then_some(call.options)
+        });
+        check(&case, &op, choices.next().expect(line), &expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn so_do_streamed_products() -> Result<()> {
+    products(&Device::cpu(), |case, op, options, expected| {
+        by_simulating(options)(case, op, expected);
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_products_end_at_their_lengths() -> Result<()> {
+    products(&Device::cuda(0)?, |case, op, options, expected| {
+        case.assert_close("run", &case.run(op, options).unwrap(), expected);
+    })
 }
 
 /// Small inputs take the schedules of large ones when a candidate is asked for by rank.

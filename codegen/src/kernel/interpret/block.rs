@@ -1,26 +1,28 @@
-//! One block's threads, statement by statement.
+//! The values of a block and its peers, and what each statement without a body does to them.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::Machine;
+use super::flow::Crew;
 use super::shared::Shared;
 use crate::ir::{Id, Node, Type, Value, Var};
-use crate::kernel::{Accumulator, Kernel, Lane, Place, Space, Statement, flattened};
+use crate::kernel::{Kernel, Lane, Place, Space, Statement, flattened};
 use crate::target::{VECTOR_BYTES, WARP};
 
 pub struct Block<'a, 'm> {
-    machine: &'a mut Machine<'m>,
+    pub machine: &'a mut Machine<'m>,
     pub kernel: &'a Kernel,
     pub threads: usize,
-    pub shared: Shared<'a>,
-    /// By node: where its values start, one for each thread.
+    /// That of each peer.
+    pub all_shared: Vec<Shared<'a>>,
+    /// The threads that are running.
+    pub crew: Crew<'a>,
+    /// By node: where its values start, one for each thread of each peer.
     slots: Vec<usize>,
     values: Vec<Value>,
     vars: FxHashMap<Var, Id>,
-    /// The results of asynchronous products that are not yet free for use, and their groups.
-    pub in_flight: FxHashMap<Id, u32>,
 }
 
 impl<'a, 'm> Block<'a, 'm> {
@@ -51,33 +53,38 @@ impl<'a, 'm> Block<'a, 'm> {
                 },
             };
             slots[id.index()] = values.len();
-            values.resize(values.len() + threads, given.unwrap_or(Value::Int(0)));
+            values.resize(
+                values.len() + threads * kernel.peers as usize,
+                given.unwrap_or(Value::Int(0)),
+            );
         }
         Block {
             machine,
             kernel,
             threads,
-            shared: Shared::new(&[]),
+            all_shared: Vec::new(),
+            crew: Crew::default(),
             slots,
             values,
             vars,
-            in_flight: FxHashMap::default(),
         }
     }
 
-    pub fn run_as(&mut self, number: i64) -> Result<(), String> {
-        let (kernel, all) = (self.kernel, Vec::from_iter(0..self.threads));
-        self.shared = Shared::new(&kernel.shared);
-        self.in_flight.clear();
-        for &thread in &all {
-            self.bind(kernel.block, thread, number);
-            self.bind(kernel.thread, thread, thread as i64);
-        }
-        self.run(&kernel.body, &all)
+    pub fn clear(&mut self) {
+        let blank = |rank| Shared::new(&self.kernel.shared, rank);
+        self.all_shared = (0..self.kernel.peers as usize).map(blank).collect();
+    }
+
+    pub fn shared(&mut self) -> &mut Shared<'a> {
+        &mut self.all_shared[self.crew.rank]
+    }
+
+    fn slot(&self, id: Id, thread: usize) -> usize {
+        self.slots[id.index()] + self.crew.rank * self.threads + thread
     }
 
     pub fn get(&self, id: Id, thread: usize) -> Value {
-        self.values[self.slots[id.index()] + thread]
+        self.values[self.slot(id, thread)]
     }
 
     pub fn set(&mut self, id: Id, thread: usize, value: Value) -> Result<(), String> {
@@ -87,116 +94,56 @@ impl<'a, 'm> Block<'a, 'm> {
         {
             return Err(format!("{int} is outside the range of {}", graph.show(id)));
         }
-        self.values[self.slots[id.index()] + thread] = value;
+        let slot = self.slot(id, thread);
+        self.values[slot] = value;
         Ok(())
     }
 
-    fn bind(&mut self, var: Var, thread: usize, value: i64) {
-        if let Some(id) = self.vars.get(&var) {
-            self.values[self.slots[id.index()] + thread] = Value::Int(value);
+    pub fn bind(&mut self, var: Var, thread: usize, value: i64) {
+        if let Some(slot) = self.vars.get(&var).map(|&id| self.slot(id, thread)) {
+            self.values[slot] = Value::Int(value);
         }
     }
 
     pub fn require_settled(&self, ids: &[Id]) -> Result<(), String> {
-        match ids.iter().any(|id| self.in_flight.contains_key(id)) {
+        match ids.iter().any(|id| self.crew.in_flight.contains_key(id)) {
             true => Err("a sum is used before its product is awaited".into()),
             false => Ok(()),
         }
     }
 
-    fn run(&mut self, statements: &[Statement], active: &[usize]) -> Result<(), String> {
-        for statement in statements {
-            if statement.is_collective() && active.len() < self.threads {
-                return Err("some threads miss a collective statement".into());
-            }
-            match *statement {
-                Statement::Barrier => self.shared.barrier(),
-                Statement::WarpBarrier => self.shared.warp_barrier(),
-                Statement::Publish => self.shared.publish(),
-                Statement::CommitCopies => self.shared.commit_copies(),
-                Statement::AwaitCopies { pending } => self.shared.await_copies(pending as usize),
-                Statement::Multiply(matrix, ref products) => self.multiply(matrix, products)?,
-                Statement::AwaitProducts { pending, ref sums } => {
-                    self.await_products(pending, sums)
+    pub fn perform(&mut self, statement: &Statement, active: &[usize]) -> Result<(), String> {
+        if statement.is_collective() && active.len() < self.crew.threads.len() {
+            return Err("some threads miss a collective statement".into());
+        }
+        match *statement {
+            Statement::Barrier => self.shared().barrier(),
+            Statement::WarpBarrier => self.shared().warp_barrier(),
+            Statement::Publish => self.shared().publish(),
+            Statement::CommitCopies => self.shared().commit_copies(),
+            Statement::AwaitCopies { pending } => self.shared().await_copies(pending as usize),
+            Statement::Bulk(ref bulk) => self.bulk(bulk, active)?,
+            Statement::Multiply(matrix, ref products) => self.multiply(matrix, products)?,
+            Statement::AwaitProducts { pending, ref sums } => self.await_products(pending, sums),
+            _ => {
+                if !self.crew.in_flight.is_empty() {
+                    self.require_settled(&statement.uses(&self.kernel.graph))?;
                 }
-                Statement::Loop {
-                    var,
-                    count,
-                    ref accumulators,
-                    ref body,
-                    ..
-                } => self.repeat((var, count), accumulators, body, active)?,
-                Statement::Region {
-                    var,
-                    value,
-                    limit,
-                    ref body,
-                } => {
-                    let mut inside = active.to_vec();
-                    inside.retain(|&t| {
-                        (0..self.get(limit, t).int()).contains(&self.get(value, t).int())
-                    });
-                    for &thread in &inside {
-                        self.bind(var, thread, self.get(value, thread).int());
-                    }
-                    if !inside.is_empty() {
-                        self.run(body, &inside)?;
-                    }
-                }
-                _ => {
-                    if !self.in_flight.is_empty() {
-                        self.require_settled(&statement.uses(&self.kernel.graph))?;
-                    }
-                    for &thread in active {
-                        self.step(statement, thread)?;
-                    }
+                for &thread in active {
+                    self.step(statement, thread)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn repeat(
+    pub fn read_shared(
         &mut self,
-        (var, count): (Var, Id),
-        accumulators: &[Accumulator],
-        body: &[Statement],
-        active: &[usize],
-    ) -> Result<(), String> {
-        let pairs =
-            |ends: fn(&Accumulator) -> (Id, Id)| Vec::from_iter(accumulators.iter().map(ends));
-        self.assign(&pairs(|sum| (sum.current, sum.initial)), active)?;
-        let mut looping = active.to_vec();
-        for step in 0.. {
-            looping.retain(|&thread| step < self.get(count, thread).int());
-            if looping.is_empty() {
-                break;
-            }
-            for &thread in &looping {
-                self.bind(var, thread, step);
-            }
-            self.run(body, &looping)?;
-            self.assign(&pairs(|sum| (sum.current, sum.next)), &looping)?;
-        }
-        self.assign(&pairs(|sum| (sum.result, sum.current)), active)
-    }
-
-    /// Gives the first of each pair the value of the second, all at once.
-    fn assign(&mut self, pairs: &[(Id, Id)], active: &[usize]) -> Result<(), String> {
-        let mut old = Vec::with_capacity(pairs.len());
-        for &thread in active {
-            old.extend(pairs.iter().map(|&(_, from)| self.get(from, thread)));
-            for (&(to, _), value) in pairs.iter().zip(old.drain(..)) {
-                self.set(to, thread, value)?;
-            }
-        }
-        for &(to, from) in pairs {
-            match self.in_flight.get(&from).copied() {
-                Some(group) => self.in_flight.insert(to, group),
-                None => self.in_flight.remove(&to),
-            };
-        }
-        Ok(())
+        array: usize,
+        at: usize,
+        thread: usize,
+    ) -> Result<Option<Value>, String> {
+        Ok(self.all_shared[self.crew.rank].read(array, at, thread, &self.crew)?)
     }
 
     fn step(&mut self, statement: &Statement, thread: usize) -> Result<(), String> {
@@ -219,13 +166,14 @@ impl<'a, 'm> Block<'a, 'm> {
             Statement::Write(ref place, ref values) => self.write(place, values, thread),
             Statement::Increment(ref place) => {
                 let (array, mut covered) = self.in_shared(place, 1, thread)?;
-                Ok(covered.try_for_each(|at| self.shared.increment(array, at, thread))?)
+                Ok(covered.try_for_each(|at| self.shared().increment(array, at, thread))?)
             }
             Statement::Copy { to, from, len, .. } => {
                 let (array, covered) = self.in_shared(&to, len as usize, thread)?;
                 if !covered.is_empty() {
                     for (at, value) in covered.zip(self.read(&from, len as usize, thread)?) {
-                        (self.shared).start_copy(array, at, thread, written(value, &from)?)?;
+                        self.shared()
+                            .start_copy(array, at, thread, written(value, &from)?)?;
                     }
                 }
                 Ok(())
@@ -284,7 +232,7 @@ impl<'a, 'm> Block<'a, 'm> {
                 Ok(elements.iter().map(|element| element.value).collect())
             }
             Space::Shared(array) => covered
-                .map(|at| Ok(self.shared.read(array, at, thread)?))
+                .map(|at| self.read_shared(array, at, thread))
                 .collect(),
         }
     }
@@ -294,14 +242,8 @@ impl<'a, 'm> Block<'a, 'm> {
         for (at, &id) in self.covered(place, values.len(), thread)?.zip(values) {
             let value = self.get(id, thread).stored(dtype);
             match place.space {
-                Space::Shared(array) => self.shared.write(array, at, thread, value)?,
-                Space::Global(tensor) => {
-                    let element = &mut self.machine.tensors.entry(tensor).or_default()[at];
-                    if std::mem::replace(&mut element.is_written, true) {
-                        return Err(format!("an element of {tensor} is written twice"));
-                    }
-                    element.value = Some(value);
-                }
+                Space::Shared(array) => self.shared().write(array, at, thread, value)?,
+                Space::Global(tensor) => self.machine.write(tensor, at, value)?,
             }
         }
         Ok(())

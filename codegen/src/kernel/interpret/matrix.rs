@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::block::{Block, written};
+use super::signals::Progress;
 use crate::DType;
 use crate::ir::{Id, Value};
-use crate::kernel::{Factor, MatrixProduct, Place};
+use crate::kernel::{Factor, MatrixProduct, Place, swizzled};
 use crate::target::{Engine, LINE_BYTES, Matrix, VECTOR_BYTES, WARP};
 
 /// The sign, the exponent and ten bits of mantissa.
@@ -28,7 +29,7 @@ impl Block<'_, '_> {
             };
             let naming = thread - lane + 8 * block + line;
             let (array, covered) = self.in_shared(row, elements.len(), naming)?;
-            let value = self.shared.read(array, covered.start + column, thread)?;
+            let value = self.read_shared(array, covered.start + column, thread)?;
             self.set(id, thread, written(value, row)?)?;
         }
         Ok(())
@@ -40,7 +41,7 @@ impl Block<'_, '_> {
         products: &[MatrixProduct],
     ) -> Result<(), String> {
         let is_asynchronous = matrix.engine == Engine::Wgmma;
-        self.shared.issued += u32::from(is_asynchronous);
+        self.shared().issued += u32::from(is_asynchronous);
         let (team, terms, spread) = (
             matrix.engine.team(),
             matrix.shape[2] as usize,
@@ -49,7 +50,7 @@ impl Block<'_, '_> {
         let places = |member| Vec::from_iter((0..spread.len()).map(|at| spread.at(member, at)));
         let places: Vec<Vec<[i64; 2]>> = (0..team).map(places).collect();
         for product in products {
-            for first in (0..self.threads).step_by(team as usize) {
+            for first in self.crew.threads.clone().step_by(team as usize) {
                 let members = first..first + team as usize;
                 let left = self.factor(matrix, 0, &product.factors[0], members.clone())?;
                 let right = self.factor(matrix, 1, &product.factors[1], members.clone())?;
@@ -68,18 +69,20 @@ impl Block<'_, '_> {
                 }
             }
             if is_asynchronous {
-                let group = self.shared.issued;
-                (self.in_flight).extend(product.results.iter().map(|&id| (id, group)));
+                let group = self.shared().issued;
+                (self.crew.in_flight).extend(product.results.iter().map(|&id| (id, group)));
             }
         }
         Ok(())
     }
 
     pub(super) fn await_products(&mut self, pending: i64, sums: &[Id]) {
-        let done = self.shared.issued.saturating_sub(pending as u32);
-        let awaited = self.shared.awaited.max(done);
-        self.shared.awaited = awaited;
-        (self.in_flight).retain(|id, group| *group > awaited || !sums.contains(id));
+        let done = self.shared().issued.saturating_sub(pending as u32);
+        let awaited = self.shared().awaited.max(done);
+        self.shared().awaited = awaited;
+        let own = Progress::Products(self.crew.rank);
+        self.crew.knowledge.learn(own, awaited);
+        (self.crew.in_flight).retain(|id, group| *group > awaited || !sums.contains(id));
     }
 
     /// A team's factor, by row or column and then by term.
@@ -123,9 +126,9 @@ impl Block<'_, '_> {
                         Some(panel) => outer / line * panel + term * line + outer % line,
                     };
                     let byte = origin + (covered.start as i64 + distance) * size;
-                    let swizzled = byte ^ (byte / LINE_BYTES % 8 * VECTOR_BYTES);
-                    let at = ((swizzled - origin) / size) as usize;
-                    *element = self.shared.read_for_product(array, at)?;
+                    let at = ((swizzled(byte) - origin) / size) as usize;
+                    *element =
+                        self.all_shared[self.crew.rank].read_for_product(array, at, &self.crew)?;
                 }
             }
         }

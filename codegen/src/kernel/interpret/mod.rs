@@ -1,13 +1,16 @@
 //! Running the kernel IR with no GPU.
 //!
-//! A block's threads run in lockstep. It is an error to leave a tensor, to access it misaligned, to
+//! The threads of a block, or of each of its roles, run in lockstep. It is an error to leave a tensor, to access it misaligned, to
 //! read what nothing wrote, to write an element of a tensor twice, to race in shared memory, to use
 //! the result of a copy or a product too early, to meet a collective statement with threads missing,
-//! or to compute an integer outside its proven range.
+//! to wait for ever, or to compute an integer outside its proven range.
 
 mod block;
+mod bulk;
+mod flow;
 mod matrix;
 mod shared;
+mod signals;
 
 use rustc_hash::FxHashMap;
 
@@ -110,6 +113,16 @@ impl<'a> Machine<'a> {
             }
         }
         let mut block = Block::new(self, kernel);
-        (0..kernel.blocks()).try_for_each(|number| block.run_as(number))
+        let mut firsts = (0..kernel.blocks()).step_by(kernel.peers as usize);
+        firsts.try_for_each(|first| block.run_from(first))
+    }
+
+    fn write(&mut self, tensor: TensorId, address: usize, value: Value) -> Result<(), String> {
+        let element = &mut self.tensors.entry(tensor).or_default()[address];
+        if std::mem::replace(&mut element.is_written, true) {
+            return Err(format!("an element of {tensor} is written twice"));
+        }
+        element.value = Some(value);
+        Ok(())
     }
 }

@@ -2,6 +2,10 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashMap;
+
+use super::flow::Crew;
+use super::signals::{Name, Progress, Signal};
 use crate::ir::Value;
 use crate::kernel::SharedArray;
 use crate::target::WARP;
@@ -44,11 +48,22 @@ struct Cell {
     publications: u32,
     /// The latest group of products that reads it, counting from 1.
     products: u32,
+    /// Likewise the latest store.
+    store: u32,
+    /// The signal and the phase of the box that brought it.
+    delivery: Option<(Name, u32)>,
+    /// The crew that read it last, and how often that had arrived at a signal.
+    reader: Option<(usize, u32)>,
 }
 
+#[derive(Default)]
 pub struct Shared<'a> {
     arrays: &'a [SharedArray],
+    /// The block's place among its peers.
+    rank: usize,
     cells: Vec<Vec<Cell>>,
+    signals: FxHashMap<Name, Signal>,
+    has_ended: bool,
     now: Clock,
     /// The array, element and thread of each copy in flight, by group. The last group is open.
     copies: VecDeque<Vec<(usize, usize, usize)>>,
@@ -59,21 +74,22 @@ pub struct Shared<'a> {
     /// The publications and the awaited products that every thread knows of, through a barrier.
     known_publications: u32,
     known_awaited: u32,
+    /// How many stores each warp has started, and how many of them it has awaited.
+    pub stores: u32,
+    awaited_stores: u32,
+    /// The publications and the awaited stores that a whole warp knows of.
+    known_in_warp: [u32; 2],
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(arrays: &'a [SharedArray]) -> Self {
+    pub fn new(arrays: &'a [SharedArray], rank: usize) -> Self {
         let blank = |array: &SharedArray| vec![Cell::default(); array.len as usize];
         Shared {
             arrays,
             cells: arrays.iter().map(blank).collect(),
-            now: Clock::default(),
+            rank,
             copies: VecDeque::from([Vec::new()]),
-            publications: 0,
-            issued: 0,
-            awaited: 0,
-            known_publications: 0,
-            known_awaited: 0,
+            ..Shared::default()
         }
     }
 
@@ -84,6 +100,7 @@ impl<'a> Shared<'a> {
 
     pub fn warp_barrier(&mut self) {
         self.now.warp_barriers += 1;
+        self.known_in_warp = [self.publications, self.awaited_stores];
     }
 
     pub fn publish(&mut self) {
@@ -100,9 +117,22 @@ impl<'a> Shared<'a> {
     }
 
     /// The value, unless nothing has been written there.
-    pub fn read(&mut self, array: usize, at: usize, thread: usize) -> Verdict<Option<Value>> {
+    pub fn read(
+        &mut self,
+        array: usize,
+        at: usize,
+        thread: usize,
+        crew: &Crew,
+    ) -> Verdict<Option<Value>> {
         let cell = self.cells[array][at];
-        if cell.is_awaiting_copy || self.races(cell.written, thread) {
+        if cell.delivery.is_some() {
+            let arrivals = crew.knowledge.of(Progress::Arrivals(crew.number));
+            self.cells[array][at].reader = Some((crew.number, arrivals));
+        }
+        if cell.is_awaiting_copy
+            || is_on_its_way(&cell, self.rank, crew)
+            || self.races(cell.written, thread)
+        {
             return Err("a read of shared memory races with a write");
         }
         let who = match cell.read {
@@ -119,10 +149,12 @@ impl<'a> Shared<'a> {
     }
 
     /// A read by the group of products that is being issued.
-    pub fn read_for_product(&mut self, array: usize, at: usize) -> Verdict<Value> {
+    pub fn read_for_product(&mut self, array: usize, at: usize, crew: &Crew) -> Verdict<Value> {
         let cell = self.cells[array].get_mut(at);
         let cell = cell.ok_or("a product reads outside shared memory")?;
-        if cell.is_awaiting_copy || cell.publications >= self.known_publications {
+        let is_unpublished =
+            cell.delivery.is_none() && cell.publications >= self.known_publications;
+        if cell.is_awaiting_copy || is_unpublished || is_on_its_way(cell, self.rank, crew) {
             return Err("a product reads what has not been published");
         }
         cell.products = self.issued;
@@ -130,7 +162,10 @@ impl<'a> Shared<'a> {
     }
 
     fn claim(&self, cell: &Cell, thread: usize) -> Verdict {
-        let is_busy = cell.is_awaiting_copy || cell.products > self.known_awaited;
+        let is_busy = cell.is_awaiting_copy
+            || cell.products > self.known_awaited
+            || cell.store > self.known_in_warp[1]
+            || cell.delivery.is_some();
         if is_busy || self.races(cell.written, thread) || self.races(cell.read, thread) {
             return Err("a write to shared memory races with another access");
         }
@@ -189,4 +224,67 @@ impl<'a> Shared<'a> {
             cell.publications = self.publications;
         }
     }
+
+    pub fn prime(&mut self, array: usize, arrivals: i64) {
+        let signal = Signal::new(arrivals, self.now.barriers);
+        let names = (0..self.cells[array].len()).map(|at| (array, at));
+        self.signals
+            .extend(names.map(|name| (name, signal.clone())));
+    }
+
+    pub fn signal(&mut self, name: Name) -> Verdict<&mut Signal> {
+        if self.has_ended {
+            return Err("a block is signalled after its end");
+        }
+        let signal = self.signals.get_mut(&name);
+        let signal = signal.filter(|signal| signal.primed < self.now.barriers);
+        signal.ok_or("a signal is used before it is primed")
+    }
+
+    /// An element of a box that `crew` fetches. Boxes and threads do not write the same places.
+    pub fn deliver(
+        &mut self,
+        (array, at): Name,
+        value: Value,
+        delivery: (Name, u32),
+        crew: &Crew,
+    ) -> Verdict {
+        let (cell, known) = (&mut self.cells[array][at], &crew.knowledge);
+        let is_read = cell.products > known.of(Progress::Products(self.rank))
+            || (cell.reader).is_some_and(|(by, when)| when >= known.of(Progress::Arrivals(by)));
+        if is_read || cell.written.is_some() || is_on_its_way(cell, self.rank, crew) {
+            return Err("a box is fetched to where it races with another access");
+        }
+        (cell.value, cell.delivery) = (Some(value), Some(delivery));
+        Ok(())
+    }
+
+    /// A read by the store that is being started.
+    pub fn read_for_store(&mut self, array: usize, at: usize, thread: usize) -> Verdict<Value> {
+        let cell = self.cells[array][at];
+        if cell.publications >= self.known_in_warp[0] || self.races(cell.written, thread) {
+            return Err("a store reads what has not been published");
+        }
+        self.cells[array][at].store = self.stores;
+        cell.value.ok_or("a store reads what nothing wrote")
+    }
+
+    pub fn await_stores(&mut self, pending: u32) {
+        let done = self.stores.saturating_sub(pending);
+        self.awaited_stores = self.awaited_stores.max(done);
+    }
+
+    pub fn end(&mut self) -> Verdict {
+        self.has_ended = true;
+        match self.awaited_stores < self.stores {
+            true => Err("a block ends while a store reads its shared memory"),
+            false => Ok(()),
+        }
+    }
+}
+
+/// Whether a box brings the cell's value in a phase that `crew` has not seen end.
+fn is_on_its_way(cell: &Cell, rank: usize, crew: &Crew) -> bool {
+    let ended = |name| crew.knowledge.of(Progress::Phases(rank, name));
+    (cell.delivery).is_some_and(|(name, phase)| phase >= ended(name))
 }

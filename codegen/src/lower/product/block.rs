@@ -1,16 +1,16 @@
 //! Which part of a product a block computes.
 
 use crate::ir::{Graph, Id, IntOp, Substitution, Var, ceil_div};
+use crate::kernel::{Place, Space};
 use crate::lower::builder::Builder;
-use crate::schedule::product::{Order, Tiles};
+use crate::schedule::product::{Address, Order, Outlet, Tiles};
 
 pub struct Block<'a> {
     pub tiles: &'a Tiles,
-    /// The values of the batch variables.
+    /// The values of the batch variables, and of the split.
     pub batch: Vec<(Var, Id)>,
     /// Which tile of the rows, and of the columns.
     numbers: [Id; 2],
-    pub split: Id,
     /// Its steps of the sum, as a range.
     pub steps: [Id; 2],
 }
@@ -34,31 +34,76 @@ impl<'a> Block<'a> {
             phases,
         ];
         let parts = g.unflatten(b.block, &sizes);
-        let mut batch = batch.at(g, parts[1]);
-        batch.extend(product.phase.map(|phase| (phase, parts[4])));
+        let phase = Vec::from_iter(product.phase.map(|phase| (phase, parts[4])));
 
         let mut end = g.int(blocking.steps());
         if let Some((taps, _)) = product.taps {
-            let taps = g.substitute(taps, &batch);
+            let taps = g.substitute(taps, &phase);
             let per_tap = blocking.summed.size() / blocking.summed.0[0].1;
             let depth = blocking.tile.depth();
             let terms = g.linear(&[(taps, per_tap)], depth - 1);
             end = g.div_by(terms, depth);
         }
-        let per_split = ceil_div(blocking.steps(), blocking.splits);
-        let first = g.scale(parts[0], per_split);
-        let next = g.offset(first, per_split);
-        let end = g.int_op(IntOp::Min, next, end);
-        let mut block = Block {
-            tiles,
-            batch,
-            numbers: [parts[2 + larger], parts[3 - larger]],
-            split: parts[0],
-            steps: [first, end],
-        };
-        let end = block.end_at_lengths(b, end);
+        let numbers = [parts[2 + larger], parts[3 - larger]];
+        let mut block = Block::at_tile(g, tiles, [parts[0], parts[1]], numbers, end);
+        block.batch.extend(phase);
+        let end = block.end_at_lengths(b, block.steps[1]);
         block.steps[1] = b.lowered(end);
         block
+    }
+
+    /// One split of a tile of one matrix of the batch, whose whole sum has so many `steps`.
+    pub fn at_tile(
+        g: &mut Graph,
+        tiles: &'a Tiles,
+        [split, matrix]: [Id; 2],
+        numbers: [Id; 2],
+        steps: Id,
+    ) -> Self {
+        let mut batch = Order::of(g, &tiles.product.batch).at(g, matrix);
+        batch.extend(tiles.split.map(|var| (var, split)));
+        let per_split = ceil_div(tiles.blocking.steps(), tiles.blocking.splits);
+        let first = g.scale(split, per_split);
+        let next = g.offset(first, per_split);
+        Block {
+            tiles,
+            batch,
+            numbers,
+            steps: [first, g.int_op(IntOp::Min, next, steps)],
+        }
+    }
+
+    /// How many steps it takes; none, if this is negative.
+    pub fn count(&self, g: &mut Graph) -> Id {
+        g.sub(self.steps[1], self.steps[0])
+    }
+
+    /// Where it stands among all values of some batch variables.
+    pub fn place_in(&self, g: &mut Graph, vars: &[Var]) -> Id {
+        let position = g.flatten_vars(vars);
+        g.substitute(position, &self.batch)
+    }
+
+    /// Where the result at a place in the tile goes.
+    pub fn destination(&self, b: &mut Builder, address: &Address, place: [Id; 2]) -> Place {
+        let g = &mut b.g;
+        let position = self.position(g, place);
+        let (mut here, real) = self.at(g, position);
+        let inside = here.apply(g, address.guard);
+        let [offset, valid] = [here.apply(g, address.offset), g.and(real, inside)];
+        let [offset, valid] = [offset, valid].map(|id| b.lowered(id));
+        Place::new(&mut b.g, Space::Global(address.tensor), offset, valid)
+    }
+
+    /// An outlet's value at a place in the tile, given the sums there.
+    pub fn result(&self, b: &mut Builder, outlet: &Outlet, place: [Id; 2], sums: &[Id]) -> Id {
+        let g = &mut b.g;
+        let (value, position) = (
+            self.tiles.company.value(g, outlet, sums),
+            self.position(g, place),
+        );
+        let value = self.at(g, position).0.apply(g, value);
+        b.lowered(value)
     }
 
     /// `end`, less the steps whose terms all lie beyond the lengths; none if all results do.
@@ -72,7 +117,7 @@ impl<'a> Block<'a> {
         }
         let of_block = g.free_vars(b.block).to_vec();
         let of_block = |var: Var| of_block.contains(&var);
-        let (size, depth) = (blocking.tile.size, blocking.tile.depth());
+        let (size, depth) = (blocking.part().size, blocking.tile.depth());
         let vars = [size[0], size[1], blocking.steps(), depth].map(|extent| g.new_var(extent));
         let [row, column, step, term] = vars.map(|var| g.var(var));
         let position = self.position(g, [row, column]);
@@ -98,7 +143,7 @@ impl<'a> Block<'a> {
 
     /// The number among all runs of `width` rows (0) or columns (1) of one of the tile's.
     pub fn run(&self, g: &mut Graph, side: usize, width: i64, run: Id) -> Id {
-        let runs = self.tiles.blocking.tile.size[side] / width;
+        let runs = self.tiles.blocking.part().size[side] / width;
         g.linear(&[(self.numbers[side], runs), (run, 1)], 0)
     }
 

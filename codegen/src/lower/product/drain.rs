@@ -6,7 +6,7 @@ use crate::ir::{Graph, Id, Interval, RealOp, Type};
 use crate::kernel::{Lines, Place, Registers, SharedTile, Space, Statement};
 use crate::lower::builder::{Builder, Carried};
 use crate::lower::matrix::Multipliers;
-use crate::schedule::product::{Address, Tile};
+use crate::schedule::product::Tile;
 
 /// Results are stored this many at a time, where they lie together.
 const STORE_WIDTH: i64 = 4;
@@ -14,17 +14,23 @@ const STORE_WIDTH: i64 = 4;
 const STORES_AT_ONCE: i64 = 4;
 
 impl Block<'_> {
-    pub(super) fn drain(&self, b: &mut Builder, multipliers: Multipliers, sums: &Registers) {
+    /// The sums take the place of the factors' `stages`.
+    pub(super) fn drain(
+        &self,
+        b: &mut Builder,
+        multipliers: Multipliers,
+        sums: &Registers,
+        stages: Space,
+    ) {
         let (blocking, tile) = (&self.tiles.blocking, &self.tiles.blocking.tile);
-        let output = self.tiles.product.output(&mut b.g, b.memory);
-        let (along, in_runs) = if blocking.splits > 1 {
-            let shape = &b.g.tensor(self.tiles.tensor).shape;
-            (blocking.sides[1], shape[3] % STORE_WIDTH == 0)
-        } else {
-            let orders = blocking.operands.each_ref().map(|operand| &operand.outer);
-            let along = usize::from(output.pace(&b.g, orders[1]) <= output.pace(&b.g, orders[0]));
-            (along, output.runs_along(&b.g, orders[along], STORE_WIDTH))
-        };
+        let outlets = &self.tiles.company.outlets;
+        let address = |outlet| self.tiles.address(&mut b.g, b.memory, outlet);
+        let addresses = Vec::from_iter(outlets.iter().map(address));
+        let orders = blocking.operands.each_ref().map(|operand| &operand.outer);
+        let paces = orders.map(|order| addresses[0].pace(&b.g, order));
+        let along = usize::from(paces[1] <= paces[0]);
+        let in_runs =
+            (addresses.iter()).all(|each| each.runs_along(&b.g, orders[along], STORE_WIDTH));
         let lines = Lines::padded(
             tile.matrix.accumulator(),
             tile.size,
@@ -32,7 +38,7 @@ impl Block<'_> {
             Tile::SUM_PADDING,
         );
         let staged = SharedTile {
-            space: b.shared_anew(lines.dtype, lines.len()),
+            space: b.shared_over(stages, lines.dtype, lines.len()),
             start: b.g.int(0),
             lines,
         };
@@ -43,7 +49,8 @@ impl Block<'_> {
         b.push(Statement::Barrier);
 
         let width = if in_runs { STORE_WIDTH } else { 1 };
-        for_each_run(b, &lines, width, |b, first| {
+        let size = blocking.part().size;
+        for_each_run(b, size, along, width, |b, first| {
             let places: Vec<[Id; 2]> = (0..width)
                 .map(|offset| {
                     let mut place = first;
@@ -51,48 +58,27 @@ impl Block<'_> {
                     place
                 })
                 .collect();
-            let elements = Vec::from_iter(places.iter().map(|&at| staged.element(&mut b.g, at)));
+            // A twin's sums lie beyond the first product's.
+            let parts = self.tiles.company.sums().len();
+            let mut elements = Vec::new();
+            for (place, part) in places
+                .iter()
+                .flat_map(|at| (0..parts).map(move |n| (at, n)))
+            {
+                let shift = |axis: usize| part as i64 * (tile.size[axis] - size[axis]);
+                let place = [0, 1].map(|axis| b.g.offset(place[axis], shift(axis)));
+                elements.push(staged.element(&mut b.g, place));
+            }
             let sums = b.read(&elements, Type::Real, Interval::FULL);
-            let [offset, valid] = self
-                .destination(&mut b.g, &output, first)
-                .map(|id| b.lowered(id));
-            let to = Place::new(&mut b.g, Space::Global(self.tiles.tensor), offset, valid);
-            let result = |(offset, (place, sum)): (i64, ([Id; 2], Id))| {
-                let value = self.result(&mut b.g, place, sum);
-                (to.shifted(offset), b.lowered(value))
-            };
-            let results = Vec::from_iter((0..).zip(places.into_iter().zip(sums)).map(result));
+            let mut results = Vec::new();
+            for (outlet, address) in outlets.iter().zip(&addresses) {
+                let to = self.destination(b, address, first);
+                for (offset, (&place, sums)) in (0..).zip(places.iter().zip(sums.chunks(parts))) {
+                    results.push((to.shifted(offset), self.result(b, outlet, place, sums)));
+                }
+            }
             b.write(&results);
         });
-    }
-
-    /// The offset of the result at a place in the tile, and whether there is one. Partial sums are
-    /// dense: by split, batch, and the product's rows and columns.
-    fn destination(&self, g: &mut Graph, output: &Address, place: [Id; 2]) -> [Id; 2] {
-        let (blocking, position) = (&self.tiles.blocking, self.position(g, place));
-        if blocking.splits == 1 {
-            let (mut here, real) = self.at(g, position);
-            let inside = here.apply(g, output.guard);
-            return [here.apply(g, output.offset), g.and(real, inside)];
-        }
-        let batch = g.flatten_vars(&self.tiles.product.batch);
-        let [rows, columns] = blocking.sides.map(|side| position[side]);
-        let index = [self.split, g.substitute(batch, &self.batch), rows, columns];
-        let shape = g.tensor(self.tiles.tensor).shape.clone();
-        [
-            g.flatten(&index, &shape),
-            g.in_bounds(self.tiles.tensor, &index),
-        ]
-    }
-
-    /// The epilogue, unless a second pass applies it.
-    fn result(&self, g: &mut Graph, place: [Id; 2], sum: Id) -> Id {
-        if self.tiles.blocking.splits > 1 {
-            return sum;
-        }
-        let (product, position) = (&self.tiles.product, self.position(g, place));
-        let value = product.value_of(g, sum);
-        self.at(g, position).0.apply(g, value)
     }
 
     /// A NaN may be infinity times a zero that stands for no term. A thread that holds any takes
@@ -118,7 +104,7 @@ impl Block<'_> {
             let element = staged.element(&mut b.g, place);
             let sum = b.read(&[element], Type::Real, Interval::FULL)[0];
             let (is_spoilt, zero) = (b.g.is_nan(sum), b.g.real(0.0));
-            let steps = b.g.sub(self.steps[1], self.steps[0]);
+            let steps = self.count(&mut b.g);
             let (steps, depth) = (
                 b.g.guarded(is_spoilt, steps),
                 self.tiles.blocking.tile.depth(),
@@ -157,11 +143,12 @@ impl Block<'_> {
 /// thread's. A thread keeps its place along the lines, so that half of its index math is done once.
 fn for_each_run(
     b: &mut Builder,
-    lines: &Lines,
+    size: [i64; 2],
+    along: usize,
     width: i64,
     visit: impl FnOnce(&mut Builder, [Id; 2]),
 ) {
-    let (threads, runs) = (b.threads(), lines.length / width);
+    let (threads, runs) = (b.threads(), size[along] / width);
     let at_once = (threads / runs).max(1);
     // How often `first`, `first + step`, … is below `end`.
     let turns = |g: &mut Graph, first: Id, step: i64, end: i64| {
@@ -173,12 +160,12 @@ fn for_each_run(
         let (first_line, first_run) = (b.g.div_by(thread, runs), b.g.mod_by(thread, runs));
         let count = turns(&mut b.g, first_run, threads, runs);
         b.each(count, 1, |b, turn| {
-            let along =
+            let run =
                 b.g.linear(&[(first_run, width), (turn, threads * width)], 0);
-            let count = turns(&mut b.g, first_line, at_once, lines.size[1 - lines.along]);
+            let count = turns(&mut b.g, first_line, at_once, size[1 - along]);
             b.each(count, STORES_AT_ONCE, |b, turn| {
                 let mut place = [b.g.linear(&[(first_line, 1), (turn, at_once)], 0); 2];
-                place[lines.along] = along;
+                place[along] = run;
                 visit(b, place);
             });
         });

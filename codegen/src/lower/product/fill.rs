@@ -12,7 +12,7 @@ impl Block<'_> {
     pub(super) fn fill(
         &self,
         b: &mut Builder,
-        side: usize,
+        [side, part]: [usize; 2],
         step: Id,
         to: &SharedTile,
         target: Target,
@@ -23,7 +23,7 @@ impl Block<'_> {
             Route::Gathered | Route::Computed => 1,
             _ => to.lines.chunk(),
         };
-        let (lines, runs) = (blocking.tile.size[side], depth / width);
+        let (lines, runs) = (blocking.part().size[side], depth / width);
         let at_once = b.threads() / runs;
         let rounds = ceil_div(lines, at_once);
         let count = b.g.int(rounds);
@@ -39,7 +39,8 @@ impl Block<'_> {
             };
             let place = [0, 1].map(|axis| g.scale(runs_at[axis], widths[axis]));
             let exists = g.below(line, lines);
-            let to = to.element_if(g, place, exists);
+            let row = g.offset(place[0], part as i64 * lines);
+            let to = to.element_if(g, [row, place[1]], exists);
 
             // Rows past the end repeat the last one: their sums are never stored.
             let outer = self.run(g, side, widths[0], runs_at[0]);
@@ -48,7 +49,7 @@ impl Block<'_> {
                 g.scale(outer, widths[0]),
                 g.linear(&[(step, depth), (place[1], 1)], 0),
             ];
-            let (factor, real) = self.factor(g, side, first);
+            let (factor, real) = self.factor(g, [side, part], first);
             match Address::of(g, b.memory, factor).filter(|_| operand.route != Route::Computed) {
                 Some(address) => {
                     let valid = b.g.and(address.valid, real);
@@ -60,7 +61,7 @@ impl Block<'_> {
                     let element = |offset: i64| {
                         let (mut position, along) = (first, usize::from(operand.along_depth));
                         position[along] = b.g.offset(position[along], offset);
-                        let (factor, real) = self.factor(&mut b.g, side, position);
+                        let (factor, real) = self.factor(&mut b.g, [side, part], position);
                         let value = b.g.guarded(real, factor);
                         (to.shifted(offset), b.lowered(value))
                     };
@@ -72,14 +73,14 @@ impl Block<'_> {
     }
 
     /// The factor at a row or column and a term, and whether there is such a term.
-    fn factor(&self, g: &mut Graph, side: usize, [outer, term]: [Id; 2]) -> (Id, Id) {
+    fn factor(&self, g: &mut Graph, [side, part]: [usize; 2], [outer, term]: [Id; 2]) -> (Id, Id) {
         let blocking = &self.tiles.blocking;
         let pairs = [
             self.batch.clone(),
             blocking.operands[side].outer.at(g, outer),
             blocking.summed.at(g, term),
         ];
-        let factor = g.substitute(self.tiles.factors[side], &pairs.concat());
+        let factor = g.substitute(self.tiles.factors[side][part], &pairs.concat());
         (factor, blocking.summed.holds(g, term))
     }
 }

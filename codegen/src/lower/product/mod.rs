@@ -1,41 +1,66 @@
 //! The kernel of a tiled product: a pipeline that fills tiles of both factors and multiplies them,
-//! and then the epilogue.
+//! and then the epilogue. Here all threads do both; in `stream` the copy engine fills the tiles.
 
 mod block;
+mod deliver;
 mod drain;
 mod fill;
+mod rider;
+mod stream;
+mod tour;
 
 use super::builder::{Builder, Carried};
 use super::matrix::{Multipliers, Operand};
 use super::pipeline::Pipeline;
 use crate::ir::{Graph, Id};
-use crate::kernel::{Kernel, Registers, SharedTile, Statement};
+use crate::kernel::{Kernel, Lines, Registers, SharedTile, Space, Statement};
 use crate::schedule::Memory;
 use crate::schedule::product::{Blocking, Tiles};
 use crate::target::{Engine, Target};
 use block::Block;
 
+/// The tiles of both factors, for each stage of a pipeline.
+struct Stages {
+    space: Space,
+    lines: [Lines; 2],
+}
+
+impl Stages {
+    fn new(b: &mut Builder, blocking: &Blocking) -> Stages {
+        let tile = &blocking.tile;
+        let lines = [0, 1].map(|side| tile.lines(side, blocking.operands[side].along_depth));
+        let space = b.shared(
+            tile.matrix.element,
+            tile.stages * (lines[0].len() + lines[1].len()),
+        );
+        Stages { space, lines }
+    }
+
+    fn at(&self, b: &mut Builder, stage: Id) -> [SharedTile; 2] {
+        let [first, second] = self.lines.map(|lines| lines.len());
+        [0, 1].map(|side| SharedTile {
+            space: self.space,
+            start: b.g.linear(&[(stage, first + second)], side as i64 * first),
+            lines: self.lines[side],
+        })
+    }
+}
+
 pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> Kernel {
     let (blocking, tile) = (&tiles.blocking, &tiles.blocking.tile);
+    if let Some(stream) = tile.stream {
+        return stream::lower(graph, memory, tiles, stream, target);
+    }
     let mut builder = Builder::new(graph, memory, blocking.blocks(), tile.threads());
     let b = &mut builder;
     let block = Block::new(b, tiles);
 
-    let lines = [0, 1].map(|side| tile.lines(side, blocking.operands[side].along_depth));
-    let stage_len = lines[0].len() + lines[1].len();
-    let space = b.shared(tile.matrix.element, tile.stages * stage_len);
-    let in_stage = |b: &mut Builder, stage: Id| {
-        [0, 1].map(|side| SharedTile {
-            space,
-            start: b
-                .g
-                .linear(&[(stage, stage_len)], side as i64 * lines[0].len()),
-            lines: lines[side],
-        })
-    };
+    let stages = Stages::new(b, blocking);
     let fill = |b: &mut Builder, stage: Id, step: Id| {
-        for (side, to) in in_stage(b, stage).iter().enumerate() {
-            block.fill(b, side, step, to, target);
+        for (side, to) in stages.at(b, stage).iter().enumerate() {
+            for part in 0..tiles.factors[side].len() {
+                block.fill(b, [side, part], step, to, target);
+            }
         }
     };
     let is_asynchronous = tile.matrix.engine == Engine::Wgmma;
@@ -52,7 +77,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     let zeros = Registers::filled(blocking.sums(), b.g.real(0.0));
     let spread = || zeros.spread.clone();
     let values = pipeline.run(b, &fill, &zeros.values, |b, stage, values, refill| {
-        let (factors, spread) = (in_stage(b, stage), spread());
+        let (factors, spread) = (stages.at(b, stage), spread());
         let mut sums = Registers { spread, values };
         multiply_step(b, blocking, multipliers, factors, &mut sums, refill);
         sums.values
@@ -63,7 +88,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     }
     b.push(Statement::Barrier);
     let spread = spread();
-    block.drain(b, multipliers, &Registers { spread, values });
+    block.drain(b, multipliers, &Registers { spread, values }, stages.space);
     builder.finish(Some(tile.resident))
 }
 

@@ -99,12 +99,24 @@ pub struct Feeding {
     pub scattered: f64,
 }
 
+/// How the results of one streamed tile leave.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Streamed {
+    pub peers: f64,
+    /// The bytes that leave in boxes, and those of them that must wait for a buffer.
+    pub boxed_bytes: f64,
+    pub unbuffered_bytes: f64,
+    /// The results that threads store.
+    pub loose: f64,
+}
+
 /// What a tiled product asks of the busiest multiprocessor.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Pipelined {
     pub multiplier: Multiplier,
     pub feeding: [Feeding; 2],
-    /// Its blocks, how many of them run together, and their warps.
+    pub streamed: Option<Streamed>,
+    /// Its tiles, how many of them run together, and their warps.
     pub blocks: f64,
     pub together: f64,
     pub warps: f64,

@@ -2,7 +2,7 @@
 //!
 //! `benches/fit.py` has the same formula, and fits the constants to the sweeps in `benches/sweeps`.
 
-use super::{Feeding, Multiplier, Pipelined, Rating};
+use super::{Feeding, Multiplier, Pipelined, Rating, Streamed};
 use crate::target::{Engine, Matrix, Target, WARP};
 
 /// An H100 copies 13 bytes a cycle for each multiprocessor, and an H200 18. One figure for both
@@ -78,6 +78,18 @@ const WGMMA_CROWDING: f64 = 0.00813;
 const WGMMA_TWO_STAGES: f64 = 0.13;
 const WGMMA_FROM_REGISTERS: f64 = 0.14;
 const WGMMA_AREA: f64 = 0.09;
+// A streamed product. The bytes a cycle that the copy engine fetches, the time that a box takes to
+// arrive, and what a step takes beyond the slowest of its parts, alone and for each peer.
+const FETCH_RATE: f64 = 48.0;
+const FETCH_LATENCY: f64 = 1500.0;
+const STREAMED_STEP: f64 = 50.0;
+const PEER_STEP: f64 = 10.0;
+// A kernel, up to its first product and after its last; each tile; and each count of its results.
+const STREAM_START: f64 = 3500.0;
+const TILE_END: f64 = 400.0;
+const BOXED_BYTE: f64 = 0.01;
+const UNBUFFERED_BYTE: f64 = 0.02;
+const LOOSE: f64 = 0.2;
 
 fn copying(bytes: f64, multiprocessors: f64) -> f64 {
     bytes / multiprocessors / BYTES_PER_CYCLE
@@ -209,17 +221,33 @@ impl Pipelined {
 
     fn cycles(&self) -> f64 {
         let multiplying = self.area * self.depth / self.multiplier.rate();
+        let feeding = (self.feeding.iter()).map(|each| each.cycles(&self.multiplier));
+        let tiles = match &self.streamed {
+            Some(streamed) => self.when_streamed(multiplying, streamed),
+            None => self.when_filled_by_threads(multiplying),
+        };
+        tiles + feeding.sum::<f64>()
+    }
+
+    fn when_streamed(&self, multiplying: f64, streamed: &Streamed) -> f64 {
+        let waiting = FETCH_LATENCY / (self.stages - 1.0);
+        let busy = overlapped([multiplying, self.step_bytes / FETCH_RATE, waiting]);
+        let step = busy + STREAMED_STEP + PEER_STEP * streamed.peers;
+        let end = TILE_END
+            + BOXED_BYTE * streamed.boxed_bytes
+            + UNBUFFERED_BYTE * streamed.unbuffered_bytes
+            + LOOSE * streamed.loose;
+        STREAM_START + self.blocks * (self.steps * step + end)
+    }
+
+    fn when_filled_by_threads(&self, multiplying: f64) -> f64 {
         let copying = self.step_bytes / CACHE_RATE;
         let busy = multiplying.max(copying) + UNHIDDEN * multiplying.min(copying);
         // Blocks that run together hide each other's waits.
         let step = busy * (1.0 + IDLE_WARPS / self.warps) + STEP / self.together;
         let step = step.max(COPY_LATENCY / (self.ahead * self.together));
         let ends = (PIPELINE_START + STORE * self.area) / self.together;
-        let feeding = self
-            .feeding
-            .iter()
-            .map(|each| each.cycles(&self.multiplier));
-        self.blocks * (self.steps * step + ends) * libm::exp(self.handicap()) + feeding.sum::<f64>()
+        self.blocks * (self.steps * step + ends) * libm::exp(self.handicap())
     }
 
     /// Areas count against the commonest tiles: 8 by 8 for a thread, and 128 by 128 for a block.

@@ -3,7 +3,7 @@
 use super::columns::Stepping;
 use super::split::block_long_sums;
 use super::{Fuser, Work};
-use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var};
+use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var, dependency_order};
 use crate::schedule::group::Group;
 
 /// Kernels are merged only while they stay under this many nodes.
@@ -20,7 +20,14 @@ struct Entry {
 impl Fuser<'_> {
     pub(super) fn merged_work(&mut self) -> Vec<Work> {
         let mut entries = Vec::new();
-        for tensor in self.program.live_tensors() {
+        // The first of the tensors that are written together stands for them all.
+        let graph = &self.program.graph;
+        let producers = |tensor: TensorId| match self.special.get(&tensor) {
+            Some(all) if all[0] == tensor => Work::Whole(all.clone()).reads(graph),
+            Some(all) => vec![all[0]],
+            None => graph.producers(tensor),
+        };
+        for tensor in dependency_order(&self.program.live_tensors(), |_| false, producers) {
             if let Some(entry) = self.entry(tensor) {
                 place(&mut self.program.graph, &mut entries, entry);
             }
@@ -48,9 +55,10 @@ impl Fuser<'_> {
             return None;
         }
         let is_sort = matches!(graph.tensor(tensor).source, Source::SortOrder { .. });
-        if is_sort || self.special.contains(&tensor) {
-            let (work, stepping) = (Work::Whole(tensor), None);
-            return Some(Entry { work, stepping });
+        if let Some(all) = (self.special.get(&tensor).cloned()).or(is_sort.then(|| vec![tensor])) {
+            let (is_first, stepping) = (all[0] == tensor, None);
+            let work = Work::Whole(all);
+            return is_first.then_some(Entry { work, stepping });
         }
         let mut group = Group::of_map(graph, tensor)?;
         let decision = self.decisions.remove(&tensor).unwrap_or_default();

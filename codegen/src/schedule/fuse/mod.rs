@@ -24,25 +24,28 @@ use columns::Stepping;
 #[derive(Clone, Debug)]
 pub enum Work {
     Group(Group),
-    /// A tensor with launches of its own: a sort or a matrix product.
-    Whole(TensorId),
+    /// Tensors with launches of their own: a sort, or the results of a matrix product.
+    Whole(Vec<TensorId>),
 }
 
 impl Work {
     pub fn reads(&self, graph: &Graph) -> Vec<TensorId> {
         match self {
             Work::Group(group) => group.reads(graph),
-            Work::Whole(tensor) => graph.producers(*tensor),
+            Work::Whole(tensors) => tensors.iter().flat_map(|&id| graph.producers(id)).collect(),
         }
     }
 
     pub fn writes(&self) -> Vec<TensorId> {
         match self {
             Work::Group(group) => group.writes(),
-            Work::Whole(tensor) => vec![*tensor],
+            Work::Whole(tensors) => tensors.clone(),
         }
     }
 }
+
+/// For each tensor that has launches of its own, all that those write.
+pub type Special = FxHashMap<TensorId, Vec<TensorId>>;
 
 /// What has been decided about one map.
 #[derive(Clone, Debug, Default)]
@@ -57,7 +60,7 @@ struct Fuser<'a> {
     program: &'a mut Program,
     memory: &'a mut Memory,
     target: Target,
-    special: &'a FxHashSet<TensorId>,
+    special: &'a Special,
     decisions: FxHashMap<TensorId, Decision>,
     ever_on_chip: FxHashSet<TensorId>,
     /// The maps that read each tensor, once producers are on chip.
@@ -80,7 +83,7 @@ pub fn fuse(
     program: &mut Program,
     memory: &mut Memory,
     target: Target,
-    special: &FxHashSet<TensorId>,
+    special: &Special,
 ) -> Vec<Work> {
     let mut fuser = Fuser {
         program,
@@ -112,7 +115,7 @@ impl Fuser<'_> {
         };
         let mut vars = axes.concat();
         vars.retain(|&var| graph.extent(var) != 1);
-        (definition.elements() > 0 && !self.special.contains(&tensor)).then(|| Stage {
+        (definition.elements() > 0 && !self.special.contains_key(&tensor)).then(|| Stage {
             tensor,
             axes: axes.clone(),
             vars,

@@ -4,12 +4,15 @@ use std::fmt;
 
 use rustc_hash::FxHashSet;
 
+use super::Riding;
 use super::address::Order;
+use super::company::Company;
 use super::demand;
 use super::operand::{Copies, Factor, Operand, Route};
 use super::phases::Product;
-use super::tile::Tile;
+use super::tile::{Stream, Tile};
 use crate::ir::{Graph, ceil_div};
+use crate::schedule::Memory;
 use crate::schedule::cost::{self, Feeding, Rating};
 use crate::target::{Engine, Matrix, Spread, Target, VECTOR_BYTES};
 
@@ -27,6 +30,8 @@ pub struct Blocking {
     pub sides: [usize; 2],
     /// Those two factors.
     pub operands: [Operand; 2],
+    /// How many factors share the rows, and the columns: two on the side of a twin.
+    pub parts: [i64; 2],
     pub summed: Order,
     pub batches: i64,
     /// How many blocks share each sum. More than one needs a second pass.
@@ -38,11 +43,23 @@ pub struct Blocking {
 }
 
 impl Blocking {
-    /// How many tiles cover the rows, and the columns.
-    pub fn tiles(&self) -> [i64; 2] {
-        [0, 1].map(|side| ceil_div(self.operands[side].outer.size(), self.tile.size[side]))
+    /// The tile of one product.
+    pub fn part(&self) -> Tile {
+        self.tile.part(self.parts)
     }
 
+    /// How many tiles cover the rows, and the columns. Peers take theirs together.
+    pub fn tiles(&self) -> [i64; 2] {
+        [0, 1].map(|side| {
+            let (size, peers) = (
+                self.operands[side].outer.size(),
+                self.tile.peers_along(side),
+            );
+            ceil_div(size, self.part().size[side] * peers) * peers
+        })
+    }
+
+    /// The tiles of all matrices and splits. Each has a block, unless they are streamed.
     pub fn blocks(&self) -> i64 {
         let [rows, columns] = self.tiles();
         [rows, columns, self.splits]
@@ -69,11 +86,20 @@ impl Blocking {
         self.tile.stages - 1 - i64::from(overlaps && self.tile.stages > 3)
     }
 
-    /// How the block's threads hold its sums.
+    /// How the block's threads hold its sums: those of a twin in their later registers.
     pub fn sums(&self) -> Spread {
+        let size = self.part().size;
+        let twinned = (0..2).filter(|&axis| self.parts[axis] > 1);
+        twinned.fold(self.one_sum(), |spread, axis| {
+            spread.over_registers(axis, self.parts[axis], size[axis])
+        })
+    }
+
+    /// How they hold those of one product.
+    pub fn one_sum(&self) -> Spread {
         let Tile {
             matrix, size, own, ..
-        } = self.tile;
+        } = self.part();
         let teams = [0, 1].map(|side| size[side] / own[side]);
         if matrix.engine != Engine::Scalar {
             let [rows, columns, _] = matrix.shape;
@@ -113,18 +139,28 @@ impl Blocking {
     pub fn factor(&self, side: usize, terms: i64) -> Spread {
         let Tile {
             matrix, size, own, ..
-        } = self.tile;
+        } = self.part();
         if matrix.engine == Engine::Scalar {
             return self.sums().along(side).over_registers(1, terms, 1);
         }
         let (outer, depth) = (matrix.shape[side], matrix.shape[2]);
         let in_team = (matrix.factor(side))
             .over_registers(1, terms / depth, depth)
-            .over_registers(0, own[side] / outer, outer);
+            .over_registers(0, own[side] / outer, outer)
+            .over_registers(0, self.parts[side], size[side]);
         [0, 1].into_iter().fold(in_team, |spread, axis| {
             let step = if axis == side { own[side] } else { 0 };
             spread.over_threads(0, size[axis] / own[axis], step)
         })
+    }
+
+    /// The product's factors that spare warps could sum as they go by.
+    pub fn sides_for_riders(&self) -> Vec<usize> {
+        let suits = |&side: &usize| {
+            self.parts[side] == 1 && self.tile.size[side] % Riding::ROWS_AT_ONCE == 0
+        };
+        let sides = (0..2).filter(|_| self.tile.stream.is_some());
+        sides.filter(suits).map(|side| self.sides[side]).collect()
     }
 
     /// Whether windows overlap in the operand on `side`, so that the L1 cache can serve it.
@@ -138,7 +174,9 @@ impl Blocking {
     /// The bytes of one split's sums.
     pub fn sum_bytes(&self) -> i64 {
         let sizes = self.operands.iter().map(|operand| operand.outer.size());
-        let sums = sizes.fold(self.batches, i64::saturating_mul);
+        let sums = sizes
+            .chain(self.parts)
+            .fold(self.batches, i64::saturating_mul);
         sums.saturating_mul(self.tile.matrix.accumulator().size() as i64)
     }
 
@@ -166,6 +204,7 @@ impl Blocking {
         mut self,
         product: &Product,
         feeding: [Feeding; 2],
+        results: demand::Results,
         limits: &Limits,
     ) -> Option<Blocking> {
         let room = limits.scratch_bytes - self.repacked_bytes();
@@ -180,7 +219,7 @@ impl Blocking {
         let mut best = 1;
         for splits in self.splits_to_try(&target, most.max(1)) {
             self.splits = splits;
-            let pipeline = demand::pipeline(&self, product, feeding, &target);
+            let pipeline = demand::pipeline(&self, product, feeding, results, &target);
             let rating = Rating::of_pipeline(pipeline, limits.least_bytes, target);
             let adding = match splits {
                 1 => 0.0,
@@ -203,6 +242,7 @@ impl fmt::Display for Blocking {
             own,
             stages,
             resident,
+            stream,
             matrix: Matrix {
                 engine, element, ..
             },
@@ -223,10 +263,20 @@ impl fmt::Display for Blocking {
             };
             format!("{} ({route}, {lines} the sum)", operand.outer.size())
         });
+        let twin = match self.parts {
+            [1, 1] => "",
+            _ => ", with a second that shares a factor",
+        };
+        let blocks = match stream {
+            None => format!("{resident} to a multiprocessor"),
+            Some(Stream { peers, buffers }) => {
+                format!("streamed by the copy engine, {peers} to a cluster, {buffers} buffers")
+            }
+        };
         write!(
             f,
-            "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways; \
-             tiles of {}×{} in parts of {}×{}, {stages} stages, {resident} to a multiprocessor; about {:.0} cycles",
+            "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways{twin}; \
+             tiles of {}×{} in parts of {}×{}, {stages} stages, {blocks}; about {:.0} cycles",
             self.batches,
             self.summed.size(),
             self.splits,
@@ -252,8 +302,22 @@ pub struct Limits<'a> {
 }
 
 /// The schedules of the product at position `number`, each with its best split.
-pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits) -> Vec<Blocking> {
+pub fn list(
+    graph: &mut Graph,
+    memory: &Memory,
+    number: usize,
+    factors: &[Factor; 2],
+    company: &Company,
+    limits: &Limits,
+) -> Vec<Blocking> {
     let product: &Product = factors[0].product;
+    // A streamed kernel has no second look at its sums, and one number of steps for all its tiles.
+    let can_stream = limits.tiles.iter().any(|tile| tile.stream.is_some())
+        && product.exact_term.is_none()
+        && product.phase.is_none()
+        && company.has_short_epilogue(graph);
+    let sizes = (company.outlets.iter()).map(|each| graph.tensor(each.tensor).dtype.size());
+    let result_bytes = sizes.sum::<usize>() as i64;
     let mut orders = vec![Order::of(graph, &product.summed)];
     for order in factors.iter().flat_map(|f| f.summed_orders(graph)) {
         if !orders.contains(&order) {
@@ -263,11 +327,26 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
     let batches = graph.points(&product.shared());
     let mut schedules = Vec::new();
     for summed in &orders {
-        let ways = factors
-            .each_ref()
-            .map(|f| f.operands(graph, summed, limits.copies));
+        let ways = factors.each_ref().map(|factor| {
+            let mut ways = factor.operands(graph, summed, limits.copies);
+            for operand in &mut ways {
+                if can_stream {
+                    operand.grain = factor.grain(graph, memory, operand, summed);
+                }
+                for bytes in [&mut operand.scratch_bytes, &mut operand.source_bytes] {
+                    *bytes = bytes.saturating_mul(company.parts(factor.side));
+                }
+            }
+            ways
+        });
+        let graph = &*graph;
         let placings = limits.tiles.iter();
         for (&tile, sides) in placings.flat_map(|tile| [(tile, [0, 1]), (tile, [1, 0])]) {
+            let parts = sides.map(|side| company.parts(side));
+            if !tile.can_part(parts) || (tile.stream.is_some() && !can_stream) {
+                continue;
+            }
+            let part = tile.part(parts);
             let [rows, columns] = [0, 1].map(|side| {
                 let work = demand::Work {
                     tile,
@@ -278,7 +357,11 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
                 let factor = &factors[sides[side]];
                 let mut rated = Vec::new();
                 for operand in &ways[sides[side]] {
-                    let readable = operand.along_depth || tile.can_run_across(side);
+                    let is_boxed = |[rows, terms]: [i64; 2]| {
+                        rows % part.size[side] == 0 && terms % tile.depth() == 0
+                    };
+                    let readable = (operand.along_depth || part.can_run_across(side))
+                        && (tile.stream.is_none() || operand.grain.is_some_and(is_boxed));
                     if readable && operand.scratch_bytes <= limits.scratch_bytes {
                         let target = limits.target;
                         let feeding =
@@ -303,13 +386,23 @@ pub fn list(graph: &Graph, number: usize, factors: &[Factor; 2], limits: &Limits
                     tile,
                     sides,
                     operands: [rows.1.clone(), columns.1.clone()],
+                    parts,
                     summed: summed.clone(),
                     batches,
                     splits: 1,
                     rating: Rating::default(),
                     cycles: f64::INFINITY,
                 };
-                schedules.extend(schedule.best_split(product, [rows.2, columns.2], limits));
+                let output = &factors[0].output;
+                let results = demand::Results {
+                    count: company.outlets.len() as i64,
+                    bytes: result_bytes,
+                    are_boxed: tile.stream.is_some()
+                        && !memory.accumulates(output.tensor)
+                        && output.runs_along(graph, &columns.1.outer, VECTOR_BYTES / 2),
+                };
+                let feeding = [rows.2, columns.2];
+                schedules.extend(schedule.best_split(product, feeding, results, limits));
             }
         }
     }

@@ -5,9 +5,9 @@ use super::address::Order;
 use super::blocking::Blocking;
 use super::operand::{Factor, Operand, Route};
 use super::phases::Product;
-use super::tile::Tile;
+use super::tile::{Stream, Tile};
 use crate::ir::{Graph, ceil_div};
-use crate::schedule::cost::{Feeding, Multiplier, Pipelined};
+use crate::schedule::cost::{Feeding, Multiplier, Pipelined, Streamed};
 use crate::target::{Engine, LINE_BYTES, Target, VECTOR_BYTES, WARP};
 
 /// Beyond these many elements apart, each read and each write has a sector to itself.
@@ -97,15 +97,50 @@ pub fn feeding(
     }
 }
 
+/// What is stored for each place of a product, unless its sum is split.
+#[derive(Clone, Copy)]
+pub struct Results {
+    pub count: i64,
+    pub bytes: i64,
+    /// Whether they lie along the tile's columns, so that a streamed kernel stores them in boxes.
+    pub are_boxed: bool,
+}
+
+fn streamed(blocking: &Blocking, stream: Stream, mut results: Results) -> Streamed {
+    let (tile, [rows, columns]) = (&blocking.tile, blocking.part().size);
+    if blocking.splits > 1 {
+        let count = blocking.parts[0] * blocking.parts[1];
+        results = Results {
+            count,
+            bytes: count * tile.matrix.accumulator().size() as i64,
+            are_boxed: blocking.sides[1] == 1,
+        };
+    }
+    let box_columns = LINE_BYTES / (results.bytes / results.count);
+    let boxed = match results.are_boxed && stream.buffers > 0 {
+        true => columns - columns % box_columns,
+        false => 0,
+    };
+    let buffered = tile.threads() / WARP * stream.buffers * Stream::BOX_BYTES;
+    Streamed {
+        peers: stream.peers as f64,
+        boxed_bytes: (rows * boxed * results.bytes) as f64,
+        unbuffered_bytes: (rows * boxed * results.bytes - buffered).max(0) as f64,
+        loose: (rows * (columns - boxed) * results.count) as f64,
+    }
+}
+
 pub fn pipeline(
     blocking: &Blocking,
     product: &Product,
     feeding: [Feeding; 2],
+    results: Results,
     target: &Target,
 ) -> Pipelined {
     let tile = &blocking.tile;
     let [rows, columns] = tile.size;
-    let blocks = ceil_div(blocking.blocks(), target.multiprocessors.into());
+    let room = (i64::from(target.multiprocessors) / tile.peers()).max(1) * tile.peers();
+    let blocks = ceil_div(blocking.blocks(), room);
     let together = blocks.min(tile.resident);
     let from_registers = i64::from(blocking.left_in_registers());
     // What a thread holds beside its sums: addresses, and the factors that pass through registers.
@@ -122,13 +157,17 @@ pub fn pipeline(
     Pipelined {
         multiplier: multiplier(tile),
         feeding,
+        streamed: tile
+            .stream
+            .map(|stream| streamed(blocking, stream, results)),
         blocks: blocks as f64,
         together: together as f64,
         warps: (together * tile.threads() / WARP) as f64,
         steps: ceil_div(blocking.steps(), blocking.splits) as f64 * share,
         area: (rows * columns) as f64,
         depth: tile.depth() as f64,
-        step_bytes: ((rows + columns) * LINE_BYTES) as f64,
+        step_bytes: ((rows / tile.peers_along(1) + columns / tile.peers_along(0)) * LINE_BYTES)
+            as f64,
         stages: tile.stages as f64,
         ahead: blocking.ahead() as f64,
         registers_short: (held - tile.spare_registers()).max(0) as f64,

@@ -1,31 +1,36 @@
 //! Matrix products on the GPU: convolutions and their kin, with no column buffer.
 //!
 //! `phases` says what a kernel computes, `operand` how each factor reaches shared memory, and `tile`
-//! what a block does. `blocking` combines these for the cost model to rate. Repacking an operand and
+//! what a block does. `company` finds the other maps that the kernel can compute. `blocking` combines these for the cost model to rate. Repacking an operand and
 //! adding up a split sum are ordinary maps, which `stages` adds to the program.
 
 mod address;
 mod blocking;
+mod company;
 mod demand;
 mod operand;
 mod phases;
 mod stages;
 mod tile;
 mod verdict;
+mod view;
 
 pub use address::{Address, Order};
 pub use blocking::Blocking;
+pub use company::Outlet;
 pub use operand::Route;
-pub use tile::Tile;
+pub use tile::{Stream, Tile};
+pub use view::View;
 
 use crate::DType;
-use crate::ir::{Graph, Id, Program, TensorId};
+use crate::ir::{Graph, Id, Program, TensorId, Var};
 use crate::lower;
 use crate::schedule::choose::SMALL_WORK;
 use crate::schedule::{Memory, Request, Schedule, Step};
-use crate::target::{Matrix, Target};
+use crate::target::{Engine, Matrix, Target};
 use crate::transform::contraction::{self, Contraction};
 use blocking::Limits;
+use company::{Company, Neighbours};
 use operand::{Copies, Factor};
 use phases::Product;
 use verdict::{Offer, tiles_win};
@@ -33,9 +38,9 @@ use verdict::{Offer, tiles_win};
 /// The scratch that a product may use beyond the size of its own tensors.
 const SPARE_SCRATCH: i64 = 16 << 20;
 
-/// A tensor that matrix products compute.
+/// Tensors that matrix products compute together.
 pub struct Claim {
-    pub tensor: TensorId,
+    pub tensors: Vec<TensorId>,
     pub kernels: Vec<Tiles>,
     /// How many values of [`Request::choice`] differ.
     pub choices: usize,
@@ -44,30 +49,70 @@ pub struct Claim {
 /// The schedule of a product's kernel.
 #[derive(Clone, Debug)]
 pub struct Tiles {
-    /// What it writes: the product's tensor, or partial sums of that.
+    /// The first that it writes.
     pub tensor: TensorId,
     pub product: Product,
+    /// If the sum is split, its outlets are the partial sums.
+    pub company: Company,
     pub blocking: Blocking,
-    /// The factors of the tile's rows and of its columns, after repacking.
-    pub factors: [Id; 2],
+    /// Numbers the splits, if there are several.
+    pub split: Option<Var>,
+    /// The factors of the tile's rows and of its columns, after repacking. A twin's comes second.
+    pub factors: [Vec<Id>; 2],
+    pub rider: Option<Riding>,
+}
+
+/// The sums of the factor on one side of the tile.
+#[derive(Clone, Debug)]
+pub struct Riding {
+    pub side: usize,
+    pub outlet: Outlet,
+}
+
+impl Riding {
+    /// Two warps take a row for each thread.
+    pub const ROWS_AT_ONCE: i64 = 64;
+}
+
+impl Tiles {
+    /// The variables that number the matrices of results.
+    pub fn matrices(&self) -> Vec<Var> {
+        [self.split.as_slice(), &self.product.batch].concat()
+    }
+
+    pub fn address(&self, graph: &mut Graph, memory: &Memory, outlet: &Outlet) -> Address {
+        let exists = memory.exists(graph, outlet.tensor, &outlet.index);
+        let guard = graph.and(self.product.inside, exists);
+        Address::new(graph, memory, outlet.tensor, &outlet.index, guard)
+    }
+
+    pub fn writes(&self) -> Vec<TensorId> {
+        let rider = self.rider.iter().map(|rider| &rider.outlet);
+        let outlets = self.company.outlets.iter().chain(rider);
+        outlets.map(|outlet| outlet.tensor).collect()
+    }
 }
 
 /// Takes over the maps that are worth running as matrix products, and adds the maps that those need.
 pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Claim> {
-    let mut copies = Copies::default();
-    let live = program.live_tensors().into_iter();
-    live.filter_map(|tensor| claim(&mut program.graph, memory, tensor, request, &mut copies))
+    let (mut copies, mut neighbours) = (Copies::default(), Neighbours::new(program));
+    let graph = &mut program.graph;
+    let live = neighbours.order().into_iter();
+    live.filter_map(|tensor| claim(graph, memory, tensor, request, &mut copies, &mut neighbours))
         .collect()
 }
 
-/// The claim is on a new tensor of partial sums if the map is left to add them up.
 fn claim(
     graph: &mut Graph,
     memory: &mut Memory,
     tensor: TensorId,
     request: &Request,
     copies: &mut Copies,
+    neighbours: &mut Neighbours,
 ) -> Option<Claim> {
+    if neighbours.is_taken(tensor) {
+        return None;
+    }
     let Contraction { phases, merged } = contraction::find(graph, tensor)?;
     let sizes = phases
         .iter()
@@ -82,11 +127,38 @@ fn claim(
     if 2.0 * multiply_adds < SMALL_WORK as f64 || !sizes.chain(merged_sizes).any(is_matrix) {
         return None;
     }
-    let tensors = [graph.producers(tensor), vec![tensor]].concat();
-    let bytes = tensors.iter().map(|&id| graph.tensor(id).bytes());
-    let bytes = bytes.fold(0, i64::saturating_add);
     let factors = Vec::from_iter(phases.iter().flat_map(|phase| [phase.left, phase.right]));
     let matrix = instruction(graph, &factors, request);
+    let alone = |product: Product| (Company::alone(&product), product);
+    let mut ways = match &phases[..] {
+        [only] => {
+            let mut product = Product::of(graph, tensor, only);
+            let wants_twin = matrix.engine != Engine::Scalar;
+            vec![(
+                neighbours.gather(graph, memory, &mut product, wants_twin),
+                product,
+            )]
+        }
+        _ => {
+            let joined = phases::join(graph, tensor, &phases).into_iter();
+            let merged = merged.map(|phase| Product::of(graph, tensor, &phase));
+            joined.chain(merged).map(alone).collect()
+        }
+    };
+    let (members, written, parts) = match ways.first() {
+        Some((company, _)) => {
+            let written = company.outlets.iter().map(|outlet| outlet.tensor);
+            (
+                company.members.clone(),
+                written.collect(),
+                company.sums().len(),
+            )
+        }
+        None => (vec![tensor], vec![tensor], 1),
+    };
+    let tensors = [neighbours.inputs(&members), written].concat();
+    let bytes = tensors.iter().map(|&id| graph.tensor(id).bytes());
+    let bytes = bytes.fold(0, i64::saturating_add);
     let mut limits = Limits {
         target: &request.target,
         tiles: &Tile::all(matrix, &request.target),
@@ -96,70 +168,66 @@ fn claim(
         can_split: true,
     };
     let wins = |graph: &Graph, cycles: f64| {
-        let bytes = bytes as f64;
         let offer = Offer {
-            cycles,
+            cycles: cycles / parts as f64,
             multiply_adds,
-            bytes,
+            bytes: bytes as f64 / parts as f64,
         };
         tiles_win(graph, memory, tensor, &offer, request)
     };
 
-    let (mut products, whole) = match &phases[..] {
-        [only] => (Vec::new(), Some(only)),
-        _ => (
-            Vec::from_iter(phases::join(graph, tensor, &phases)),
-            merged.as_ref(),
-        ),
-    };
-    if let Some(whole) = whole {
-        let mut product = Product::of(graph, tensor, whole);
-        for factor in &mut product.factors {
-            let room = &mut limits.scratch_bytes;
-            *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
-        }
-        products.push(product);
-    }
-    let (mut kernels, mut choices) = (Vec::new(), 0);
-    if products.is_empty() {
+    let (mut kernels, mut choices, mut rider) = (Vec::new(), 0, None);
+    if ways.is_empty() {
         // Phases that cannot be joined run one after another, reading their factors in place.
         (limits.scratch_bytes, limits.can_split) = (0, false);
         limits.least_bytes /= phases.len() as f64;
         for phase in &phases {
-            let product = Product::of(graph, tensor, phase);
-            let (blocking, count) = pick(
-                graph,
-                memory,
-                std::slice::from_ref(&product),
-                &limits,
-                request,
-            )?;
+            let way = [alone(Product::of(graph, tensor, phase))];
+            let (blocking, count) = pick(graph, memory, &way, &limits, request)?;
+            let [(company, product)] = way;
             kernels.push(Tiles {
                 tensor,
-                factors: blocking.sides.map(|side| product.factors[side]),
+                factors: blocking.sides.map(|side| vec![product.factors[side]]),
                 product,
+                company,
                 blocking,
+                split: None,
+                rider: None,
             });
             choices = choices.max(count);
         }
         wins(graph, kernels.iter().map(|each| each.blocking.cycles).sum()).then_some(())?;
     } else {
-        let (blocking, count) = pick(graph, memory, &products, &limits, request)?;
+        for (_, product) in ways.iter_mut().filter(|way| way.1.phase.is_none()) {
+            for factor in &mut product.factors {
+                let room = &mut limits.scratch_bytes;
+                *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
+            }
+        }
+        let (blocking, count) = pick(graph, memory, &ways, &limits, request)?;
         wins(graph, blocking.cycles).then_some(())?;
-        let product = products.swap_remove(blocking.product);
-        kernels.push(stages::add(graph, memory, product, blocking, copies));
+        let (company, product) = ways.swap_remove(blocking.product);
+        rider = neighbours.rider(graph, &product, &company, &blocking.sides_for_riders());
+        let mut kernel = stages::add(graph, memory, (product, company), blocking, copies);
+        if let Some(rider) = &rider {
+            stages::take_along(graph, &mut kernel, rider);
+        }
+        kernels.push(kernel);
         choices = count;
     }
-    let claim = Claim {
-        tensor: kernels[0].tensor,
+    neighbours.take(&members, rider.map(|rider| rider.tensor).as_slice());
+    let tensors = kernels[0].writes();
+    // The schedule relies on these layouts.
+    for &tensor in &tensors {
+        for id in [graph.producers(tensor), vec![tensor]].concat() {
+            memory.lay_out(id, memory.layout(graph, id));
+        }
+    }
+    Some(Claim {
+        tensors,
         kernels,
         choices,
-    };
-    // The schedule relies on these layouts.
-    for id in [graph.producers(claim.tensor), vec![claim.tensor]].concat() {
-        memory.lay_out(id, memory.layout(graph, id));
-    }
-    Some(claim)
+    })
 }
 
 impl Claim {
@@ -192,15 +260,17 @@ fn instruction(graph: &Graph, factors: &[Id], request: &Request) -> Matrix {
 fn pick(
     graph: &mut Graph,
     memory: &Memory,
-    products: &[Product],
+    ways: &[(Company, Product)],
     limits: &Limits,
     request: &Request,
 ) -> Option<(Blocking, usize)> {
     let mut schedules = Vec::new();
-    for (number, product) in products.iter().enumerate() {
+    for (number, (company, product)) in ways.iter().enumerate() {
         let element = limits.tiles.first()?.matrix.element;
         let factors = [0, 1].map(|side| Factor::new(graph, memory, product, side, element));
-        schedules.extend(blocking::list(graph, number, &factors, limits));
+        schedules.extend(blocking::list(
+            graph, memory, number, &factors, company, limits,
+        ));
     }
     let mut schedules = blocking::ranked(schedules);
     let count = schedules.len();

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::address::{Address, Order, round_up};
 use super::phases::Product;
+use super::view::View;
 use crate::DType;
 use crate::ir::{Graph, Id, TensorId, Var};
 use crate::schedule::Memory;
@@ -36,6 +37,30 @@ pub struct Operand {
     pub source_bytes: i64,
     /// Whether an earlier product has made that form already.
     pub at_hand: bool,
+    /// If the copy engine can fetch it: what a box's rows and terms must divide, or 0 for anything.
+    pub grain: Option<[i64; 2]>,
+}
+
+impl Operand {
+    /// The window through which this reads `factor`, once that is repacked.
+    pub fn view(
+        &self,
+        graph: &mut Graph,
+        memory: &Memory,
+        product: &Product,
+        factor: Id,
+        summed: &Order,
+    ) -> Option<View> {
+        let (address, batch) = (
+            Address::of(graph, memory, factor)?,
+            Order::of(graph, &product.batch),
+        );
+        let orders = match self.along_depth {
+            true => [summed, &self.outer, &batch],
+            false => [&self.outer, summed, &batch],
+        };
+        View::of(graph, memory, &address, orders)
+    }
 }
 
 /// Relaid copies, by the tensor, the axis, the length of its stretches and the element type.
@@ -121,6 +146,7 @@ impl<'a> Factor<'a> {
             outer: outer.clone(),
             scratch_bytes: elements.saturating_mul(size),
             source_bytes,
+            grain: None,
             at_hand: match route {
                 Route::Relaid(var) => copies.contains_key(&self.copy_key(graph, var)),
                 _ => false,
@@ -166,6 +192,28 @@ impl<'a> Factor<'a> {
             found.push(operand(one_by_one, along_depth, &declared, 0));
         }
         found
+    }
+
+    /// [`Operand::grain`]. The maps that this tries out are left unread.
+    pub fn grain(
+        &self,
+        graph: &mut Graph,
+        memory: &Memory,
+        operand: &Operand,
+        summed: &Order,
+    ) -> Option<[i64; 2]> {
+        if matches!(operand.route, Route::Gathered | Route::Computed) {
+            return None;
+        }
+        let factor = self.repacked(graph, operand, summed, &mut Copies::default());
+        let [along, across] = operand
+            .view(graph, memory, self.product, factor, summed)?
+            .grain();
+        Some(if operand.along_depth {
+            [across, along]
+        } else {
+            [along, across]
+        })
     }
 
     fn batch(&self, graph: &Graph) -> Vec<Var> {

@@ -62,12 +62,6 @@ impl Product {
         Address::new(graph, memory, self.tensor, &self.index, guard)
     }
 
-    /// The epilogue, applied to `sum`.
-    pub fn value_of(&self, graph: &mut Graph, sum: Id) -> Id {
-        let replace = |_: &mut Graph, id| if id == self.sum { sum } else { id };
-        graph.rewrite(&[self.value], replace)[0]
-    }
-
     /// The batch variables, and the phase.
     pub fn shared(&self) -> Vec<Var> {
         self.batch.iter().copied().chain(self.phase).collect()

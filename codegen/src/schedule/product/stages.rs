@@ -3,11 +3,12 @@
 //! The product's tensor is defined anew, by what its kernel reads and computes. That orders the
 //! launches, and lets the oracle check the repacking, the joined phases and the split.
 
-use super::Tiles;
 use super::address::Order;
 use super::blocking::Blocking;
+use super::company::{Company, Outlet, Rider};
 use super::operand::{Copies, Factor};
 use super::phases::Product;
+use super::{Riding, Tiles};
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Var, ceil_div};
 use crate::schedule::Memory;
@@ -60,102 +61,158 @@ pub fn outlined(graph: &mut Graph, factor: Id, element: DType, room: &mut i64) -
 pub fn add(
     graph: &mut Graph,
     memory: &Memory,
-    product: Product,
+    (product, company): (Product, Company),
     blocking: Blocking,
     copies: &mut Copies,
 ) -> Tiles {
-    let tensor = product.tensor;
     let factors = [0, 1].map(|side| {
-        let factor = Factor::new(
-            graph,
-            memory,
-            &product,
-            blocking.sides[side],
-            blocking.tile.matrix.element,
-        );
-        factor.repacked(graph, &blocking.operands[side], &blocking.summed, copies)
+        let (own, element) = (blocking.sides[side], blocking.tile.matrix.element);
+        let twin = company.twin.filter(|twin| twin.side == own);
+        let factors = [product.factors[own]].into_iter();
+        let repacked = |factor: Id| {
+            let mut product = product.clone();
+            product.factors[own] = factor;
+            let factor = Factor::new(graph, memory, &product, own, element);
+            factor.repacked(graph, &blocking.operands[side], &blocking.summed, copies)
+        };
+        factors
+            .chain(twin.map(|twin| twin.factor))
+            .map(repacked)
+            .collect()
     });
-    let kernel = Tiles {
-        tensor,
+    let mut kernel = Tiles {
+        tensor: product.tensor,
+        split: (blocking.splits > 1).then(|| graph.new_var(blocking.splits)),
         product,
+        company,
         blocking,
         factors,
+        rider: None,
     };
-    let product = &kernel.product;
-    let outputs = [product.shared(), product.outer.concat()].concat();
-    if kernel.blocking.splits > 1 {
-        let tensor = split(graph, tensor, &kernel, outputs);
-        return Tiles { tensor, ..kernel };
+    let totals = sums(graph, &kernel);
+    if kernel.split.is_some() {
+        split(graph, &mut kernel, &totals);
+        return kernel;
     }
-    let always = graph.bool(true);
-    let sum = sum_where(graph, &kernel, always);
-    let source = Source::Scatter {
-        over: outputs,
-        guard: product.inside,
-        index: product.index.clone(),
-        value: product.value_of(graph, sum),
-    };
-    graph.redefine(tensor, source);
+    let (product, company) = (&kernel.product, &kernel.company);
+    for outlet in &company.outlets {
+        let source = Source::Scatter {
+            over: [product.shared(), product.outer.concat()].concat(),
+            guard: product.inside,
+            index: outlet.index.clone(),
+            value: company.value(graph, outlet, &totals),
+        };
+        graph.redefine(outlet.tensor, source);
+    }
     kernel
 }
 
-/// The sum of the terms at which `included` holds.
-fn sum_where(graph: &mut Graph, kernel: &Tiles, included: Id) -> Id {
-    let total = |graph: &mut Graph, term: Id| {
-        let term = graph.guarded(included, term);
-        graph.reduce_all(ReduceOp::Sum, &kernel.product.summed, term)
-    };
-    let term = graph.real_op(RealOp::Mul, kernel.factors[0], kernel.factors[1]);
-    let sum = total(graph, term);
-    let Some(exact) = kernel.product.exact_term else {
-        return sum;
-    };
-    let (exact, spoilt) = (total(graph, exact), graph.is_nan(sum));
-    graph.select(spoilt, exact, sum)
+/// The sum of `term` over those terms that one split takes.
+fn total(graph: &mut Graph, kernel: &Tiles, mut term: Id) -> Id {
+    if let Some(split) = kernel.split {
+        let blocking = &kernel.blocking;
+        let length = ceil_div(blocking.steps(), blocking.splits) * blocking.tile.depth();
+        let (position, split) = (blocking.summed.position(graph), graph.var(split));
+        let owner = graph.div_by(position, length);
+        let included = graph.compare(Comparison::Equal, owner, split);
+        term = graph.guarded(included, term);
+    }
+    graph.reduce_all(ReduceOp::Sum, &kernel.product.summed, term)
 }
 
-/// Makes `tensor` add up, in order, a new tensor of partial sums: by split, batch, then the
-/// product's rows and columns.
-fn split(graph: &mut Graph, tensor: TensorId, kernel: &Tiles, outputs: Vec<Var>) -> TensorId {
-    let Tiles {
-        product, blocking, ..
-    } = kernel;
-    let part = graph.new_var(blocking.splits);
-    let orders = [
-        &Order::of(graph, &[part]),
-        &Order::of(graph, &product.batch),
-        &blocking.operands[blocking.sides[0]].outer,
-        &blocking.operands[blocking.sides[1]].outer,
-    ];
-    let index = orders.map(|order| order.position(graph));
-    let length = ceil_div(blocking.steps(), blocking.splits) * blocking.tile.depth();
-    let position = blocking.summed.position(graph);
-    let owner = graph.div_by(position, length);
-    let included = graph.compare(Comparison::Equal, owner, index[0]);
-    let source = Source::Scatter {
-        over: [vec![part], outputs].concat(),
-        guard: graph.bool(true),
-        index: index.to_vec(),
-        value: sum_where(graph, kernel, included),
+/// The product's sum and its twin's, in one split.
+fn sums(graph: &mut Graph, kernel: &Tiles) -> Vec<Id> {
+    let sum = |part: usize| {
+        let [left, right] = (kernel.factors.each_ref()).map(|all| all[part % all.len()]);
+        let term = graph.real_op(RealOp::Mul, left, right);
+        let sum = total(graph, kernel, term);
+        let Some(exact) = kernel.product.exact_term else {
+            return sum;
+        };
+        let (exact, spoilt) = (total(graph, kernel, exact), graph.is_nan(sum));
+        graph.select(spoilt, exact, sum)
     };
-    let name = format!("parts of {}", graph.tensor(tensor).name);
-    let shape = orders.map(Order::size).to_vec();
-    let partial = graph.new_tensor(name, blocking.tile.matrix.accumulator(), shape, source);
+    (0..kernel.company.sums().len()).map(sum).collect()
+}
 
-    let stored = graph.load(partial, &index);
-    let sum = graph.reduce_all(ReduceOp::Sum, &[part], stored);
-    let value = product.value_of(graph, sum);
-    let (index, value) = match &product.overhang {
-        Some(overhang) => (&overhang.index, graph.substitute(value, &overhang.places)),
-        None => (&product.index, value),
+/// A new tensor for a sum: by split, by batch, and then along some `sides` of the tile. Also gives
+/// the sum of its splits.
+fn partial(
+    graph: &mut Graph,
+    kernel: &Tiles,
+    name: TensorId,
+    sides: &[usize],
+    sum: Id,
+) -> (Outlet, Id) {
+    let (product, blocking) = (&kernel.product, &kernel.blocking);
+    let mut orders = vec![
+        Order::of(graph, kernel.split.as_slice()),
+        Order::of(graph, &product.batch),
+    ];
+    orders.extend(
+        sides
+            .iter()
+            .map(|&side| blocking.operands[side].outer.clone()),
+    );
+    let index = Vec::from_iter(orders.iter().map(|order| order.position(graph)));
+    let source = Source::Scatter {
+        over: orders
+            .iter()
+            .flat_map(|order| &order.0)
+            .map(|each| each.0)
+            .collect(),
+        guard: graph.bool(true),
+        index: index.clone(),
+        value: sum,
     };
-    let axes = index.iter().map(|&at| {
-        let mut vars = graph.free_vars(at).to_vec();
-        let sum = graph.as_linear(at);
-        vars.sort_by_cached_key(|&var| -sum.coefficient(graph.var(var)));
-        vars
-    });
-    let axes = axes.collect();
-    graph.redefine(tensor, Source::Map { axes, value });
-    partial
+    let name = format!("parts of {}", graph.tensor(name).name);
+    let shape = orders.iter().map(Order::size).collect();
+    let tensor = graph.new_tensor(name, blocking.tile.matrix.accumulator(), shape, source);
+    let stored = graph.load(tensor, &index);
+    let whole = graph.reduce_all(ReduceOp::Sum, kernel.split.as_slice(), stored);
+    let outlet = Outlet {
+        tensor,
+        index,
+        value: sum,
+    };
+    (outlet, whole)
+}
+
+/// Makes the kernel write its sums as they are, and each outlet a map that adds them up in order.
+fn split(graph: &mut Graph, kernel: &mut Tiles, totals: &[Id]) {
+    let (mut partials, mut wholes) = (Vec::new(), Vec::new());
+    for (&total, value) in totals.iter().zip(kernel.company.sums()) {
+        let (outlet, whole) = partial(graph, kernel, kernel.tensor, &kernel.blocking.sides, total);
+        partials.push(Outlet { value, ..outlet });
+        wholes.push(whole);
+    }
+    kernel.tensor = partials[0].tensor;
+    for outlet in std::mem::replace(&mut kernel.company.outlets, partials) {
+        let value = kernel.company.value(graph, &outlet, &wholes);
+        let (index, value) = match &kernel.product.overhang {
+            Some(overhang) => (&overhang.index, graph.substitute(value, &overhang.places)),
+            None => (&outlet.index, value),
+        };
+        let axes = index.iter().map(|&at| {
+            let mut vars = graph.free_vars(at).to_vec();
+            let sum = graph.as_linear(at);
+            vars.sort_by_cached_key(|&var| -sum.coefficient(graph.var(var)));
+            vars
+        });
+        let axes = axes.collect();
+        graph.redefine(outlet.tensor, Source::Map { axes, value });
+    }
+}
+
+/// Makes the kernel sum the rider's factor, and the rider read that.
+pub fn take_along(graph: &mut Graph, kernel: &mut Tiles, rider: &Rider) {
+    let side = usize::from(kernel.blocking.sides[1] == rider.side);
+    let sum = total(graph, kernel, kernel.factors[side][0]);
+    let (outlet, whole) = partial(graph, kernel, rider.tensor, &[side], sum);
+    let whole = graph.substitute(whole, &rider.vars);
+    if let Source::Map { axes, value } = graph.tensor(rider.tensor).source.clone() {
+        let value = graph.rewrite(&[value], |_, id| if id == rider.sum { whole } else { id })[0];
+        graph.redefine(rider.tensor, Source::Map { axes, value });
+    }
+    kernel.rider = Some(Riding { side, outlet });
 }

@@ -4,7 +4,7 @@ use crate::DType;
 use crate::kernel::Lines;
 use crate::target::{
     Engine, LINE_BYTES, Matrix, REGISTERS, RESERVED_SHARED_BYTES, THREAD_REGISTERS, Target,
-    VECTOR_BYTES,
+    VECTOR_BYTES, WARP,
 };
 
 /// The rows and columns of a block, then those of a team.
@@ -56,6 +56,48 @@ fn shapes(matrix: Matrix) -> &'static [[i64; 4]] {
     }
 }
 
+/// Likewise for streamed tiles. Odd widths serve to fill the last round of blocks.
+const STREAMED_SHAPES: [[i64; 4]; 19] = [
+    [128, 256, 64, 256],
+    [128, 224, 64, 224],
+    [128, 192, 64, 192],
+    [128, 160, 64, 160],
+    [128, 128, 64, 128],
+    [128, 96, 64, 96],
+    [128, 64, 64, 64],
+    [128, 32, 64, 32],
+    [128, 16, 64, 16],
+    [128, 8, 64, 8],
+    [192, 192, 64, 192],
+    [256, 128, 128, 128],
+    [256, 64, 128, 64],
+    [256, 32, 128, 32],
+    [256, 8, 128, 8],
+    [64, 128, 64, 128],
+    [64, 64, 64, 64],
+    [64, 32, 64, 32],
+    [64, 8, 64, 8],
+];
+/// More stages than this hide no more latency.
+const MOST_STREAMED_STAGES: i64 = 16;
+/// What the roles that do not multiply need.
+const FETCHING_REGISTERS: i64 = 40;
+
+/// The copy engine fills the stages, and each block takes many tiles in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream {
+    /// So many blocks take neighbouring tiles, and fetch the factor that those share once.
+    pub peers: i64,
+    /// How many boxes of results each warp can have on their way out.
+    pub buffers: i64,
+}
+
+impl Stream {
+    /// A box of results has the rows of one warp.
+    pub const BOX_LINES: i64 = 16;
+    pub const BOX_BYTES: i64 = Self::BOX_LINES * LINE_BYTES;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub matrix: Matrix,
@@ -67,6 +109,7 @@ pub struct Tile {
     pub stages: i64,
     /// How many blocks share a multiprocessor.
     pub resident: i64,
+    pub stream: Option<Stream>,
 }
 
 impl Tile {
@@ -81,6 +124,7 @@ impl Tile {
                     own: [own_rows, own_columns],
                     stages: 0,
                     resident,
+                    stream: None,
                 };
                 let room = (i64::from(target.shared_bytes) + RESERVED_SHARED_BYTES) / resident
                     - RESERVED_SHARED_BYTES;
@@ -101,7 +145,91 @@ impl Tile {
                 }
             }
         }
+        if engine == Engine::Wgmma && target.copies_boxes() {
+            let streamed = |shape| Tile::streamed(matrix, shape, target);
+            tiles.extend(STREAMED_SHAPES.into_iter().flat_map(streamed));
+        }
         tiles
+    }
+
+    fn streamed(matrix: Matrix, shape: [i64; 4], target: &Target) -> Vec<Tile> {
+        let [rows, columns, own_rows, own_columns] = shape;
+        let box_columns = LINE_BYTES / 2;
+        let boxes = own_rows / matrix.shape[0] * (own_columns / box_columns);
+        let mut tiles: Vec<Tile> = Vec::new();
+        // Sharing pays only where both factors are large.
+        let most_peers = if rows.min(columns) < 2 * box_columns {
+            1
+        } else {
+            2
+        };
+        for peers in 1..=target.largest_cluster().min(most_peers) {
+            for buffers in [boxes.min(4), boxes.min(2)] {
+                let mut tile = Tile {
+                    matrix: matrix.within(own_columns),
+                    size: [rows, columns],
+                    own: [own_rows, own_columns],
+                    stages: 0,
+                    resident: 1,
+                    stream: Some(Stream { peers, buffers }),
+                };
+                let signals = 2 * MOST_STREAMED_STAGES * DType::I64.size() as i64;
+                let buffered = tile.threads() / WARP * buffers * Stream::BOX_BYTES;
+                let room = i64::from(target.shared_bytes) - signals - buffered;
+                tile.stages = (room / tile.stage_bytes()).min(MOST_STREAMED_STAGES);
+                // Fewer buffers are worth having only for another stage.
+                let is_as_deep = |last: &Tile| last.stages == tile.stages && last.peers() == peers;
+                if tile.stages >= 3 && !tiles.last().is_some_and(is_as_deep) {
+                    tiles.push(tile);
+                }
+            }
+        }
+        tiles
+    }
+
+    pub fn peers(&self) -> i64 {
+        self.stream.map_or(1, |stream| stream.peers)
+    }
+
+    /// Peers lie along the tile's shorter side, and so share the factor of the longer.
+    pub fn peers_along(&self, side: usize) -> i64 {
+        let shorter = usize::from(self.size[1] < self.size[0]);
+        if side == shorter { self.peers() } else { 1 }
+    }
+
+    /// The tile of one product, where so many share the rows and the columns of this.
+    pub fn part(&self, parts: [i64; 2]) -> Tile {
+        let [size, own] = [self.size, self.own].map(|all| [all[0] / parts[0], all[1] / parts[1]]);
+        Tile {
+            matrix: self.matrix.within(own[1]),
+            size,
+            own,
+            ..*self
+        }
+    }
+
+    /// Whether each thread can hold the same places of each part.
+    pub fn can_part(&self, parts: [i64; 2]) -> bool {
+        let (part, shape) = (self.part(parts), self.matrix.shape);
+        match self.matrix.engine {
+            _ if parts == [1, 1] => true,
+            Engine::Scalar => false,
+            Engine::Mma => part.own[0] % shape[0] == 0 && part.own[1] % shape[1] == 0,
+            // One instruction takes the columns of both, and each peer fetches eight lines or more.
+            Engine::Wgmma => {
+                part.own[0] % shape[0] == 0
+                    && self.own[1] == self.size[1]
+                    && part.own[1] % (8 * self.peers()) == 0
+            }
+        }
+    }
+
+    /// The registers of the threads that multiply and of the others, if those must give some up.
+    pub fn registers_by_role(&self) -> Option<[i64; 2]> {
+        let groups = (self.threads() / Engine::Wgmma.team()).max(1);
+        let at_start = REGISTERS / Engine::Wgmma.team() / (groups + 1) / 8 * 8;
+        let taken = (at_start - FETCHING_REGISTERS) / groups / 8 * 8;
+        (groups > 1).then_some([at_start + taken, at_start - groups * taken])
     }
 
     /// The terms in one step of the sum.
@@ -109,6 +237,7 @@ impl Tile {
         LINE_BYTES / self.matrix.element.size() as i64
     }
 
+    /// Those that multiply.
     pub fn threads(&self) -> i64 {
         self.size[0] / self.own[0] * (self.size[1] / self.own[1]) * self.matrix.engine.team()
     }
@@ -117,7 +246,11 @@ impl Tile {
     pub fn spare_registers(&self) -> i64 {
         let words = self.matrix.accumulator().size() as i64 / 4;
         let sums = self.own[0] * self.own[1] / self.matrix.engine.team() * words;
-        (REGISTERS / (self.threads() * self.resident) / 8 * 8).min(THREAD_REGISTERS) - sums
+        let all = match (self.stream, self.registers_by_role()) {
+            (Some(_), Some([multiplying, _])) => multiplying,
+            _ => REGISTERS / (self.threads() * self.resident) / 8 * 8,
+        };
+        all.min(THREAD_REGISTERS) - sums
     }
 
     /// The layout in shared memory of one step of the factor on `side`: by row or column, then term.
@@ -156,13 +289,15 @@ impl Tile {
                 whole_lines && self.own[side] % (16 / self.matrix.element.size() as i64) == 0
             }
             // `wgmma` transposes only 16-bit elements, but takes its left factor from registers too.
-            Engine::Wgmma if self.matrix.element == DType::F32 => side == 0,
+            Engine::Wgmma if self.matrix.element == DType::F32 => {
+                side == 0 && self.stream.is_none()
+            }
             Engine::Wgmma => self.own[side] % self.depth() == 0,
             Engine::Mma => whole_lines,
         }
     }
 
-    fn stage_bytes(&self) -> i64 {
+    pub fn stage_bytes(&self) -> i64 {
         (self.lines(0, true).len() + self.lines(1, true).len()) * self.matrix.element.size() as i64
     }
 
