@@ -3,7 +3,7 @@
 use opforge::__private::runtime::call::{GradientStep, RawCall};
 use opforge::__private::runtime::raw::RawView;
 use opforge::text::Op;
-use opforge_codegen::front::bind::{TensorType, bind};
+use opforge_codegen::front::bind::TensorType;
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::ir::{Program, Source, Value};
 use opforge_codegen::{DType, transform};
@@ -124,6 +124,20 @@ impl Case {
         }
     }
 
+    /// The same, with the sizes of its first four inputs passed at launch.
+    pub fn with_lengths(mut self) -> Case {
+        let inputs = self.names.iter().zip(&self.types).take(4);
+        let sizes = inputs.flat_map(|(name, ty)| {
+            (0..ty.shape.len()).map(move |axis| format!("{}{axis}", name.to_uppercase()))
+        });
+        let (before, function) = self.text.rsplit_once("]\nfn f<").unwrap();
+        let items = before.rsplit_once("#[op").unwrap().0;
+        let sizes = Vec::from_iter(sizes).join(", ");
+        self.text = format!("{items}#[op(dynamic({sizes}))]\nfn f<{function}");
+        self.op = Op::parse(&self.text, "f").unwrap_or_else(|error| self.fail(error));
+        self
+    }
+
     /// The places of the op's own float inputs.
     fn floats(&self) -> Vec<usize> {
         let places = 0..self.names.len();
@@ -206,13 +220,13 @@ impl Case {
     fn bound(&self) -> (Program, Arguments) {
         let placeholder = |ty: &TensorType| RawView::placeholder(ty.dtype, &ty.shape).unwrap();
         let call = self.call(&Vec::from_iter(self.types.iter().map(placeholder)));
-        let binding = call.binding();
+        let problem = call.to_be_planned(None);
+        let (program, _, ints) = problem.unwrap_or_else(|error| self.fail(error));
         let arguments = Arguments {
             tensors: self.tensors.clone(),
-            ints: binding.ints().collect(),
-            reals: binding.reals().collect(),
+            ints,
+            reals: call.binding().reals().collect(),
         };
-        let program = bind(call.decl, &binding).unwrap_or_else(|error| self.fail(error));
         (program, arguments)
     }
 

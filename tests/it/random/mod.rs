@@ -21,6 +21,7 @@ const PREPARED: Range<u64> = 100..180;
 const SCHEDULED: Range<u64> = 50..100;
 const SAVING: Range<u64> = 400..460;
 const ON_THE_CPU: Range<u64> = 200..350;
+const WITH_LENGTHS: Range<u64> = 400..440;
 
 /// Runs `check` on every core, and names all the seeds that fail.
 fn for_each_seed(default: Range<u64>, check: impl Fn(u64) + Sync) {
@@ -69,6 +70,17 @@ fn the_cpu_is_within_bounds() {
     for_each_seed(ON_THE_CPU, |seed| {
         for case in cases(seed) {
             executors::check_device(&case, &Device::cpu(), 1);
+        }
+    });
+}
+
+#[test]
+fn so_are_both_with_every_size_passed_at_launch() {
+    for_each_seed(WITH_LENGTHS, |seed| {
+        for case in Case::with_derivatives(seed, 1) {
+            let case = case.with_lengths();
+            executors::check_device(&case, &Device::cpu(), 1);
+            executors::check_kernels(&case);
         }
     });
 }
