@@ -55,9 +55,11 @@ impl Layout {
             return layout;
         }
         layout.at_launch.resize(sizes.len(), None);
+        // A length that is 1 now may have any stride, even one with no room for the rest of its class.
+        let is_unbounded = |axis: usize| sizes[axis] == 1 && tensor.shape[axis] > 1;
         let mut axes: Vec<usize> = (0..sizes.len())
             .rev()
-            .filter(|&axis| strides[axis] > 0)
+            .filter(|&axis| strides[axis] > 0 || is_unbounded(axis))
             .collect();
         axes.sort_by_key(|&axis| strides[axis]);
         // How far the fastest length reaches now, and the room and the divisor of the axis before.
@@ -65,7 +67,7 @@ impl Layout {
         for axis in axes {
             let stride = layout.strides[axis];
             let mut multiple = gcd(ALIGNMENT, stride);
-            if strides[axis] > reach {
+            if strides[axis] > reach || (is_unbounded(axis) && stride < room) {
                 multiple = if stride % divisor == 0 { divisor } else { 1 };
                 let position = first_position + axis as u32;
                 layout.at_launch[axis] = Some(LaunchStride { position, multiple });
@@ -78,7 +80,7 @@ impl Layout {
             divisor = (factors.chain(fixed)).fold(multiple, |all, factor| {
                 gcd(ALIGNMENT, all * gcd(ALIGNMENT, factor))
             });
-            room = layout.strides[axis].saturating_mul(tensor.shape[axis].max(1));
+            room = room.max(layout.strides[axis].saturating_mul(tensor.shape[axis]));
             if !parts.is_empty() {
                 reach = reach.min(sizes[axis].saturating_sub(1) * strides[axis]);
             }
