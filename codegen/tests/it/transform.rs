@@ -408,3 +408,22 @@ fn a_quotient_solved_by_a_later_equation_stays_in_range() {
         expected
     );
 }
+
+/// In the gradient the inner sum stands among its own terms, where solving for their index must
+/// leave it alone.
+#[test]
+fn a_sum_within_a_range_from_data_keeps_its_own_variable() {
+    let x: Vec<f64> = (0..70 * 8).map(|at| f64::from(at % 13 + 1)).collect();
+    let params = [("x", F32, &[70, 8][..]), ("n", F32, &[2][..])];
+    for index in ["k / 2", "(k + 3) % 8", "(k - 3).abs()"] {
+        let norm = format!("sum(0..8, |k| x[[t, {index}]].powi(2)).sqrt()");
+        let body = format!("|i| sum(0..n[[i]] as i64, |t| {norm})");
+        let programs = [
+            bound(&params, &[2], &body, 1),
+            prepared(&params, &[2], &body, 1),
+        ];
+        let [expected, found] = programs.map(|each| run(&each, &[&x, &[3.0, 5.0], &[1.0, 2.0]]));
+        let is_close = |(a, b): (&f64, &f64)| (a - b).abs() < 1e-5;
+        assert!(found.iter().zip(&expected).all(is_close), "{index}");
+    }
+}

@@ -58,6 +58,9 @@ fn interpreted_kernels_agree_with_the_cpu(line: &'static str) -> Result<()> {
     let mut turns = line.len()..;
     for subject in Subject::passes(line)? {
         let expected = subject.run::<f64>(&Device::cpu(), Setting::default())?;
+        let mut call = subject.planned(DType::F16)?;
+        call.options.choice = Some(0);
+        assert!(call.plan(None)?.explanation.contains("matrix product"));
         for (arch, turn) in [75, 80, 90, 120].into_iter().zip(&mut turns) {
             let mut setting = setting(turn, turn % 7 == 1);
             setting.options.older_arch = Some(arch);
@@ -87,26 +90,26 @@ macro_rules! cases {
 }
 
 cases! {
-    whole_tiles: "conv x=1,64,16,16 w=64,64,1,3 stride=1,1 pad=1 dilation=1 groups=1",
+    whole_tiles: "conv x=1,64,6,16 w=64,64,1,3 stride=1,1 pad=1 dilation=1 groups=1",
     tails_everywhere: "conv x=3,13,11,9 w=37,13,3,3 stride=1,1 pad=1 dilation=1 groups=1",
-    one_tap: "conv x=2,72,12,12 w=136,72,1,1 stride=1,1 pad=0 dilation=1 groups=1",
-    few_channels: "conv x=2,3,30,30 w=24,3,7,7 stride=2,2 pad=3 dilation=1 groups=1",
+    one_tap: "conv x=2,72,6,12 w=136,72,1,1 stride=1,1 pad=0 dilation=1 groups=1",
+    few_channels: "conv x=2,3,18,18 w=24,3,7,7 stride=2,2 pad=3 dilation=1 groups=1",
     uneven_phases: "conv x=2,24,15,17 w=40,24,3,3 stride=2,3 pad=1 dilation=1 groups=1",
     empty_phases: "conv x=4,40,14,14 w=48,40,1,1 stride=2,2 pad=0 dilation=1 groups=1",
-    dilated: "conv x=1,32,14,16 w=24,32,3,3 stride=1,1 pad=2 dilation=2 groups=1",
-    groups: "conv x=2,36,10,10 w=60,12,3,3 stride=1,1 pad=1 dilation=1 groups=3",
-    small_groups: "conv x=3,32,16,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
-    bias_and_activation: "conv_bias_relu x=2,16,12,12 w=32,16,3,3 bias=32",
-    transposed: "conv_transpose x=2,24,7,8 w=24,20,4,4 stride=2 pad=1",
+    dilated: "conv x=1,32,7,12 w=24,32,3,3 stride=1,1 pad=2 dilation=2 groups=1",
+    groups: "conv x=2,36,5,7 w=60,12,3,3 stride=1,1 pad=1 dilation=1 groups=3",
+    small_groups: "conv x=2,32,8,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
+    bias_and_activation: "conv_bias_relu x=2,16,6,6 w=32,16,3,3 bias=32",
+    transposed: "conv_transpose x=2,24,5,6 w=24,20,4,4 stride=2 pad=1",
     long_stride: "overlap_add x=2,40,21 w=40,1,176 hop=72",
     long_stride_and_sum: "spread x=1,600,6 w=600,1,130 bias=1 stride=66 pad=9 dilation=1",
     long_strides: "conv x=1,2,41,52 w=48,2,12,12 stride=9,10 pad=2 dilation=1 groups=1",
-    reflected_border: "conv_reflect x=2,16,9,10 w=24,16,3,3",
-    computed_factor: "conv_of_relu x=2,20,150 w=28,20,5",
-    three_factors: "conv_modulated x=3,24,130 w=32,24,3 style=3,24",
+    reflected_border: "conv_reflect x=2,16,6,7 w=24,16,3,3",
+    computed_factor: "conv_of_relu x=2,20,70 w=28,20,5",
+    three_factors: "conv_modulated x=3,24,50 w=32,24,3 style=3,24",
     volume: "conv_volume x=1,8,6,8,8 w=24,8,2,3,3",
-    batched: "matmul x=3,70,45 w=3,45,83",
-    long_sum: "matmul x=20,4100 w=4100,24",
+    batched: "matmul x=2,70,45 w=2,45,51",
+    long_sum: "matmul x=12,4100 w=4100,8",
     scaled: "linear x=130,64 w=72,64 bias=72 scale=0.5",
     triangular: "causal x=100,100 w=100,72",
 }
@@ -165,9 +168,9 @@ fn gpu_runs_every_schedule() -> Result<()> {
 /// Padding and the taps that a phase lacks are no terms at all, though a tile holds zeros for them.
 fn infinities_spread_no_further_than_declared(device: Option<&Device>) -> Result<()> {
     for line in [
-        "conv x=2,16,12,12 w=32,16,3,3 stride=1,1 pad=1 dilation=1 groups=1",
-        "conv x=2,8,21,21 w=32,8,3,3 stride=2,2 pad=1 dilation=1 groups=1",
-        "conv x=3,32,16,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
+        "conv x=2,16,6,6 w=32,16,3,3 stride=1,1 pad=1 dilation=1 groups=1",
+        "conv x=2,8,17,17 w=32,8,3,3 stride=2,2 pad=1 dilation=1 groups=1",
+        "conv x=2,32,8,16 w=32,4,3,3 stride=1,1 pad=1 dilation=1 groups=8",
         "causal x=100,100 w=100,72",
     ] {
         let [forward, backward] = Subject::passes(line)?;

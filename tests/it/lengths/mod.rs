@@ -6,7 +6,7 @@ use opforge::__private::runtime::call::{Options, RawCall};
 use opforge::__private::runtime::raw::{RawTensor, RawView};
 use opforge::__private::untyped;
 use opforge::text::Op;
-use opforge::{Device, Result, Tensor};
+use opforge::{Device, Result, Tensor, op};
 use opforge_codegen::ir::Value;
 use opforge_codegen::ir::oracle::{self, Arguments};
 use opforge_codegen::{DType, plan, transform};
@@ -16,7 +16,7 @@ const OPS: &str = include_str!("ops.txt");
 /// An op's name, and its arguments for a length.
 type Line = fn(usize) -> String;
 
-const LINES: [Line; 25] = [
+const LINES: [Line; 28] = [
     |n| format!("scaled x={n} y={n}"),
     |n| format!("softmax x=3,{n}"),
     |n| format!("norm x={n},32 gain=32"),
@@ -47,6 +47,9 @@ const LINES: [Line; 25] = [
     |n| format!("transpose x={n},12"),
     |n| format!("join a={n} b=9"),
     |n| format!("triples x={}", 3 * n),
+    |n| format!("brightest x=2,5,{n}"),
+    |n| format!("id_range w={n} ids={n}"),
+    |n| format!("chamfer a={n},3 b=21,3"),
 ];
 
 /// The line's op, with the list in its attribute or without.
@@ -398,6 +401,29 @@ fn so_do_products_and_sums_in_parts() {
 }
 
 #[test]
+fn a_loop_under_two_lengths_ends_at_the_longer() {
+    let line = "two_ends x=1,16384,2 a=9001 b=15001";
+    let (case, op) = (Case::new(line.into(), &Device::cpu(), 0), dynamic(line));
+    let mut options = (0..40).map(|rank| Options {
+        choice: Some(rank),
+        multiprocessors: Some(1),
+        ..Options::default()
+    });
+    let looping = options.find(|&options| {
+        let mut call = case.call(&op);
+        call.options = options;
+        let source = &call.plan(None).unwrap().launches[0].source;
+        source.contains("for (") && source.contains(" = max(")
+    });
+    compare(
+        line.into(),
+        &Device::cpu(),
+        0,
+        by_simulating(looping.unwrap()),
+    );
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn gpu_gives_what_the_cpu_gives_without_dynamic() -> Result<()> {
     let device = Device::cuda(0)?;
@@ -466,5 +492,20 @@ fn a_size_that_picks_between_tensors_is_baked_in() -> Result<()> {
     let case = Case::new("by_parity x=40".into(), &Device::cpu(), 0);
     let explanation = case.call(&dynamic(&case.line)).plan(None)?.explanation;
     assert!(explanation.contains("`L` is baked in"), "{explanation}");
+    Ok(())
+}
+
+#[test]
+fn an_axis_of_one_may_have_any_stride() -> Result<()> {
+    #[op(dynamic(L))]
+    fn steps(x: [f32; [L, D]]) -> [f32; [L - 1, 1, D]] {
+        |t, o, d| x[[t + 1, d]] - x[[t, d]]
+    }
+    let x = Tensor::from_slice(&Device::cpu(), &[0.0, 0.0, 0.0, 1.0, 2.0, 3.0], &[2, 3])?;
+    for strides in [[0, 0, 1], [1, 1, 1], [2, 1, 1], [3, 2, 1], [1, 3, 1]] {
+        let mut y = Tensor::zeros(&Device::cpu(), &[3])?;
+        steps::call(&x).run_into(&mut y.view_mut().as_strided(&[1, 1, 3], &strides, 0)?)?;
+        assert_eq!(y.to_vec()?, [1.0, 2.0, 3.0]);
+    }
     Ok(())
 }

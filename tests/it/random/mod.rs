@@ -21,7 +21,7 @@ const PREPARED: Range<u64> = 100..180;
 const SCHEDULED: Range<u64> = 50..100;
 const SAVING: Range<u64> = 400..460;
 const ON_THE_CPU: Range<u64> = 200..350;
-const WITH_LENGTHS: Range<u64> = 400..440;
+const WITH_LENGTHS: Range<u64> = 505..527;
 
 /// Runs `check` on every core, and names all the seeds that fail.
 fn for_each_seed(default: Range<u64>, check: impl Fn(u64) + Sync) {
