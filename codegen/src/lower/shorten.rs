@@ -81,8 +81,8 @@ impl Scope {
         let inner = flattened(statement.body());
         let together = inner.iter().any(|each| each.is_collective());
         let in_scope = |var: Var| self.vars.contains(&var) && !(together && var == self.thread);
-        match statement {
-            &Statement::Region {
+        match *statement {
+            Statement::Region {
                 var,
                 value,
                 limit,
@@ -94,7 +94,7 @@ impl Scope {
                 }
                 None => limit,
             },
-            &Statement::Loop {
+            Statement::Loop {
                 var,
                 count,
                 ref accumulators,

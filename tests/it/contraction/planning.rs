@@ -128,7 +128,7 @@ fn nvrtc_compiles_products_for_each_generation() -> Result<()> {
 
 #[test]
 fn batch_axes_of_the_standard_products_merge_with_their_rows() -> Result<()> {
-    let shapes: [(&str, [(&str, &[usize]); 2], [&str; 3]); 3] = [
+    let shapes: [(_, [(_, &[usize]); 2], _); 3] = [
         (
             "linear",
             [("x", &[4, 8, 64, 512]), ("weight", &[768, 512])],

@@ -77,11 +77,13 @@ fn the_cpu_is_within_bounds() {
 #[test]
 fn so_are_both_with_every_size_passed_at_launch() {
     for_each_seed(WITH_LENGTHS, |seed| {
-        for case in Case::with_derivatives(seed, 1) {
-            let case = case.with_lengths();
-            executors::check_device(&case, &Device::cpu(), 1);
-            executors::check_kernels(&case);
+        let cases = Case::with_derivatives(seed, 1).into_iter();
+        let cases = Vec::from_iter(cases.map(Case::with_lengths));
+        for case in &cases {
+            executors::check_device(case, &Device::cpu(), 1);
+            executors::check_kernels(case);
         }
+        executors::check_step(&cases[0], &cases[1], &Device::cpu());
     });
 }
 

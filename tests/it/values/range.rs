@@ -35,7 +35,7 @@ const UNIT: &str = "x[[r, d]] / sum(0..D, |k| x[[r, k]].powi(2)).sqrt()";
 const SOFTMAX: &str = "x[[r, d]].exp() / sum(0..D, |k| x[[r, k]].exp())";
 
 fn shared_divisors(executor: Executor) -> Result<()> {
-    let cases: [(&str, usize, &[(f64, f64)]); 8] = [
+    let cases: [(_, usize, &[_]); 8] = [
         (
             SHARE,
             1,

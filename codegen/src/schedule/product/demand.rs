@@ -36,7 +36,7 @@ pub fn repacking(operand: &Operand) -> Option<f64> {
     let is_repacked = matches!(operand.route, Route::Relaid(_) | Route::Packed) && !operand.at_hand;
     // A strided read of the source skips much of it.
     let read = (operand.source_bytes).min(operand.scratch_bytes.saturating_mul(2));
-    is_repacked.then(|| read as f64 + operand.scratch_bytes as f64)
+    is_repacked.then_some(read as f64 + operand.scratch_bytes as f64)
 }
 
 pub fn feeding(
