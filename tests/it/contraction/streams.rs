@@ -18,12 +18,12 @@ const CASES: [(&str, usize); 13] = [
     ("biased x=328,72 w=136,72 bias=136", 1),
     ("biased x=90,100 w=75,100 bias=75", 0),
     ("row_sums_too x=136,200 w=264,200", 0),
-    ("gated x=136,72 gate=200,72 up=200,72", 0),
-    ("gated x=4,1032 gate=136,1032 up=136,1032", 0),
+    ("relu_gate x=136,72 gate=200,72 up=200,72", 0),
+    ("relu_gate x=4,1032 gate=136,1032 up=136,1032", 0),
     ("projections x=136,72 a=72,136 b=72,136", 0),
     ("before_and_after x=136,72 w=264,72 skip=136,264", 0),
     ("heads q=2,72,2,40 k=2,80,2,40", 0),
-    ("frames x=2400 w=72,80 hop=16", 0),
+    ("framed x=2400 w=72,80 hop=16", 0),
 ];
 
 fn on_few_multiprocessors(turn: usize) -> Setting {
@@ -94,7 +94,7 @@ fn products_with_a_map_between_them_keep_apart() -> Result<()> {
 #[test]
 fn what_can_share_a_kernel_does() -> Result<()> {
     for (line, pass, launches, most_scratch) in [
-        ("gated x=2048,1024 gate=4096,1024 up=4096,1024", 0, 1, 0),
+        ("relu_gate x=2048,1024 gate=4096,1024 up=4096,1024", 0, 1, 0),
         ("projections x=2048,1024 a=1024,4096 b=1024,4096", 0, 1, 0),
         (
             "before_and_after x=2048,1024 w=4096,1024 skip=2048,4096",

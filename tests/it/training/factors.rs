@@ -28,7 +28,7 @@ pub const CASES: [(&str, [usize; 2]); 18] = [
     ("normed_before x=48,40 gain=40 w=56,40", [1, 2]),
     ("filtered x=1,8,16,16 w=16,8,3,3 b=16 s=2", [1, 3]),
     ("squashed_windows x=2,24,30 w=24,24,3", [1, 2]),
-    ("spread x=24,70 w=24,24,2", [1, 2]),
+    ("spread_out x=24,70 w=24,24,2", [1, 2]),
     ("penalty x=48,40 w=56,40", [2, 5]),
     ("any_length x=3,16,37 w=24,16,3 s=3,16", [1, 3]),
     ("any_rows x=43,40 up=56,40 down=40,56", [2, 5]),
