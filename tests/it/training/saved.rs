@@ -128,6 +128,7 @@ fn steps_agree_with_unsaved_ones<T: Real>(device: &Device, tolerance: f64) -> Re
         "rectified x=48,400 w=56,400 b=56",
         "squashed x=48,400 w=56,400",
         "soft_layer x=48,400 w=56,400",
+        "pooled_layer x=48,400 w=56,400",
         "filtered x=1,48,16,16 w=24,48,3,3 b=24 s=2",
         "any_length x=3,128,37 w=24,128,3 s=3,128",
         "normed_rows x=96,512 gain=512",

@@ -1,5 +1,7 @@
 //! Which values to save: those that a trial gradient needs, and that cost less to keep than to compute.
 
+use rustc_hash::FxHashMap;
+
 use super::uses::Uses;
 use super::values::{BYTE, Candidate, Kind, Values, exact_dtype};
 use super::{Item, Saved};
@@ -104,6 +106,9 @@ struct Chooser<'a> {
     everything: bool,
 }
 
+/// Whether to save a candidate, where its costs do not decide.
+type Verdicts = FxHashMap<Item, bool>;
+
 struct Choice {
     candidate: Candidate,
     /// The candidate, or what the gradient makes of it.
@@ -118,44 +123,52 @@ fn items(choices: &[Choice]) -> Vec<Item> {
 }
 
 impl Chooser<'_> {
-    /// A statistic of a product would not suit the product once that is rounded: its maximum, say,
-    /// would be none of its elements. The gradient computes such a one again, from what is saved.
+    /// Once a product is rounded, a statistic of it does not suit it: its maximum, say, would be none
+    /// of its elements. So that is computed again. The place of a maximum is saved at any cost, as the
+    /// rounded product could have another.
     fn consistent_choices(&self) -> Vec<Choice> {
-        let mut barred = Vec::new();
+        let mut verdicts = Verdicts::default();
         loop {
-            let choices = self.choices(&barred);
-            let (rounded, exact): (Vec<&Choice>, Vec<&Choice>) =
-                (choices.iter()).partition(|choice| {
-                    choice.dtype.size() < exact_dtype(self.graph, choice.item).size()
-                });
-            let count = barred.len();
-            for choice in exact.iter().filter(|_| !rounded.is_empty()) {
-                let Candidate { item, kind, .. } = choice.candidate;
+            let (choices, count) = (self.choices(&verdicts), verdicts.len());
+            let is_rounded = |choice: &&Choice| {
+                choice.dtype.size() < exact_dtype(self.graph, choice.item).size()
+            };
+            let rounded: Vec<&Choice> = choices.iter().filter(is_rounded).collect();
+            if rounded.is_empty() {
+                return choices;
+            }
+            for &Candidate { item, kind, .. } in work::while_allowed(&self.values.candidates) {
+                let own = choices.iter().find(|choice| choice.candidate.item == item);
+                let verdict = match (kind, own) {
+                    (Kind::Statistic, Some(_)) => false,
+                    (Kind::Place, None) => true,
+                    _ => continue,
+                };
                 let mut others = items(&choices);
-                others.retain(|&other| other != choice.item);
+                others.retain(|&other| own.is_none_or(|own| other != own.item));
                 let sources = Uses::of(self.graph, &[item], &others);
                 let is_source =
                     |one: &&Choice| sources.needs(one.item) || sources.needs(one.candidate.item);
-                if kind == Kind::Statistic && rounded.iter().any(is_source) {
-                    barred.push(item);
+                if rounded.iter().any(is_source) {
+                    verdicts.insert(item, verdict);
                 }
             }
-            if barred.len() == count || work::is_exhausted() {
+            if verdicts.len() == count || work::is_exhausted() {
                 return choices;
             }
         }
     }
 
     /// From the outputs back, as saving a value may spare the gradient all that it is made of.
-    fn choices(&self, barred: &[Item]) -> Vec<Choice> {
+    fn choices(&self, verdicts: &Verdicts) -> Vec<Choice> {
         let mut choices: Vec<Choice> = Vec::new();
         let mut uses = Uses::of(self.graph, &self.gradients, &[]);
         for &candidate in work::while_allowed(self.values.candidates.iter().rev()) {
             let is_open = choices.len() < MOST_SAVED
                 && uses.needs(candidate.item)
-                && !barred.contains(&candidate.item)
                 && choices.iter().all(|choice| choice.item != candidate.item);
-            if is_open && let Some(choice) = self.choice(candidate, &uses) {
+            let verdict = verdicts.get(&candidate.item).copied();
+            if is_open && let Some(choice) = self.choice(candidate, &uses, verdict) {
                 choices.push(choice);
                 uses = Uses::of(self.graph, &self.gradients, &items(&choices));
             }
@@ -164,7 +177,7 @@ impl Chooser<'_> {
         choices
     }
 
-    fn choice(&self, candidate: Candidate, uses: &Uses) -> Option<Choice> {
+    fn choice(&self, candidate: Candidate, uses: &Uses, verdict: Option<bool>) -> Option<Choice> {
         let graph = self.graph;
         let elements = self.values.elements(graph, candidate.item)?;
         let next = |&item: &Item| {
@@ -209,12 +222,14 @@ impl Chooser<'_> {
         };
         let bytes = elements.saturating_mul(dtype.size() as i64);
         let pays = bytes <= self.room && candidate.work > passes * BYTE * bytes as f64 + OVERHEAD;
-        (pays || self.everything).then_some(Choice {
-            candidate,
-            item,
-            dtype,
-            output: in_an_output.map(|(_, output)| output),
-        })
+        verdict
+            .unwrap_or(pays || self.everything)
+            .then_some(Choice {
+                candidate,
+                item,
+                dtype,
+                output: in_an_output.map(|(_, output)| output),
+            })
     }
 }
 

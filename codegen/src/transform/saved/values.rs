@@ -32,8 +32,10 @@ pub(super) struct Candidate {
 pub(super) enum Kind {
     /// With the type of its data, if it may be rounded to that.
     Product(Option<DType>),
-    /// Any other reduction, or the place of an extremum.
+    /// Any other reduction.
     Statistic,
+    /// The place of the term that an extremum takes.
+    Place,
     /// A tensor that a product reads, which the forward pass stores in any case.
     Factor,
 }
@@ -134,13 +136,14 @@ impl Values {
             true => Kind::Product(element),
             false => Kind::Statistic,
         };
-        let mut ids = vec![id];
+        let item = Item::Node(id);
+        self.candidates.push(Candidate { item, work, kind });
         if graph.ty(id) == Type::Real && fold.op().is_some_and(|op| op != ReduceOp::Sum) {
-            ids.push(winner(graph, &fold));
-            self.nodes.insert(ids[1], axes);
+            let place = winner(graph, &fold);
+            self.nodes.insert(place, axes);
+            let (item, kind) = (Item::Node(place), Kind::Place);
+            self.candidates.push(Candidate { item, work, kind });
         }
-        let items = ids.into_iter().map(Item::Node);
-        (self.candidates).extend(items.map(|item| Candidate { item, work, kind }));
     }
 
     /// How many elements it has, if it is a value of the forward pass that a tensor can hold.
