@@ -133,8 +133,23 @@ impl Declaration {
     fn result_types<'py>(
         &self,
         operands: Vec<Bound<'py, PyAny>>,
+        steps: Vec<usize>,
     ) -> PyResult<Vec<shapes::ResultType<'py>>> {
-        guarded(|| shapes::result_types(&Operands::new(self.op.decl(), &operands)?))
+        guarded(|| {
+            let operands = Operands::new(self.op.decl(), &operands)?;
+            match steps[..] {
+                [] => shapes::result_types(&operands),
+                _ => shapes::concrete_types(&operands, &steps),
+            }
+        })
+    }
+
+    fn saved_places(
+        &self,
+        operands: Vec<Bound<'_, PyAny>>,
+        steps: Vec<usize>,
+    ) -> PyResult<Vec<usize>> {
+        guarded(|| shapes::saved_places(&Operands::new(self.op.decl(), &operands)?, &steps))
     }
 }
 

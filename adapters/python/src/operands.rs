@@ -1,5 +1,5 @@
 //! A call's Python objects, in the one order in which every layer passes them on: the parameters,
-//! the type parameters, the device, whether TF32 is allowed, and then any cotangents.
+//! the type parameters, the device, whether TF32 is allowed, any cotangents, and then any saved values.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -76,7 +76,8 @@ impl<'a, 'py> Operands<'a, 'py> {
     }
 
     /// `steps` has two lists for each order of gradient, each after its length: the results that
-    /// have cotangents, and the tensors whose gradients are the new results.
+    /// have cotangents, and the tensors whose gradients are the new results. A first step with no
+    /// results stands for saving values for the gradients of its tensors.
     pub fn recipe(&self, mut steps: &[usize]) -> PyResult<Recipe> {
         let (mut args, mut places) = (Vec::with_capacity(self.args.len()), Vec::new());
         for (param, arg) in self.params() {
@@ -94,7 +95,10 @@ impl<'a, 'py> Operands<'a, 'py> {
             steps.split_off(..len)
         };
         while let (Some(results), Some(inputs)) = (next_list(), next_list()) {
-            recipe = recipe.gradients(results, inputs);
+            recipe = match results {
+                [] => recipe.saving(inputs),
+                _ => recipe.gradients(results, inputs),
+            };
         }
         Ok(recipe)
     }

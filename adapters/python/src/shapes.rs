@@ -7,6 +7,7 @@ use opforge::__private::codegen::front::bind::{Arg, Binding, TensorType, formula
 use opforge::__private::codegen::ir::{Comparison, Graph, Id, IntOp, Node};
 use opforge::__private::runtime::raw::RawView;
 use pyo3::IntoPyObjectExt;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
@@ -25,14 +26,57 @@ pub fn result_types<'py>(operands: &Operands<'_, 'py>) -> Result<Vec<ResultType<
             return Ok(types);
         }
     }
+    concrete_types(operands, &[])
+}
+
+/// The places among the results of the values that a call with these `steps` saves. Sizes decide
+/// which they are, so a call with symbolic ones saves none.
+pub fn saved_places(operands: &Operands<'_, '_>, steps: &[usize]) -> Result<Vec<usize>> {
+    let is_plain = |int: PyResult<Object<'_>>| int.is_ok_and(|int| int.is_instance_of::<PyInt>());
+    let mut is_concrete = true;
+    for (param, arg) in operands.params() {
+        if is_tensor(param, arg) {
+            is_concrete &= arg
+                .getattr(intern!(arg.py(), "shape"))?
+                .try_iter()?
+                .all(is_plain);
+        } else {
+            operands.value(param, arg, &mut |int| {
+                is_concrete &= int.is_instance_of::<PyInt>();
+                Ok(0)
+            })?;
+        }
+    }
+    if !is_concrete {
+        return Ok(Vec::new());
+    }
+    let summary = operands
+        .recipe(steps)?
+        .call(placeholders(operands)?)
+        .summary()?;
+    Ok(summary.saved().to_vec())
+}
+
+fn placeholders(operands: &Operands<'_, '_>) -> Result<Vec<RawView<'static>>> {
     let py = operands.device.py();
     let views = operands.tensors().map(|(name, tensor)| {
-        let dtype = operands.dtype(name, &tensor.getattr("dtype")?)?;
-        let shape: Vec<usize> = tensor.getattr("shape")?.extract()?;
+        let dtype = operands.dtype(name, &tensor.getattr(intern!(py, "dtype"))?)?;
+        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
         Ok(RawView::placeholder(dtype, &shape)?)
     });
-    let views = views.collect::<Result<Vec<_>>>()?;
-    let outputs = operands.recipe(&[])?.call(views).output_types()?;
+    views.collect()
+}
+
+/// From the value of every size and integer.
+pub fn concrete_types<'py>(
+    operands: &Operands<'_, 'py>,
+    steps: &[usize],
+) -> Result<Vec<ResultType<'py>>> {
+    let py = operands.device.py();
+    let outputs = operands
+        .recipe(steps)?
+        .call(placeholders(operands)?)
+        .output_types()?;
     let types = outputs.into_iter().map(|TensorType { dtype, shape }| {
         let sizes = shape.iter().map(|size| size.into_bound_py_any(py));
         Ok((

@@ -22,17 +22,33 @@ def step(results: Sequence[int], inputs: Sequence[int]) -> Steps:
     return (len(results), *results, len(inputs), *inputs)
 
 
+def saving(inputs: Sequence[int]) -> Steps:
+    """Gives the outputs and then values for the gradients of `inputs`. A step after this takes those values."""
+    return step((), inputs)
+
+
+def without_saving(steps: Steps) -> Steps:
+    return steps[2 + steps[1]:] if steps and not steps[0] else steps
+
+
 def last_inputs(steps: Steps) -> Steps:
     while steps:
         inputs, steps = steps[1:1 + steps[0]], steps[1 + steps[0]:]
     return inputs
 
 
-def _remember(ctx: Any, operator: "Operator", steps: Steps, operands: Sequence[Any], results: Results) -> None:
+def _remember(ctx: Any, operator: "Operator", steps: Steps, operands: Sequence[Any], results: Results,
+              saved: Sequence[Tensor] = ()) -> None:
+    if steps and not steps[0]:
+        # A traced graph is being differentiated. Its gradients are those of the call without saved values.
+        steps = without_saving(steps)
+        operands = operands[:len(operator.parameters.all) + (steps[0] if steps else 0)]
+        if not steps:
+            ctx.mark_non_differentiable(*results[operator.declaration.output_count:])
     ctx.operator, ctx.steps, ctx.places = operator, steps, operator.parameters.tensor_places(operands)
     tensors = [operands[place] for place in ctx.places]
     ctx.others = _with(operands, ctx.places, [None] * len(tensors))
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *saved)
     ctx.set_materialize_grads(False)
     if forward_ad._current_level >= 0:
         ctx.save_for_forward(*tensors)
@@ -47,16 +63,24 @@ def _with(values: Sequence[Any], places: Iterable[int], replacements: Iterable[A
 
 
 def _extend(ctx: Any, steps: Steps, cotangents: Sequence[Tensor]) -> Results:
-    operands = _with(ctx.others, ctx.places, ctx.saved_tensors)
+    tensors = ctx.saved_tensors
+    operands, saved = _with(ctx.others, ctx.places, tensors), tensors[len(ctx.places):]
+    # A gradient that will be differentiated has to follow from the inputs alone.
+    if saved and not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return ctx.operator.call(ctx.saving + steps, [*operands, *cotangents, *saved])
     return ctx.operator.call(ctx.steps + steps, [*operands, *cotangents])
 
 
 class Tracked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: "Operator", run: Run, steps: Steps, *operands: Any) -> Results:
-        results = run(steps, operands)
-        _remember(ctx, operator, steps, operands, results)
-        return results
+        places: Sequence[int] = ()
+        if not steps and forward_ad._current_level < 0:
+            ctx.saving, places = operator.saved_for(operands, ctx.needs_input_grad[_LEADING:])
+        results = run(ctx.saving if places else steps, operands)
+        outputs = results[:operator.declaration.output_count] if places else results
+        _remember(ctx, operator, steps, operands, outputs, [results[place] for place in places])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -39,8 +39,10 @@ class Declaration:
     def run(self, operands: Sequence[Any], steps: Sequence[int]) -> tuple[torch.Tensor, ...]:
         """Reads the tensors' memory as it is, and knows nothing of autograd."""
     def describe(self, operands: Sequence[Any], steps: Sequence[int], as_source: bool) -> str: ...
-    def result_types(self, operands: Sequence[Any]) -> list[tuple[torch.dtype, list[int]]]:
-        """Sizes and integers may be symbolic."""
+    def result_types(self, operands: Sequence[Any], steps: Sequence[int]) -> list[tuple[torch.dtype, list[int]]]:
+        """With no steps, sizes and integers may be symbolic."""
+    def saved_places(self, operands: Sequence[Any], steps: Sequence[int]) -> list[int]:
+        """Which results of a call that saves values its gradient takes. None, if a size or an integer is symbolic."""
 
 def parse(text: str) -> list[Declaration]: ...
 def load(path: str | os.PathLike[str]) -> list[Declaration]: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opforge._autograd import step
+from opforge._autograd import saving, step
 from opforge._native import Declaration
 from opforge._operator import operator_of
 
@@ -57,13 +57,15 @@ class Op:
         device = operands[self._parameters.device]
         if device is not None and device.type == "meta":
             operands[self._parameters.device] = None
-        texts = [declaration.describe(operands, (), as_source)]
-        places, types = self._parameters.tensor_places(operands), declaration.result_types(operands)
-        wanted = [at for at, place in enumerate(places) if operands[place].requires_grad]
-        given = [place for place, (dtype, _) in enumerate(types) if dtype.is_floating_point]
-        if wanted and given and torch.is_grad_enabled():
-            operands += [torch.empty(types[place][1], dtype=types[place][0], device="meta") for place in given]
-            texts.append(declaration.describe(operands, step(given, wanted), as_source))
+        places = self._parameters.tensor_places(operands)
+        wanted = [at for at, place in enumerate(places) if operands[place].requires_grad and torch.is_grad_enabled()]
+        saved = declaration.saved_places(operands, saving(wanted)) if wanted else []
+        steps = saving(wanted) if saved else ()
+        texts, types = [declaration.describe(operands, steps, as_source)], declaration.result_types(operands, steps)
+        given = [place for place, (dtype, _) in enumerate(types[:declaration.output_count]) if dtype.is_floating_point]
+        if wanted and given:
+            operands += [torch.empty(types[place][1], dtype=types[place][0], device="meta") for place in given + saved]
+            texts.append(declaration.describe(operands, steps + step(given, wanted), as_source))
         return texts
 
     def __repr__(self) -> str:

@@ -15,12 +15,14 @@ from torch._C import (
     _len_torch_function_stack,
     is_grad_enabled,
 )
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from opforge._autograd import Results, Steps, Tracked, Transformed, last_inputs
+from opforge._autograd import Results, Steps, Tracked, Transformed, last_inputs, saving, without_saving
 from opforge._native import Declaration, Unreadable
 from opforge._parameters import Parameters
 
@@ -28,6 +30,8 @@ _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 _OPERATORS: dict[str, "Operator"] = {}
 _REGISTERING = threading.Lock()
 _PLAIN = (Tensor, torch.nn.Parameter)
+# A subclass of the user's may have a rule for the op's own operator, which a call that saves values bypasses.
+_SAVING = (*_PLAIN, FakeTensor, FunctionalTensor)
 
 
 def operator_of(declaration: Declaration) -> "Operator":
@@ -81,6 +85,16 @@ class Operator:
         if tracked and is_grad_enabled():
             return Tracked.apply(self, self._run, steps, *operands)
         return self._run(steps, operands)
+
+    def saved_for(self, operands: Sequence[Any], needed: Sequence[bool]) -> tuple[Steps, Sequence[int]]:
+        """The step that saves values for the gradients of the `needed` operands, and their places among its results."""
+        places = self.parameters.tensor_places(operands)
+        steps = saving([at for at, place in enumerate(places) if needed[place]])
+        for place in places:
+            tensor = operands[place]
+            if type(tensor) not in _SAVING or tensor.is_nested:
+                return steps, ()
+        return steps, self.declaration.saved_places(operands, steps)
 
     def _call_in_modes(self, steps: Steps, operands: Sequence[Any]) -> Results:
         """The default device is a mode too, but has nothing to say about a call that is bound."""
@@ -145,10 +159,10 @@ class Operator:
 
     def _fake(self, steps: Steps, operands: Sequence[Any]) -> Results:
         tensors = [operands[place] for place in self.parameters.tensor_places(operands)]
-        if steps:
+        if without_saving(steps):
             return tuple(tensors[place].new_empty(tensors[place].shape) for place in last_inputs(steps))
         device = self._device_of(operands)
-        types = self.declaration.result_types(operands)
+        types = self.declaration.result_types(operands, steps)
         return tuple(torch.empty(shape, dtype=dtype, device=device) for dtype, shape in types)
 
     def _device_of(self, operands: Sequence[Any]) -> Any:
