@@ -1,6 +1,6 @@
 //! Joins results to candle's graph: the op is run first, and each result then gets a node.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use candle_core::op::BackpropOp;
 use candle_core::{Result, Tensor};
@@ -16,8 +16,10 @@ static KEEPS_COTANGENTS: LazyLock<bool> = LazyLock::new(|| {
 });
 
 pub fn apply(recipe: Recipe, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let (values, summary) = recipe::run(&recipe, &inputs)?;
-    let recipe = Arc::new(recipe);
+    let saving = saving_recipe(&recipe, &inputs);
+    let (mut values, summary) = recipe::run(saving.as_ref().unwrap_or(&recipe), &inputs)?;
+    let others = values.split_off(recipe.decl.outputs().len());
+    let (recipe, saved) = (Arc::new(recipe), Arc::new(OnceLock::new()));
     // Nothing is read of an empty tensor, but its variable still expects a gradient.
     let any_empty = inputs.iter().any(|input| input.elem_count() == 0);
     let result = |(value, output): (Value, usize)| {
@@ -33,9 +35,47 @@ pub fn apply(recipe: Recipe, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
                 false => input.detach(),
             }
         });
-        adopt(value, Formula::new(&recipe, kept.collect(), output))
+        let formula = Formula {
+            saved: Some(Arc::clone(&saved)),
+            ..Formula::new(&recipe, kept.collect(), output)
+        };
+        adopt(value, formula)
     };
-    values.into_iter().zip(0..).map(result).collect()
+    let outputs = values
+        .into_iter()
+        .zip(0..)
+        .map(result)
+        .collect::<Result<Vec<_>>>()?;
+    if let Some(recipe) = saving {
+        // Detached, an output does not hold the node that holds it.
+        let all = outputs
+            .iter()
+            .map(Tensor::detach)
+            .chain(others.into_iter().map(untracked));
+        let all: Vec<Tensor> = all.collect();
+        let tensors = summary.saved().iter().map(|&at| all[at].clone()).collect();
+        saved.get_or_init(|| Saved { recipe, tensors });
+    }
+    Ok(outputs)
+}
+
+/// The recipe that also saves values, if any are worth it for the gradients that may be asked for.
+fn saving_recipe(recipe: &Recipe, inputs: &[Tensor]) -> Option<Recipe> {
+    let tracked = tracked_places(inputs);
+    let saving = (!tracked.is_empty()).then(|| recipe.clone().saving(&tracked))?;
+    (!recipe::summary(&saving, inputs)?.saved().is_empty()).then_some(saving)
+}
+
+/// What a call has kept for its first gradients.
+struct Saved {
+    recipe: Recipe,
+    tensors: Vec<Tensor>,
+}
+
+fn tracked_places(inputs: &[Tensor]) -> Vec<usize> {
+    (0..inputs.len())
+        .filter(|&place| is_tracked(&inputs[place]))
+        .collect()
 }
 
 fn is_tracked(tensor: &Tensor) -> bool {
@@ -80,15 +120,16 @@ pub struct Formula {
     output: usize,
     /// The places of the inputs that need gradients.
     tracked: Vec<usize>,
+    /// Set once the outputs are tensors, as they may be among the values.
+    saved: Option<Arc<OnceLock<Saved>>>,
 }
 
 impl Formula {
     fn new(recipe: &Arc<Recipe>, inputs: Vec<Tensor>, output: usize) -> Self {
         Self {
             recipe: Arc::clone(recipe),
-            tracked: (0..inputs.len())
-                .filter(|&place| is_tracked(&inputs[place]))
-                .collect(),
+            tracked: tracked_places(&inputs),
+            saved: None,
             inputs,
             output,
         }
@@ -119,7 +160,14 @@ impl Formula {
         may_track: &dyn Fn(usize) -> bool,
     ) -> Result<Vec<Tensor>> {
         let (recipe, inputs) = self.backward(&self.tracked, cotangent);
-        let (values, _) = recipe::run(&recipe, &inputs)?;
+        // Higher derivatives follow `recipe`, in which the gradients stem from the inputs alone.
+        let (values, _) = match self.saved.as_deref().and_then(OnceLock::get) {
+            Some(Saved { recipe, tensors }) => {
+                let recipe = recipe.clone().gradients(&[self.output], &self.tracked);
+                recipe::run(&recipe, &[&inputs[..], tensors].concat())?
+            }
+            None => recipe::run(&recipe, &inputs)?,
+        };
         let gradient = |(at, (value, parent)): (usize, (_, &Tensor))| {
             if !(may_track(at) && (parent.is_variable() || *KEEPS_COTANGENTS)) {
                 return Ok(untracked(value));

@@ -6,6 +6,7 @@ use candle_core::{Error, Result, Shape, Tensor};
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::{Decl, Elem, ParamKind};
 use opforge::__private::runtime::call::{Argument, Recipe, Summary};
+use opforge::__private::runtime::raw::RawView;
 
 use crate::Settings;
 use crate::storage::{self, Locks, Value};
@@ -32,6 +33,15 @@ pub fn new(
     let mut recipe = Recipe::new(decl, dtypes, args, places);
     recipe.options.tf32 = settings.tf32;
     Ok(recipe)
+}
+
+/// What binding tells of a call on `tensors`; nothing if it is wrong, as running it will say.
+pub fn summary(recipe: &Recipe, tensors: &[Tensor]) -> Option<Arc<Summary>> {
+    let placeholder = |tensor: &Tensor| {
+        RawView::placeholder(DType::from_name(tensor.dtype().as_str())?, tensor.dims()).ok()
+    };
+    let views: Option<Vec<_>> = tensors.iter().map(placeholder).collect();
+    recipe.call(views?).summary().ok()
 }
 
 /// Runs on the device of `tensors`.

@@ -33,6 +33,15 @@ fn product<T: Float>(x: [T; [R, C]], y: [T; [R, C]]) -> [T; [R, C]] {
     |r, c| x[[r, c]] * y[[r, c]]
 }
 
+/// The first product is saved, and the second output serves as it is.
+#[op]
+fn two_layers<T: Float>(x: [T; [M, K]], w: [T; [N, K]]) -> ([T; [M, N]], [T; [M, N]]) {
+    (
+        |m, n| sum(0..K, |k| x[[m, k]] * w[[n, k]]).sin(),
+        |m, n| sum(0..K, |k| x[[m, k]].powi(2) * w[[n, k]]).tanh(),
+    )
+}
+
 #[op]
 fn blend<T: Float>(
     a: [T; [L]],
@@ -153,6 +162,20 @@ on_both_devices! {
             Err(error) => error.to_string(),
         };
         assert!(fault.contains("lookup: fault"), "{fault}");
+        Ok(())
+    }
+
+    fn a_step_with_saved_values(device) {
+        let x = Var::randn(0.0_f64, 0.1, (64, 96), device)?;
+        let w = Var::randn(0.0_f64, 1.0, (48, 96), device)?;
+        let (waves, squashed) = apply::<two_layers>((x.as_tensor(), w.as_tensor()))?;
+        let found = (waves * squashed)?.sum_all()?.backward()?;
+        let (z, squares) = (x.matmul(&w.t()?)?, x.sqr()?.matmul(&w.t()?)?);
+        let expected = (z.sin()? * squares.tanh()?)?.sum_all()?.backward()?;
+        for input in [&x, &w] {
+            let difference = (found.get(input).unwrap() - expected.get(input).unwrap())?;
+            assert!(difference.abs()?.max_all()?.to_scalar::<f64>()? < 1e-10);
+        }
         Ok(())
     }
 
