@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fit the cost model to sweeps from `cargo bench --bench gpu -- sweep` and `conv-sweep`.
+"""Fit the cost model to sweeps from `cargo bench --bench gpu -- sweep`, `conv-sweep` and `product-sweep`.
 
 With no argument it takes those in benches/sweeps. It starts from the constants of
 codegen/src/schedule/cost/model.rs, and prints the fitted ones and the regret: how much slower the
@@ -46,10 +46,11 @@ class Kernels:
 class Sweep:
     loops: Kernels
     tiles: Kernels
+    streams: Kernels
     row: Indices  # Of each candidate.
     cycles: Array  # Of each candidate.
     names: list[str]  # Of each row.
-    subjects: list[str]  # Of each row: its op, or for a convolution its input's shape.
+    subjects: list[str]  # Of each row: its op, or for a product its input's shape.
     is_product: Mask  # Of each row.
 
 
@@ -68,26 +69,27 @@ def columns(kernels: list[tuple[int, dict[str, float]]]) -> Kernels:
 
 
 def load(paths: list[Path]) -> Sweep:
-    loops, tiles, row_of, names, subjects, is_product = [], [], [], [], [], []
+    loops, tiles, streams, row_of, names, subjects, is_product = [], [], [], [], [], [], []
     cycles: list[float] = []
     for path in paths:
         report = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
         speed = report["copy_gb_per_s"] * 1e3 / CYCLES_PER_US
         for row in filter(lambda row: "candidates" in row, report["rows"]):
             names.append(f"{row['op']} {row['x']} {row['dtype']} {row.get('gradient') or row['pass']}")
-            is_product.append(row["op"] == "conv2d")
+            is_product.append(any(kernel["pipeline"] for timed in row["candidates"] for kernel in timed["kernels"]))
             subjects.append(str(row["x"]) if is_product[-1] else row["op"])
             for timed in row["candidates"]:
                 for kernel in timed["kernels"]:
                     copy = {"copy": kernel["bytes"] / speed}
                     if kernel["pipeline"]:
-                        tiles.append((len(cycles), numbers(kernel["pipeline"]) | copy))
+                        (streams if kernel["pipeline"]["streamed"] else tiles).append((len(cycles), numbers(kernel["pipeline"]) | copy))
                     else:
                         warps = {"warps": kernel["warps"] / report["multiprocessors"]}
                         loops.append((len(cycles), numbers(kernel) | copy | warps))
                 row_of.append(len(names) - 1)
                 cycles.append(timed["us"] * CYCLES_PER_US)
-    return Sweep(columns(loops), columns(tiles), np.array(row_of), np.array(cycles), names, subjects, np.array(is_product))
+    kernels = columns(loops), columns(tiles), columns(streams)
+    return Sweep(*kernels, np.array(row_of), np.array(cycles), names, subjects, np.array(is_product))
 
 
 def overlapped(k: Constants, limits: list[Array]) -> Array:
@@ -114,12 +116,30 @@ def in_loops(k: Constants, n: Counts) -> Array:
     return np.asarray(k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"])))
 
 
-def in_tiles(k: Constants, n: Counts) -> Array:
-    """The formula of `Pipelined::cycles`, for the instructions that Hopper runs."""
+def rate_of(k: Constants, n: Counts) -> Array:
+    """The formula of `Multiplier::rate`, for the instructions that Hopper runs."""
     is_wgmma, rows, cols = (n[f"multiplier.{key}"] for key in ("engine", "own.0", "own.1"))
     reuse = rows * cols / (rows + cols)
     wgmma = np.minimum(k["WGMMA_RATE"], k["WGMMA_FETCH_RATE"] * 64 * cols / (64 + cols))
-    rate = np.where(is_wgmma, wgmma * 2 / n["multiplier.element_bytes"], k["SCALAR_RATE"] * reuse / (reuse + k["SCALAR_FETCH"]))
+    scalar = k["SCALAR_RATE"] * reuse / (reuse + k["SCALAR_FETCH"])
+    return np.where(is_wgmma, wgmma * 2 / n["multiplier.element_bytes"], scalar)
+
+
+def in_streams(k: Constants, n: Counts) -> Array:
+    """The formula of `Pipelined::when_streamed`."""
+    limits = [n["area"] * n["depth"] / rate_of(k, n), n["step_bytes"] / k["FETCH_RATE"], k["FETCH_LATENCY"] / (n["stages"] - 1)]
+    step = overlapped(k, limits) + k["STREAMED_STEP"] + k["PEER_STEP"] * (n["streamed.peers"] - 1)
+    end = k["TILE_END"] + k["BOXED_BYTE"] * n["streamed.boxed_bytes"] + k["LOOSE"] * n["streamed.loose"]
+    end += k["UNBUFFERED_BYTE"] * n["streamed.unbuffered_bytes"]
+    start = k["STREAM_START"] + k["PEER_START"] * (n["streamed.peers"] - 1)
+    scattered = k["SCATTERED"] * (n["feeding.0.scattered"] + n["feeding.1.scattered"])
+    return overlapped(k, [start + n["blocks"] * (n["steps"] * step + end) + scattered, n["copy"]])
+
+
+def in_tiles(k: Constants, n: Counts) -> Array:
+    """The formula of `Pipelined::when_filled_by_threads`, with that of `Feeding::cycles`."""
+    is_wgmma, rows, cols = (n[f"multiplier.{key}"] for key in ("engine", "own.0", "own.1"))
+    rate = rate_of(k, n)
     multiplying, copying = n["area"] * n["depth"] / rate, n["step_bytes"] / k["CACHE_RATE"]
     busy = np.maximum(multiplying, copying) + k["UNHIDDEN"] * np.minimum(multiplying, copying)
     step = busy * (1 + k["IDLE_WARPS"] / n["warps"]) + k["STEP"] / n["together"]
@@ -129,7 +149,8 @@ def in_tiles(k: Constants, n: Counts) -> Array:
     of_scalar += k["SCALAR_OWN_AREA"] * np.log(rows * cols / 64)
     of_wgmma = k["WGMMA_CROWDING"] * n["registers_short"] + k["WGMMA_TWO_STAGES"] * (n["stages"] == 2)
     of_wgmma += k["WGMMA_FROM_REGISTERS"] * n["from_registers"] + k["WGMMA_AREA"] * np.log(n["area"] / 128**2)
-    cycles = n["blocks"] * (n["steps"] * step + ends) * np.exp(np.where(is_wgmma, of_wgmma, of_scalar))
+    blocks = n["blocks"] + k["UNEVEN"] * (-n["blocks"] % n["together"])
+    cycles = blocks * (n["steps"] * step + ends) * np.exp(np.where(is_wgmma, of_wgmma, of_scalar))
     for side in range(2):
         f = {key.split(".")[-1]: count for key, count in n.items() if key.startswith(f"feeding.{side}")}
         cycles += np.where(is_wgmma, k["EXPOSED_GATHER"], 1) * f["gathered"] * (k["GATHERED"] + k["PACE"] * f["pace"])
@@ -141,7 +162,7 @@ def in_tiles(k: Constants, n: Counts) -> Array:
 def predict(sweep: Sweep, logs: Array) -> Array:
     """Each candidate's time, summed over its kernels."""
     k, total = PRESENT | dict(zip(FITTED, np.exp(logs))), np.zeros(len(sweep.cycles))
-    for kernels, formula in ((sweep.loops, in_loops), (sweep.tiles, in_tiles)):
+    for kernels, formula in ((sweep.loops, in_loops), (sweep.tiles, in_tiles), (sweep.streams, in_streams)):
         if kernels.counts:
             total += np.bincount(kernels.candidate, formula(k, kernels.counts), len(total))
     return total

@@ -90,7 +90,17 @@ impl<'a> Block<'a> {
         let position = self.position(g, place);
         let (mut here, real) = self.at(g, position);
         let inside = here.apply(g, address.guard);
-        let [offset, valid] = [here.apply(g, address.offset), g.and(real, inside)];
+        // Where positions step evenly, they need not be taken apart and put together again.
+        let (mut rest, mut terms) = (address.offset, Vec::new());
+        for (operand, position) in self.tiles.blocking.operands.iter().zip(position) {
+            if let Some(stride) = address.stride_through(g, &operand.outer) {
+                let declared = operand.outer.position(g);
+                rest = g.linear(&[(rest, 1), (declared, -stride)], 0);
+                terms.push((position, stride));
+            }
+        }
+        terms.push((here.apply(g, rest), 1));
+        let [offset, valid] = [g.linear(&terms, 0), g.and(real, inside)];
         let [offset, valid] = [offset, valid].map(|id| b.lowered(id));
         Place::new(&mut b.g, Space::Global(address.tensor), offset, valid)
     }

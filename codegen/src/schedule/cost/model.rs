@@ -62,6 +62,8 @@ const COPY_LATENCY: f64 = 1000.0;
 // A block, up to its first product, and for each sum that it stores.
 const PIPELINE_START: f64 = 2500.0;
 const STORE: f64 = 0.2;
+// The share of the empty places in a last round of blocks that count as taken.
+const UNEVEN: f64 = 0.2;
 // Cycles for each of a factor's counts. Tensor cores leave gathers less time to hide in.
 const GATHERED: f64 = 0.06;
 const COMPUTED: f64 = 0.2;
@@ -79,17 +81,18 @@ const WGMMA_TWO_STAGES: f64 = 0.13;
 const WGMMA_FROM_REGISTERS: f64 = 0.14;
 const WGMMA_AREA: f64 = 0.09;
 // A streamed product. The bytes a cycle that the copy engine fetches, the time that a box takes to
-// arrive, and what a step takes beyond the slowest of its parts, alone and for each peer.
-const FETCH_RATE: f64 = 48.0;
-const FETCH_LATENCY: f64 = 1500.0;
-const STREAMED_STEP: f64 = 50.0;
-const PEER_STEP: f64 = 10.0;
-// A kernel, up to its first product and after its last; each tile; and each count of its results.
-const STREAM_START: f64 = 3500.0;
-const TILE_END: f64 = 400.0;
-const BOXED_BYTE: f64 = 0.01;
-const UNBUFFERED_BYTE: f64 = 0.02;
-const LOOSE: f64 = 0.2;
+// arrive, and what a step takes beyond the slowest of its parts, alone and for a second peer.
+const FETCH_RATE: f64 = 74.1;
+const FETCH_LATENCY: f64 = 1820.0;
+const STREAMED_STEP: f64 = 54.7;
+const PEER_STEP: f64 = 10.3;
+// A kernel, before its first product and after its last, likewise; each tile; and each count of its results.
+const STREAM_START: f64 = 6060.0;
+const PEER_START: f64 = 1240.0;
+const TILE_END: f64 = 170.0;
+const BOXED_BYTE: f64 = 0.0259;
+const UNBUFFERED_BYTE: f64 = 0.0207;
+const LOOSE: f64 = 0.34;
 
 fn copying(bytes: f64, multiprocessors: f64) -> f64 {
     bytes / multiprocessors / BYTES_PER_CYCLE
@@ -222,22 +225,23 @@ impl Pipelined {
     fn cycles(&self) -> f64 {
         let multiplying = self.area * self.depth / self.multiplier.rate();
         let feeding = (self.feeding.iter()).map(|each| each.cycles(&self.multiplier));
-        let tiles = match &self.streamed {
+        match &self.streamed {
             Some(streamed) => self.when_streamed(multiplying, streamed),
-            None => self.when_filled_by_threads(multiplying),
-        };
-        tiles + feeding.sum::<f64>()
+            None => self.when_filled_by_threads(multiplying) + feeding.sum::<f64>(),
+        }
     }
 
     fn when_streamed(&self, multiplying: f64, streamed: &Streamed) -> f64 {
         let waiting = FETCH_LATENCY / (self.stages - 1.0);
         let busy = overlapped([multiplying, self.step_bytes / FETCH_RATE, waiting]);
-        let step = busy + STREAMED_STEP + PEER_STEP * streamed.peers;
+        let step = busy + STREAMED_STEP + PEER_STEP * (streamed.peers - 1.0);
         let end = TILE_END
             + BOXED_BYTE * streamed.boxed_bytes
             + UNBUFFERED_BYTE * streamed.unbuffered_bytes
             + LOOSE * streamed.loose;
-        STREAM_START + self.blocks * (self.steps * step + end)
+        let start = STREAM_START + PEER_START * (streamed.peers - 1.0);
+        let scattered = self.feeding[0].scattered + self.feeding[1].scattered;
+        start + self.blocks * (self.steps * step + end) + SCATTERED * scattered
     }
 
     fn when_filled_by_threads(&self, multiplying: f64) -> f64 {
@@ -247,7 +251,10 @@ impl Pipelined {
         let step = busy * (1.0 + IDLE_WARPS / self.warps) + STEP / self.together;
         let step = step.max(COPY_LATENCY / (self.ahead * self.together));
         let ends = (PIPELINE_START + STORE * self.area) / self.together;
-        self.blocks * (self.steps * step + ends) * libm::exp(self.handicap())
+        // Blocks that end together are replaced together, so a last round may be full here while
+        // other multiprocessors idle.
+        let unfilled = (self.blocks / self.together).ceil() * self.together - self.blocks;
+        (self.blocks + UNEVEN * unfilled) * (self.steps * step + ends) * libm::exp(self.handicap())
     }
 
     /// Areas count against the commonest tiles: 8 by 8 for a thread, and 128 by 128 for a block.

@@ -107,6 +107,17 @@ impl Address {
         linear_in(graph, self.offset, var)
     }
 
+    /// How far one step through the positions of `order` moves, if that is always the same.
+    pub fn stride_through(&self, graph: &Graph, order: &Order) -> Option<i64> {
+        let (&(fastest, _), mut run) = (order.0.last()?, 1_i64);
+        let step = self.stride(graph, fastest)?;
+        for &(var, size) in order.0.iter().rev() {
+            (self.stride(graph, var) == step.checked_mul(run)).then_some(())?;
+            run = run.saturating_mul(size);
+        }
+        Some(step)
+    }
+
     /// The stride of the fastest variable of `order`, to compare directions by.
     pub fn pace(&self, graph: &Graph, order: &Order) -> i64 {
         // A stride that is passed at launch steps over a whole axis.
