@@ -146,3 +146,13 @@ fn long_plans_near_their_floor_are_not_called_slow() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_formula_that_is_only_long_is_not_called_slow() -> Result<()> {
+    let chain = ".tanh()".repeat(40);
+    let declaration = format!("(x: [f32; [L]]) -> [f32; [L]] {{ |i| x[[i]]{chain} }}");
+    let text = explain(&declaration, &[("x", F32, &[1 << 25])])?;
+    assert!(text.contains("Arithmetic, more than memory"), "{text}");
+    assert!(!text.contains("Slow"), "{text}");
+    Ok(())
+}

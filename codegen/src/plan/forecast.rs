@@ -23,8 +23,10 @@ pub struct Forecast {
     pub floor_bytes: u64,
     /// The fastest instruction that multiplies the op's data.
     pub matrix: Matrix,
-    /// The op's own arithmetic at that rate, or a copy of `floor_bytes` if that takes longer.
+    /// The op's own multiply-adds at that rate, or a copy of `floor_bytes` if that takes longer.
     pub least_microseconds: f64,
+    /// The same with its other operations, at their full precision.
+    pub fair_microseconds: f64,
 }
 
 impl Forecast {
@@ -50,17 +52,16 @@ impl Forecast {
         let floor_bytes = inputs.iter().chain(&prepared.outputs).map(traffic);
         let floor_bytes = floor_bytes.fold(0, u64::saturating_add);
         let matrix = fastest_matrix(own, &inputs, request);
-        let least = cost::least(
-            [arithmetic.multiply_adds, arithmetic.operations],
-            matrix,
-            floor_bytes as f64,
-            request.target,
-        );
+        let [least_microseconds, fair_microseconds] = [0.0, arithmetic.operations].map(|others| {
+            let work = [arithmetic.multiply_adds, others];
+            cost::least(work, matrix, floor_bytes as f64, request.target) / CYCLES_PER_MICROSECOND
+        });
         Forecast {
             kernels: steps.iter().map(|step| of_kernel(graph, step)).collect(),
             floor_bytes,
             matrix,
-            least_microseconds: least / CYCLES_PER_MICROSECOND,
+            least_microseconds,
+            fair_microseconds,
         }
     }
 

@@ -69,6 +69,7 @@ pub fn warning(
         step: &steps[position],
         own,
     };
+    let causes = Some(suspect.causes()).filter(|causes| !causes.is_empty())?;
     let mut text = format!(
         "Slow: about {}, which is {:.0} times the least. Launch {} takes {} to compute {}.",
         time(total),
@@ -77,7 +78,7 @@ pub fn warning(
         time(own.microseconds),
         suspect.stage(),
     );
-    for Cause { why, help } in suspect.causes() {
+    for Cause { why, help } in causes {
         text += &format!("\n   Why: {why}.\n   What would help: {help}.");
     }
     Some(text)
@@ -95,7 +96,7 @@ impl Suspect<'_> {
         (!names.is_empty()).then(|| names.join(" and "))
     }
 
-    /// The most telling first. There is always one.
+    /// The most telling first. There is none if the op's own operations account for the time.
     fn causes(&self) -> Vec<Cause> {
         // A symptom is named only if no cause of it is found.
         let (particular, symptom) = match &self.step.schedule {
@@ -125,7 +126,8 @@ impl Suspect<'_> {
             self.few_threads(),
         ];
         let mut causes: Vec<Cause> = causes.into_iter().flatten().take(MOST_CAUSES).collect();
-        causes.extend(symptom.filter(|_| causes.is_empty()));
+        let is_fair = self.plan.microseconds() <= SLOW_RATIO * self.plan.fair_microseconds;
+        causes.extend(symptom.filter(|_| causes.is_empty() && !is_fair));
         causes
     }
 
