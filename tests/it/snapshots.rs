@@ -71,9 +71,9 @@ impl Plans {
         plans.add("softmax", ops::softmax::call(&rows, -1))?;
         let (ids, w) = (zeros::<i32>(&[5000])?, zeros::<f32>(&[5000])?);
         plans.add("sorted_scatter", tally::call(&ids, &w, 200))?;
-        plans.product::<f32>("scalar", arch)?;
-        plans.product::<f16>("mma", arch.min(80))?;
-        plans.product::<f16>("streamed", arch)?;
+        plans.product::<f32>("scalar", arch, 256)?;
+        plans.product::<f16>("mma", arch.min(80), 256)?;
+        plans.product::<f16>("streamed", arch, 1024)?;
         let (img, filters) = (zeros::<f16>(&[64, 256, 64])?, zeros::<f16>(&[64, 3, 64])?);
         plans.add("wgmma_product", padded::call(&img, &filters))?;
         Ok(plans)
@@ -86,9 +86,9 @@ impl Plans {
         Ok(())
     }
 
-    fn product<T: Float>(&mut self, name: &str, arch: u32) -> Result<()> {
+    fn product<T: Float>(&mut self, name: &str, arch: u32, size: usize) -> Result<()> {
         let (x, own) = (
-            zeros::<T>(&[256, 256])?,
+            zeros::<T>(&[size, size])?,
             std::mem::replace(&mut self.arch, arch),
         );
         self.add(&format!("{name}_product"), matmul::call(&x, &x))?;
