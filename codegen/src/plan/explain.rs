@@ -81,7 +81,12 @@ pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForeca
     let schedule = match &step.schedule {
         Schedule::Loops(group, loops) => by_loops(graph, memory, group, loops, step),
         Schedule::Tiles(tiles) => {
-            format!("{}: {}", graph.tensor(tiles.tensor).name, tiles.blocking)
+            let names = tiles.writes().into_iter().map(|id| &*graph.tensor(id).name);
+            format!(
+                "{}: {}",
+                Vec::from_iter(names).join(" and "),
+                tiles.blocking
+            )
         }
         Schedule::Sort(sorting) => sort(sorting),
     };

@@ -52,12 +52,16 @@ impl Forecast {
         let floor_bytes = inputs.iter().chain(&prepared.outputs).map(traffic);
         let floor_bytes = floor_bytes.fold(0, u64::saturating_add);
         let matrix = fastest_matrix(own, &inputs, request);
+        let kernels = Vec::from_iter(steps.iter().map(|step| of_kernel(graph, step)));
+        // The largest input may mislead about the type in which the products are taken.
+        let predicted = kernels.iter().map(|each| each.microseconds).sum::<f64>();
         let [least_microseconds, fair_microseconds] = [0.0, arithmetic.operations].map(|others| {
             let work = [arithmetic.multiply_adds, others];
-            cost::least(work, matrix, floor_bytes as f64, request.target) / CYCLES_PER_MICROSECOND
+            let cycles = cost::least(work, matrix, floor_bytes as f64, request.target);
+            predicted.min(cycles / CYCLES_PER_MICROSECOND)
         });
         Forecast {
-            kernels: steps.iter().map(|step| of_kernel(graph, step)).collect(),
+            kernels,
             floor_bytes,
             matrix,
             least_microseconds,

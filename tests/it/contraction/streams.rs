@@ -10,7 +10,7 @@ const PAIRED: &str = "2 to a cluster";
 const FILLED_BY_THREADS: &str = "to a multiprocessor";
 
 /// Each has tails, and several tiles for each of a few blocks. The number is that of the pass.
-const CASES: [(&str, usize); 13] = [
+const CASES: [(&str, usize); 14] = [
     ("matmul x=264,200 w=200,136", 0),
     ("matmul x=2,72,136 w=2,136,80", 1),
     ("matmul x=24,2056 w=2056,40", 0),
@@ -22,6 +22,7 @@ const CASES: [(&str, usize); 13] = [
     ("relu_gate x=4,1032 gate=136,1032 up=136,1032", 0),
     ("projections x=136,72 a=72,136 b=72,136", 0),
     ("before_and_after x=136,72 w=264,72 skip=136,264", 0),
+    ("packed_gate x=136,76 w=272,76", 0),
     ("heads q=2,72,2,40 k=2,80,2,40", 0),
     ("framed x=2400 w=72,80 hop=16", 0),
 ];
@@ -95,6 +96,7 @@ fn products_with_a_map_between_them_keep_apart() -> Result<()> {
 fn what_can_share_a_kernel_does() -> Result<()> {
     for (line, pass, launches, most_scratch) in [
         ("relu_gate x=2048,1024 gate=4096,1024 up=4096,1024", 0, 1, 0),
+        ("packed_gate x=2048,1024 w=8192,1024", 0, 1, 0),
         ("projections x=2048,1024 a=1024,4096 b=1024,4096", 0, 1, 0),
         (
             "before_and_after x=2048,1024 w=4096,1024 skip=2048,4096",

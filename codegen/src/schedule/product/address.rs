@@ -102,6 +102,32 @@ impl Address {
         Some(Address::new(graph, memory, tensor, &index, guard))
     }
 
+    /// Whether any way to read this serves for `other` too: that is the same part of a tensor of the
+    /// same form, or a part that lies some whole parts away, as the second half does from the first.
+    pub fn is_like(&self, graph: &mut Graph, memory: &Memory, other: &Address) -> bool {
+        let [form, other_form] = [self, other].map(|read| {
+            let tensor = graph.tensor(read.tensor);
+            (
+                tensor.dtype,
+                &tensor.shape,
+                memory.layout(graph, read.tensor),
+                read.valid,
+            )
+        });
+        if form != other_form {
+            return false;
+        }
+        let is_multiple = |graph: &mut Graph, [a, b]: [Id; 2], unit: i64| {
+            let distance = graph.sub(b, a);
+            graph.as_int(distance).is_some_and(|by| by % unit == 0)
+        };
+        is_multiple(graph, [self.offset, other.offset], self.alignment.max(1))
+            && (self.index.iter().zip(&other.index)).all(|(&a, &b)| {
+                let part = graph.points(graph.free_vars(a));
+                is_multiple(graph, [a, b], part)
+            })
+    }
+
     /// How far one step of `var` moves; `None` if that varies.
     pub fn stride(&self, graph: &Graph, var: Var) -> Option<i64> {
         linear_in(graph, self.offset, var)

@@ -276,7 +276,7 @@ impl fmt::Display for Blocking {
         write!(
             f,
             "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways{twin}; \
-             tiles of {}×{} in parts of {}×{}, {stages} stages, {blocks}; about {:.0} cycles",
+             tiles of {}×{} in parts of {}×{}, {stages} stages, {blocks}",
             self.batches,
             self.summed.size(),
             self.splits,
@@ -284,7 +284,6 @@ impl fmt::Display for Blocking {
             size[1],
             own[0],
             own[1],
-            self.cycles,
         )
     }
 }

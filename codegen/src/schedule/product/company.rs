@@ -296,7 +296,7 @@ fn admit(
     is_elementwise.then_some(larger)
 }
 
-/// The phase in the product's variables, if it differs only in the tensor that one factor reads.
+/// The phase in the product's variables, if it differs only in where one factor lies.
 fn as_twin(
     graph: &mut Graph,
     memory: &Memory,
@@ -314,23 +314,15 @@ fn as_twin(
     let pairs = Vec::from_iter(own.into_iter().flatten().copied().zip(values));
     let factors = [phase.left, phase.right].map(|id| graph.substitute(id, &pairs));
     let side = (0..2).find(|&side| factors[1 - side] == product.factors[1 - side])?;
-    let [first, second] = [product.factors[side], factors[side]].map(|factor| {
-        let read = Address::of(graph, memory, factor)?;
-        let (tensor, layout) = (graph.tensor(read.tensor), memory.layout(graph, read.tensor));
-        Some((
-            tensor.dtype,
-            tensor.shape.clone(),
-            layout,
-            read.index,
-            read.valid,
-        ))
-    });
+    let reads = [product.factors[side], factors[side]].map(|id| Address::of(graph, memory, id));
+    let [first, second] = reads;
+    let are_alike = first?.is_like(graph, memory, &second?);
     let twin = Twin {
         side,
         factor: factors[side],
         sum: phase.sum,
     };
-    (first? == second?).then_some((twin, pairs))
+    are_alike.then_some((twin, pairs))
 }
 
 fn as_rider(graph: &mut Graph, product: &Product, side: usize, tensor: TensorId) -> Option<Rider> {
