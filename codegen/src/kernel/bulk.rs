@@ -26,15 +26,16 @@ pub struct Window {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dimension {
     pub size: i64,
-    /// The position of a launch-time integer that multiplies the size.
-    pub times: Option<u32>,
+    /// The position of a launch-time integer, and a multiple of it at which the dimension ends early.
+    pub end: Option<(u32, i64)>,
     /// In elements.
     pub stride: i64,
 }
 
 impl Dimension {
     pub fn size_at(&self, ints: &[i64]) -> i64 {
-        self.size * self.times.map_or(1, |position| ints[position as usize])
+        let end = |(position, times): (u32, i64)| ints[position as usize].saturating_mul(times);
+        self.size.min(self.end.map_or(self.size, end))
     }
 }
 

@@ -92,6 +92,21 @@ fn products_with_a_map_between_them_keep_apart() -> Result<()> {
     Ok(())
 }
 
+/// At some of these sizes the first product runs in loops by itself, and would win as a twin.
+#[test]
+fn a_product_does_not_take_along_one_that_it_reads() -> Result<()> {
+    for line in [
+        "reads_its_twin x=64,64 u=64,64 w=64,64",
+        "reads_its_twin x=48,128 u=48,128 w=48,128",
+    ] {
+        let [subject, _] = Subject::passes(line)?;
+        let expected = subject.run::<f64>(&Device::cpu(), Setting::default())?;
+        let mismatch = subject.interpreted_mismatch(DType::BF16, Setting::default(), &expected)?;
+        assert_eq!(mismatch, None);
+    }
+    Ok(())
+}
+
 #[test]
 fn what_can_share_a_kernel_does() -> Result<()> {
     for (line, pass, launches, most_scratch) in [

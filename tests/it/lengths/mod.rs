@@ -322,6 +322,9 @@ fn products(device: &Device, check: impl Fn(&Case, &Op, Options, &[Vec<f64>])) -
         "linear x=144,72 w=40,72 bias=40",
         "scores q=3,64,40 k=139,40",
         "overlaps x=40,300 y=72,300",
+        "leading x=40,300 y=72,300 count:280",
+        "all_row_sums x=256,72 w=72,72 like=130",
+        "shorter x=304,40 y=304,72",
     ] {
         let op = dynamic(line);
         let plain = Case::new(line.to_owned(), &Device::cpu(), 0);
@@ -329,12 +332,16 @@ fn products(device: &Device, check: impl Fn(&Case, &Op, Options, &[Vec<f64>])) -
         let case = Case::new(line.to_owned(), device, 0);
         let mut call = plain.call(&op);
         (call.options.tf32, call.options.multiprocessors) = (true, Some(2));
-        let mut choices = (0..40).filter_map(|choice| {
+        call.options.choice = Some(0);
+        let mut choices = (0..call.plan(None)?.choices).rev().filter_map(|choice| {
             call.options.choice = Some(choice);
             let text = call.plan(None).unwrap().explanation;
             text.contains("streamed").then_some(call.options)
         });
-        check(&case, &op, choices.next().expect(line), &expected);
+        // The copy engine cannot end a sum at an expression of a length.
+        let streamed = choices.next();
+        assert_eq!(streamed.is_none(), line.starts_with("shorter"), "{line}");
+        check(&case, &op, streamed.unwrap_or(call.options), &expected);
     }
     Ok(())
 }

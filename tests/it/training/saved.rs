@@ -221,3 +221,37 @@ fn typed_calls_give_and_take_saved_values() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_product_is_saved_before_a_wider_bias() -> Result<()> {
+    let op = Op::parse(include_str!("ops.txt"), "far_wave")?;
+    let cpu = Device::cpu();
+    let filled = |value: f32, shape: [usize; 2]| {
+        Tensor::from_slice(
+            &cpu,
+            &vec![bf16::from_f32(value); shape[0] * shape[1]],
+            &shape,
+        )
+    };
+    let (x, w) = (
+        filled(1.0 / 32.0, [64, 512])?,
+        filled(1.0 / 16.0, [96, 512])?,
+    );
+    let (phase, dy) = (
+        Tensor::from_slice(&cpu, &[1000.5_f32; 96], &[96])?,
+        filled(1.0, [64, 96])?,
+    );
+    let arguments = || {
+        op.arguments()
+            .tensor("x", &x)
+            .tensor("w", &w)
+            .tensor("phase", &phase)
+    };
+    let saved = arguments().call::<Tensor<bf16>>()?.run_saving()?;
+    let gradient = arguments()
+        .cotangent(0, &dy)
+        .gradients::<Tensor<bf16>>(&["x"])?;
+    let found = gradient.with_saved(&saved)?.run()?.to_vec()?[0].to_f32();
+    assert!((found - 6.0 * 1001.5_f32.cos()).abs() < 0.05, "{found}");
+    Ok(())
+}

@@ -170,7 +170,7 @@ impl<'a> Delivery<'a> {
         let &(_, space) = self.buffers.spaces.iter().find(|each| each.0 == dtype)?;
         let [rows, columns] = tiles.blocking.operands.each_ref().map(|each| &each.outer);
         let batch = Order::of(&b.g, &tiles.matrices());
-        let view = View::of(&mut b.g, b.memory, address, [columns, rows, &batch])?;
+        let view = View::of(&mut b.g, b.memory, address, [columns, rows, &batch], &[])?;
         let [along, across] = view.grain();
         let fits = along % tiles.blocking.part().size[1] == 0 && across % Stream::BOX_LINES == 0;
         let is_replaced = !b.memory.accumulates(address.tensor);

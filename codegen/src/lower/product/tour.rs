@@ -40,22 +40,27 @@ impl<'a> Tour<'a> {
     pub fn new(b: &mut Builder, tiles: &'a Tiles, stream: Stream) -> Self {
         b.walks(b.block);
         let (g, blocking, product) = (&mut b.g, &tiles.blocking, &tiles.product);
-        let stored = product.output(g, b.memory).guard;
+        // A rider has lengths of its own.
+        let stored = match tiles.rider {
+            None => product.output(g, b.memory).guard,
+            Some(_) => g.bool(true),
+        };
         let counts = [0, 1].map(|side| {
             let unit = blocking.part().size[side] * blocking.tile.peers_along(side);
             runs(g, &blocking.operands[side].outer, stored, unit)
         });
-        let (batch, is_term) = (
-            Order::of(g, &product.batch),
-            g.as_guarded(product.factors[0]).0,
-        );
+        let batch = Order::of(g, &product.batch);
+        let [left, right] = product.factors.map(|factor| {
+            let is_term = g.as_guarded(factor).0;
+            runs(g, &blocking.summed, is_term, blocking.tile.depth())
+        });
         Tour {
             tiles,
             stream,
             rank: g.mod_by(b.block, stream.peers),
             batches: runs(g, &batch, stored, 1),
             counts,
-            steps: runs(g, &blocking.summed, is_term, blocking.tile.depth()),
+            steps: g.int_op(IntOp::Max, left, right),
         }
     }
 

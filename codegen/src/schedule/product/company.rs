@@ -166,6 +166,13 @@ impl Neighbours {
         true
     }
 
+    /// Whether no kernel has the map, and the company does not need it first.
+    fn is_free(&self, tensor: TensorId, company: &Company) -> bool {
+        let needs =
+            |&member: &TensorId| member == tensor || self.producers[&member].contains(&tensor);
+        !self.is_taken(tensor) && !company.members.iter().any(needs)
+    }
+
     fn readers_of(&self, tensors: &[TensorId]) -> BTreeSet<usize> {
         let lists = tensors.iter().filter_map(|read| self.readers.get(read));
         lists.flatten().copied().collect()
@@ -187,8 +194,7 @@ impl Neighbours {
         while let Some(tensor) = pending.pop_first().map(|place| self.order[place])
             && company.members.len() < MOST_MEMBERS
         {
-            let is_free = !self.is_taken(tensor) && !company.members.contains(&tensor);
-            if is_free
+            if self.is_free(tensor, &company)
                 && lies_alike(graph, memory, [product.tensor, tensor])
                 && let Some(larger) = admit(graph, memory, product, &company, tensor)
                 && (wants_twin || larger.twin.is_none())
@@ -221,10 +227,8 @@ impl Neighbours {
             let mut maps = near.into_iter().map(|place| self.order[place]);
             maps.find_map(|tensor| {
                 let both = [&company.members[..], &[tensor]].concat();
-                let is_read = |member: &TensorId| self.producers[member].contains(&tensor);
                 let rider = as_rider(graph, product, side, tensor)?;
-                let is_free = !self.is_taken(tensor) && !company.members.iter().any(is_read);
-                (is_free && self.are_adjacent(&both)).then_some(rider)
+                (self.is_free(tensor, company) && self.are_adjacent(&both)).then_some(rider)
             })
         })
     }

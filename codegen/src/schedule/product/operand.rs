@@ -59,7 +59,7 @@ impl Operand {
             true => [summed, &self.outer, &batch],
             false => [&self.outer, summed, &batch],
         };
-        View::of(graph, memory, &address, orders)
+        View::of(graph, memory, &address, orders, &product.summed)
     }
 }
 

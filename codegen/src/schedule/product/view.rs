@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::address::{Address, Order};
-use crate::ir::{ALIGNMENT, Comparison, Graph, Id, Node, Var};
+use crate::ir::{ALIGNMENT, Comparison, Graph, Id, Node, Var, gcd};
 use crate::kernel::{Corner, Dimension, Window};
 use crate::schedule::Memory;
 use crate::target::VECTOR_BYTES;
@@ -38,15 +38,20 @@ impl View {
         memory: &Memory,
         address: &Address,
         orders: [&Order; 3],
+        summed: &[Var],
     ) -> Option<View> {
         let mut conditions = graph.conjuncts(address.valid);
         let orders = orders.map(|order| stretches(graph, address, order, &mut conditions));
         let [along, across, batch] = orders;
         let orders = [along?, across?, batch?];
-        // Scratch has room beyond its lengths.
+        // Scratch has room beyond its lengths. What lies there must not enter a sum, though.
         if !memory.ends_at_lengths(address.tensor) {
             let exists = memory.exists(graph, address.tensor, &address.index);
-            let harmless = graph.conjuncts(exists);
+            let (mut harmless, guards) = (graph.conjuncts(exists), graph.conjuncts(address.guard));
+            harmless.retain(|&condition| {
+                !guards.contains(&condition)
+                    || !summed.iter().any(|&var| graph.mentions(condition, var))
+            });
             conditions.retain(|condition| !harmless.contains(condition));
         }
         let sum = graph.as_linear(address.offset);
@@ -131,7 +136,7 @@ fn stretches(
             return None;
         }
         let follows = |last: &mut Stretch| {
-            let whole = last.dimension.times.is_none() && last.dimension.size == last.room;
+            let whole = last.dimension.end.is_none() && last.dimension.size == last.room;
             whole && room == extent && Some(stride) == last.dimension.stride.checked_mul(last.room)
         };
         let inner = found.pop_if(follows);
@@ -139,11 +144,11 @@ fn stretches(
         found.push(Stretch {
             room: inner * room,
             dimension: Dimension {
-                size: inner * length.map_or(extent, |_| 1),
-                times: length.map(|(position, _)| position),
+                size: inner * extent,
+                end: length.map(|(position, _)| (position, inner)),
                 stride,
             },
-            multiple: inner * length.map_or(extent, |(_, multiple)| multiple),
+            multiple: inner * length.map_or(extent, |(_, multiple)| gcd(multiple, extent)),
         });
     }
     Some(found)

@@ -198,10 +198,10 @@ impl Chooser<'_> {
         });
         // A product is rounded after its bias and its scale, as PyTorch's is. The sign of the sum is
         // then the one that the forward pass saw.
-        let moved = chain[1..]
-            .iter()
-            .take_while(|&&item| keeps_range(graph, item));
-        let last = *moved.last().unwrap_or(&candidate.item);
+        let steps = chain.iter().zip(&chain[1..]);
+        let moved =
+            steps.take_while(|&(&from, &to)| keeps_range(graph, to) && !widens(graph, from, to));
+        let last = moved.last().map_or(candidate.item, |(_, &to)| to);
         let (item, dtype, passes) = match in_an_output {
             Some((item, output)) => (item, graph.tensor(output).dtype, 1.0),
             None => {
@@ -252,6 +252,16 @@ fn keeps_range(graph: &Graph, item: Item) -> bool {
         Node::Load(..) | Node::Round(..) | Node::Unary(Unary::Neg | Unary::Detach, _) => true,
         _ => false,
     }
+}
+
+/// Whether the step takes in wider data, with which PyTorch would leave the 16-bit type.
+fn widens(graph: &Graph, from: Item, to: Item) -> bool {
+    let (Item::Node(from), Item::Node(to)) = (from, to) else {
+        return false;
+    };
+    let known = graph.tensors_read(&[from]);
+    let is_wide = |id: &TensorId| !known.contains(id) && graph.tensor(*id).dtype.size() > 2;
+    graph.tensors_read(&[to]).iter().any(is_wide)
 }
 
 fn holds(graph: &Graph, output: TensorId, item: Item) -> bool {
