@@ -336,9 +336,10 @@ fn products(device: &Device, check: impl Fn(&Case, &Op, Options, &[Vec<f64>])) -
         let mut choices = (0..call.plan(None)?.choices).rev().filter_map(|choice| {
             call.options.choice = Some(choice);
             let text = call.plan(None).unwrap().explanation;
-            text.contains("streamed").then_some(call.options)
+            let is_repacked = line.starts_with("shorter") && text.contains(" first, ");
+            (text.contains("streamed") && !is_repacked).then_some(call.options)
         });
-        // The copy engine cannot end a sum at an expression of a length.
+        // The copy engine cannot end a factor that it reads in place at an expression of a length.
         let streamed = choices.next();
         assert_eq!(streamed.is_none(), line.starts_with("shorter"), "{line}");
         check(&case, &op, streamed.unwrap_or(call.options), &expected);
