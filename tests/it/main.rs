@@ -1,6 +1,7 @@
 //! The integration tests, as one binary: linking is what takes time.
 
 mod attribute;
+mod chains;
 mod contraction;
 mod damage;
 mod folds;

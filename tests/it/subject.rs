@@ -15,7 +15,8 @@ use opforge_codegen::ir::{Program, Value};
 use opforge_codegen::plan::{self, Layout, Request, Target};
 use opforge_codegen::transform;
 
-const OPS: [&str; 3] = [
+const OPS: [&str; 4] = [
+    include_str!("chains/ops.txt"),
     include_str!("training/ops.txt"),
     include_str!("contraction/ops.txt"),
     include_str!("../../benches/ops.txt"),

@@ -243,7 +243,10 @@ impl Printer<'_> {
 
     fn unary(&mut self, id: Id, op: Unary, x: Id) -> String {
         let quick = self.shortcuts.contains_key(&id);
+        let coarse = self.shortcuts.get(&id) == Some(&Shortcut::Coarse);
         let function = match op {
+            Unary::Exp if coarse => return self.call("coarse", "coarse_exp", &[x]),
+            Unary::Tanh if coarse => return self.call("coarse", "coarse_tanh", &[x]),
             Unary::Neg => return format!("-({})", self.text(x)),
             Unary::Detach => return self.text(x),
             Unary::Exp if quick => return self.call("quick", "quick_exp", &[x]),
@@ -277,7 +280,9 @@ impl Printer<'_> {
             RealOp::Sub => self.infix(a, "-", b),
             RealOp::Mul => self.infix(a, "*", b),
             RealOp::Div => match shortcut {
-                Some(Shortcut::Quick) => self.call("quick", "quick_div", &[a, b]),
+                Some(Shortcut::Quick | Shortcut::Coarse) => {
+                    self.call("quick", "quick_div", &[a, b])
+                }
                 Some(Shortcut::SharedDivision) => match self.g.node(b) {
                     Node::Unary(Unary::Sqrt, _) => self.call("shared_div", "moderate_div", &[a, b]),
                     _ => self.call("shared_div", "shared_div", &[a, b]),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Printer;
 use crate::DType;
-use crate::ir::{Id, Node};
+use crate::ir::{Graph, Id, Node};
 use crate::kernel::{Factor, MatrixProduct, Place};
 use crate::target::{Engine, Matrix, VECTOR_BYTES};
 
@@ -14,15 +14,23 @@ pub struct Wrapper {
     matrix: Matrix,
     /// For each factor that is in shared memory, whether it is transposed.
     transposed: [Option<bool>; 2],
+    /// Whether it starts from zeros, which `wgmma` need not be given.
+    is_first: bool,
 }
 
 impl Wrapper {
-    fn of(matrix: Matrix, product: &MatrixProduct) -> Wrapper {
+    fn of(graph: &Graph, matrix: Matrix, product: &MatrixProduct) -> Wrapper {
         let transposed = product.factors.each_ref().map(|factor| match factor {
             Factor::Registers(_) => None,
             Factor::Shared { panel, .. } => Some(panel.is_some()),
         });
-        Wrapper { matrix, transposed }
+        let is_first =
+            matrix.engine == Engine::Wgmma && product.sums.iter().all(|&sum| graph.is_zero(sum));
+        Wrapper {
+            matrix,
+            transposed,
+            is_first,
+        }
     }
 
     fn name(&self) -> String {
@@ -34,7 +42,8 @@ impl Wrapper {
             Some(false) => 's',
             Some(true) => 't',
         });
-        format!("{engine}_{}_{element}_{left}{right}", self.matrix)
+        let first = if self.is_first { "_first" } else { "" };
+        format!("{engine}_{}_{element}_{left}{right}{first}", self.matrix)
     }
 
     /// The fields that the template asks for.
@@ -52,7 +61,10 @@ impl Wrapper {
             Vec::from_iter(numbers.map(|number| format!("%{number}"))).join(", ")
         };
         let sum_count = matrix.sums().len();
-        let sums = format!("{{{}}}", operands("f32&", "+f", sum_count));
+        let sums = format!(
+            "{{{}}}",
+            operands("f32&", if self.is_first { "=f" } else { "+f" }, sum_count)
+        );
         let [left, right] = [0, 1].map(|side| match self.transposed[side] {
             Some(_) => operands("u64", "l", 1),
             None => {
@@ -75,7 +87,8 @@ impl Wrapper {
                 .filter(|_| matrix.element.size() == 2);
             let flags: String = tiles.map(|&flag| format!(", {}", u8::from(flag))).collect();
             format!(
-                "wgmma.mma_async.sync.aligned.{matrix}.{types} {sums}, {left}, {right}, 1, 1, 1{flags};"
+                "wgmma.mma_async.sync.aligned.{matrix}.{types} {sums}, {left}, {right}, {}, 1, 1{flags};",
+                u8::from(!self.is_first)
             )
         } else {
             format!(
@@ -137,7 +150,7 @@ impl Printer<'_> {
             for factor in &product.factors {
                 arguments.extend(self.factor(matrix, factor));
             }
-            let wrapper = Wrapper::of(matrix, product);
+            let wrapper = Wrapper::of(self.g, matrix, product);
             if !self.wrappers.contains(&wrapper) {
                 self.wrappers.push(wrapper);
             }

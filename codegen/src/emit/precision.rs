@@ -30,6 +30,8 @@ pub enum Need {
 pub enum Shortcut {
     /// An approximate instruction; or a maximum or minimum that may give either of two zeros.
     Quick,
+    /// Likewise, where an error of 2^-16 is not seen, nor a result below 2^-126.
+    Coarse,
     /// A division by way of a reciprocal in two parts, which meets [`Need::Close`].
     SharedDivision,
 }
@@ -192,6 +194,17 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     };
     let found = computed.into_iter().map(|id| Some((id, shortcut(id)?)));
     found.flatten().collect()
+}
+
+/// For a kernel whose reals are functions of products on 16-bit data, and weigh such data again.
+pub fn coarse(kernel: &Kernel) -> FxHashMap<Id, Shortcut> {
+    let computed = flattened(&kernel.body)
+        .into_iter()
+        .filter_map(|statement| match *statement {
+            Statement::Let(id) => Some((id, Shortcut::Coarse)),
+            _ => None,
+        });
+    computed.collect()
 }
 
 /// How reals flow through a program or a kernel.

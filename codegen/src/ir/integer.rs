@@ -53,7 +53,7 @@ impl Graph {
     }
 
     /// As [`Graph::linear`], if the sum is known not to wrap.
-    pub(super) fn exact_linear(&mut self, terms: &[(Id, i64)], constant: i64) -> Option<Id> {
+    pub fn exact_linear(&mut self, terms: &[(Id, i64)], constant: i64) -> Option<Id> {
         let mut sum = Linear {
             terms: Vec::with_capacity(terms.len()),
             constant,

@@ -267,7 +267,7 @@ impl Graph {
     }
 
     /// Integers that are not negative where the condition holds, if it bounds one.
-    pub(super) fn slacks(&mut self, condition: Id) -> Vec<Id> {
+    pub fn slacks(&mut self, condition: Id) -> Vec<Id> {
         let Some((x, allowed)) = self.as_bound(condition) else {
             return Vec::new();
         };

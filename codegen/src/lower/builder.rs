@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Definition, Lowering, order};
 use crate::DType;
-use crate::ir::{Graph, Id, Interval, Type, Var};
+use crate::ir::{Graph, Id, Interval, Node, TensorId, Type, Var};
 use crate::kernel::{Accumulator, Kernel, Lane, Place, SharedArray, Space, Statement};
 use crate::schedule::Memory;
 use crate::schedule::group::Group;
@@ -148,6 +148,13 @@ impl<'a> Builder<'a> {
 
     /// What the places hold now. Neighbours are read as vectors, and integers lie within `range`.
     pub fn read(&mut self, places: &[Place], ty: Type, range: Interval) -> Vec<Id> {
+        let values = self.read_when_needed(places, ty, range);
+        self.compute(&values);
+        values
+    }
+
+    /// Likewise, of places that stay as they are until the values are used.
+    pub fn read_when_needed(&mut self, places: &[Place], ty: Type, range: Interval) -> Vec<Id> {
         // A new token keeps these from being taken for earlier reads of the same places.
         let now = self.g.external(Type::Bool, Interval::FULL);
         self.available.insert(now);
@@ -155,9 +162,24 @@ impl<'a> Builder<'a> {
             let read = Definition::Read(place, Some(now));
             self.lowering.define(&mut self.g, read, ty, range)
         };
-        let values: Vec<Id> = places.iter().map(read).collect();
-        self.compute(&values);
-        values
+        places.iter().map(read).collect()
+    }
+
+    /// The place of an element, where `guard` holds and the tensor has it.
+    pub fn element(&mut self, tensor: TensorId, index: &[Id], guard: Id) -> Place {
+        let (index, guard) = (
+            self.lowering.values(&mut self.g, index),
+            self.lowered(guard),
+        );
+        self.lowering.element(&mut self.g, tensor, &index, guard)
+    }
+
+    /// Likewise of what `read` reads, if it is a load.
+    pub fn place_of(&mut self, read: Id, guard: Id) -> Option<Place> {
+        let Node::Load(tensor, index) = self.g.node(read).clone() else {
+            return None;
+        };
+        Some(self.element(tensor, &index, guard))
     }
 
     /// Writes each value to its place, or adds it to what an output holds there if the call asks.
@@ -174,8 +196,15 @@ impl<'a> Builder<'a> {
     }
 
     pub fn shuffle(&mut self, value: Id, lane: Id) -> Id {
+        self.of_lane(value, Lane::At(lane))
+    }
+
+    pub fn shuffle_across(&mut self, value: Id, distance: i64) -> Id {
+        self.of_lane(value, Lane::Across(distance))
+    }
+
+    fn of_lane(&mut self, value: Id, lane: Lane) -> Id {
         let result = self.g.external(self.g.ty(value), self.g.range(value));
-        let lane = Lane::At(lane);
         self.push(Statement::Shuffle {
             result,
             value,

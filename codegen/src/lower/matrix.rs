@@ -7,6 +7,7 @@ use crate::kernel::{Factor, MatrixProduct, Place, Registers, SharedTile, Stateme
 use crate::target::{Engine, Matrix, Spread, WARP};
 
 /// A factor of a product of tiles: by its row or column, then by term.
+#[derive(Clone)]
 pub enum Operand {
     Registers(Registers),
     Shared(SharedTile),

@@ -3,10 +3,11 @@
 //! Expressions are first rebuilt in terms of block, thread and loop variables, so that the
 //! simplifier drops guards and shares work across a thread's tile. Reads, writes and loops become
 //! externals of the graph, and `order` turns that graph into statements. A group's kernel is ordered
-//! so as a whole. Products and sorts say what comes when, through `builder`.
+//! so as a whole. Products, chains and sorts say what comes when, through `builder`.
 
 mod blocks;
 mod builder;
+mod chain;
 mod matrix;
 mod order;
 mod pipeline;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use chain::lower as chain;
 pub use product::lower as product;
 pub use shorten::shorten;
 pub use sort::lower as sort;

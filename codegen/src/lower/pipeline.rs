@@ -2,7 +2,8 @@
 
 use super::builder::{Builder, Carried};
 use crate::ir::{Id, IntOp, Interval};
-use crate::kernel::Statement;
+use crate::kernel::{Place, Statement};
+use crate::target::Target;
 
 /// Starts a step's copies, given the stage of shared memory that they go to, and the step.
 pub type Fill<'f> = &'f dyn Fn(&mut Builder, Id, Id);
@@ -22,14 +23,14 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Carries reals through the steps. `consume` is given the stage that holds its step. Unless
+    /// Carries reals through the steps. `consume` is given a stage and the step in it. Unless
     /// the pipeline fills first, it must call its last argument once, to fill the stage that is free.
     pub fn run(
         &self,
         b: &mut Builder,
         fill: Fill,
         initial: &[Id],
-        consume: impl FnOnce(&mut Builder, Id, Vec<Id>, &dyn Fn(&mut Builder)) -> Vec<Id>,
+        consume: impl FnOnce(&mut Builder, [Id; 2], Vec<Id>, &dyn Fn(&mut Builder)) -> Vec<Id>,
     ) -> Vec<Id> {
         let [first, end] = self.steps;
         let end = b.g.with_constant(IntOp::Max, end, 0);
@@ -73,6 +74,7 @@ impl Pipeline {
             b.push(Statement::Barrier);
             let [reading, writing] = [state[0], state[1]];
             let step = b.g.linear(&[(first, 1), (index, 1)], self.ahead - early);
+            let own = b.g.offset(step, -self.ahead);
             let refill = |b: &mut Builder| start(b, writing, step);
             let sums = if self.fills_first {
                 refill(b);
@@ -80,10 +82,10 @@ impl Pipeline {
                 let times = b.g.guarded(has_begun, once);
                 let sums = Vec::from_iter(state[2..].iter().map(|&id| Carried::real(id)));
                 b.fold(times, 1, &sums, |b, _, sums| {
-                    consume(b, reading, sums, &|_| ())
+                    consume(b, [reading, own], sums, &|_| ())
                 })
             } else {
-                consume(b, reading, state[2..].to_vec(), &refill)
+                consume(b, [reading, own], state[2..].to_vec(), &refill)
             };
             let stages = [reading, writing].map(|stage| {
                 let (is_last, next) = (b.g.equals(stage, self.stages - 1), b.g.offset(stage, 1));
@@ -94,4 +96,22 @@ impl Pipeline {
         });
         results[2..].to_vec()
     }
+}
+
+/// Copies through registers where the target has no other way.
+pub fn copy(b: &mut Builder, [from, to]: [Place; 2], len: i64, reused: bool, target: Target) {
+    if target.copies_asynchronously() {
+        return b.push(Statement::Copy {
+            to,
+            from,
+            len,
+            reused,
+        });
+    }
+    let values = b.reals(len);
+    b.push(Statement::Read(
+        from,
+        values.iter().copied().map(Some).collect(),
+    ));
+    b.push(Statement::Write(to, values));
 }

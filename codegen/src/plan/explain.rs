@@ -88,6 +88,10 @@ pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForeca
                 tiles.blocking
             )
         }
+        Schedule::Chain(pass) => {
+            let names = pass.writes().into_iter().map(|id| &*graph.tensor(id).name);
+            format!("{}: {pass}", Vec::from_iter(names).join(" and "))
+        }
         Schedule::Sort(sorting) => sort(sorting),
     };
     let arithmetic = [

@@ -100,6 +100,10 @@ fn of_kernel(graph: &Graph, step: &Step) -> KernelForecast {
                 operations: 0.0,
             }
         }
+        Schedule::Chain(pass) => Arithmetic {
+            multiply_adds: pass.multiply_adds,
+            operations: 0.0,
+        },
         Schedule::Sort(_) => Arithmetic::default(),
     };
     KernelForecast {

@@ -61,7 +61,7 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
                 .map(|(id, _)| (id, position)),
         );
     }
-    let is_product = |step: &Step| matches!(step.schedule, Schedule::Tiles(_));
+    let is_product = |step: &Step| matches!(step.schedule, Schedule::Tiles(_) | Schedule::Chain(_));
     let has_products = steps.iter().any(is_product);
     let forecast = Forecast::new(prepared, graph, &memory, &steps, request);
     let mut plan = Plan {
@@ -72,7 +72,10 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     let mut paragraphs = Vec::new();
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
-        let shortcuts = precision::shortcuts(&step.kernel, &needs);
+        let shortcuts = match step.schedule {
+            Schedule::Chain(_) => precision::coarse(&step.kernel),
+            _ => precision::shortcuts(&step.kernel, &needs),
+        };
         (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);
         paragraphs.push(explain::step(
             graph,

@@ -111,6 +111,7 @@ impl Suspect<'_> {
                 self.off_tensor_cores(tiles),
                 self.gathered_factor(tiles).or(self.idle_tiles(tiles)),
             ),
+            Schedule::Chain(_) => (None, None),
             Schedule::Sort(_) => (
                 cause(
                     "data decides where values are added, so they are sorted by their target first",

@@ -1,6 +1,7 @@
 //! Deciding which kernels compute a program, and how each spreads its work over threads.
 
 pub mod access;
+pub mod chain;
 mod choose;
 pub mod cost;
 pub mod form;
@@ -36,6 +37,8 @@ pub enum Schedule {
     Loops(Group, Loops),
     /// A matrix product, in tiles that pass through shared memory.
     Tiles(Box<Tiles>),
+    /// Reductions of a product that stays on chip.
+    Chain(Box<chain::Pass>),
     Sort(Sorting),
 }
 
@@ -62,12 +65,16 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     transform::lengths::guard_counts(&mut program);
     let mut memory = Memory::new(&program, request);
     let is_untiled = request.choice == Some(Request::UNTILED);
-    let claims = (!is_untiled).then(|| product::claims(&mut program, &mut memory, request));
+    let passes = (!is_untiled).then(|| chain::claims(&mut program, &mut memory, request));
+    let mut passes = passes.unwrap_or_default();
+    let chained = Vec::from_iter(passes.iter().map(chain::Pass::writes));
+    let claims =
+        (!is_untiled).then(|| product::claims(&mut program, &mut memory, request, &chained));
     let claims = claims.into_iter().flatten();
     let mut claims: FxHashMap<TensorId, Claim> =
         claims.map(|claim| (claim.tensors[0], claim)).collect();
     let mut claimed = FxHashMap::default();
-    for Claim { tensors, .. } in claims.values() {
+    for tensors in claims.values().map(|claim| &claim.tensors).chain(&chained) {
         claimed.extend(tensors.iter().map(|&tensor| (tensor, tensors.clone())));
     }
     let works = fuse::fuse(&mut program, &mut memory, request.target, &claimed);
@@ -86,6 +93,11 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
                 let choice = choose::choose(graph, &memory, &group, request, winners);
                 let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
                 steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
+            }
+            Work::Whole(tensors)
+                if let Some(at) = passes.iter().position(|pass| pass.writes() == tensors) =>
+            {
+                steps.push(passes.swap_remove(at).step(graph, &memory, request.target));
             }
             Work::Whole(tensors) => match claims.remove(&tensors[0]) {
                 Some(claim) => steps.extend(claim.steps(graph, &memory, request.target)),

@@ -207,7 +207,7 @@ pub(super) fn set_roots(graph: &mut Graph, tensor: TensorId, roots: &[Id]) {
 }
 
 /// `roots` with each key of `by` replaced, even one that has another within it.
-pub(super) fn replaced(graph: &mut Graph, roots: &[Id], by: &FxHashMap<Id, Id>) -> Vec<Id> {
+pub fn replaced(graph: &mut Graph, roots: &[Id], by: &FxHashMap<Id, Id>) -> Vec<Id> {
     let mut done = FxHashMap::default();
     for id in graph.reachable(roots) {
         let new = match by.get(&id) {

@@ -2,6 +2,7 @@
 
 mod adjoints;
 mod build;
+pub mod chain;
 mod checks;
 pub mod contraction;
 mod cost;
@@ -21,7 +22,7 @@ mod separate;
 mod share;
 mod tabulate;
 
-pub use build::{convert, new_axes};
+pub use build::{convert, new_axes, replaced};
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
 pub use narrow::narrow_origin;

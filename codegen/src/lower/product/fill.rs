@@ -2,8 +2,9 @@
 
 use super::block::Block;
 use crate::ir::{Graph, Id, IntOp, ceil_div};
-use crate::kernel::{Place, SharedTile, Space, Statement};
+use crate::kernel::{Place, SharedTile, Space};
 use crate::lower::builder::Builder;
+use crate::lower::pipeline::copy;
 use crate::schedule::product::{Address, Route};
 use crate::target::Target;
 
@@ -83,22 +84,4 @@ impl Block<'_> {
         let factor = g.substitute(self.tiles.factors[side][part], &pairs.concat());
         (factor, blocking.summed.holds(g, term))
     }
-}
-
-/// Copies through registers where the target has no other way.
-fn copy(b: &mut Builder, [from, to]: [Place; 2], len: i64, reused: bool, target: Target) {
-    if target.copies_asynchronously() {
-        return b.push(Statement::Copy {
-            to,
-            from,
-            len,
-            reused,
-        });
-    }
-    let values = b.reals(len);
-    b.push(Statement::Read(
-        from,
-        values.iter().copied().map(Some).collect(),
-    ));
-    b.push(Statement::Write(to, values));
 }

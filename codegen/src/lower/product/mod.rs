@@ -76,7 +76,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     let multipliers = Multipliers::new(b, tile.matrix);
     let zeros = Registers::filled(blocking.sums(), b.g.real(0.0));
     let spread = || zeros.spread.clone();
-    let values = pipeline.run(b, &fill, &zeros.values, |b, stage, values, refill| {
+    let values = pipeline.run(b, &fill, &zeros.values, |b, [stage, _], values, refill| {
         let (factors, spread) = (stages.at(b, stage), spread());
         let mut sums = Registers { spread, values };
         multiply_step(b, blocking, multipliers, factors, &mut sums, refill);

@@ -51,6 +51,8 @@ pub struct Rating {
     pub reread_bytes: f64,
     /// For a tiled product, these counts stand in for all the above but `bytes`.
     pub pipeline: Option<Pipelined>,
+    /// Likewise for a chain.
+    pub chain: Option<Chained>,
     /// The predicted time, with a charge for being slow to compile.
     pub cycles: f64,
     pub compile_charge: f64,
@@ -65,6 +67,17 @@ impl Rating {
     pub(crate) fn of_pipeline(pipeline: Pipelined, bytes: f64, target: Target) -> Rating {
         let mut rating = Rating {
             pipeline: Some(pipeline),
+            bytes,
+            ..Rating::default()
+        };
+        model::predict(&mut rating, target.multiprocessors.into());
+        rating
+    }
+
+    /// Likewise for a chain.
+    pub(crate) fn of_chain(chain: Chained, bytes: f64, target: Target) -> Rating {
+        let mut rating = Rating {
+            chain: Some(chain),
             bytes,
             ..Rating::default()
         };
@@ -133,4 +146,25 @@ pub struct Pipelined {
     /// How many factors have lines along the sum, and how many pass through registers to `wgmma`.
     pub along_depth: f64,
     pub from_registers: f64,
+}
+
+/// What a chain asks of the busiest multiprocessor.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Chained {
+    pub engine: Engine,
+    /// Its blocks, how many of them run together, and the warps and the steps of each.
+    pub blocks: f64,
+    pub together: f64,
+    pub warps: f64,
+    pub steps: f64,
+    /// The parts of a step, and by how many steps the copies run ahead.
+    pub parts: f64,
+    pub ahead: f64,
+    /// A step's multiply-adds, the bytes that they fetch from shared memory, the bytes that it copies,
+    /// and the instructions of all its threads.
+    pub multiply_adds: f64,
+    pub fetched_bytes: f64,
+    pub step_bytes: f64,
+    pub instructions: f64,
+    pub registers_short: f64,
 }

@@ -2,7 +2,7 @@
 //!
 //! `benches/fit.py` has the same formula, and fits the constants to the sweeps in `benches/sweeps`.
 
-use super::{Feeding, Multiplier, Pipelined, Rating, Streamed};
+use super::{Chained, Feeding, Multiplier, Pipelined, Rating, Streamed};
 use crate::target::{Engine, Matrix, Target, WARP};
 
 /// An H100 copies 13 bytes a cycle for each multiprocessor, and an H200 18. One figure for both
@@ -93,6 +93,14 @@ const TILE_END: f64 = 170.0;
 const BOXED_BYTE: f64 = 0.0259;
 const UNBUFFERED_BYTE: f64 = 0.0207;
 const LOOSE: f64 = 0.34;
+// A chain. The bytes a cycle that shared memory gives; the share of the shorter of multiplying and
+// mapping that the longer hides, for each further part or block; what each warp takes for a part; a
+// block's start and end; and the logarithm of the cost of each register that spills.
+const SHARED_RATE: f64 = 110.0;
+const CHAIN_OVERLAP: f64 = 0.6;
+const CHAIN_PART: f64 = 14.0;
+const CHAIN_ENDS: f64 = 4000.0;
+const CHAIN_CROWDING: f64 = 0.02;
 
 fn copying(bytes: f64, multiprocessors: f64) -> f64 {
     bytes / multiprocessors / BYTES_PER_CYCLE
@@ -134,6 +142,10 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
         Some(pipeline) => (
             overlapped([pipeline.cycles(), copying]),
             pipeline.multiplying(),
+        ),
+        None if let Some(chain) = &rating.chain => (
+            overlapped([chain.cycles(), copying]),
+            chain.blocks * chain.steps * chain.multiplying(),
         ),
         None => in_loops(rating, copying, multiprocessors),
     };
@@ -278,5 +290,28 @@ impl Pipelined {
                     + WGMMA_AREA * libm::log(self.area / (128.0 * 128.0))
             }
         }
+    }
+}
+
+impl Chained {
+    fn multiplying(&self) -> f64 {
+        let rate = if self.engine == Engine::Wgmma {
+            WGMMA_RATE
+        } else {
+            MMA_RATE
+        };
+        (self.multiply_adds / rate).max(self.fetched_bytes / SHARED_RATE)
+    }
+
+    fn cycles(&self) -> f64 {
+        let multiplying = self.multiplying();
+        let mapping = self.instructions / SCALAR_RATE + CHAIN_PART * self.warps * self.parts;
+        let exposed = libm::pow(1.0 - CHAIN_OVERLAP, self.parts + self.together - 2.0);
+        let busy = multiplying.max(mapping) + exposed * multiplying.min(mapping);
+        let busy = busy * (1.0 + IDLE_WARPS / (self.warps * self.together)) + STEP / self.together;
+        let waiting = COPY_LATENCY / (self.ahead * self.together);
+        let step = overlapped([busy, self.step_bytes / CACHE_RATE, waiting]);
+        let crowding = libm::exp(CHAIN_CROWDING * self.registers_short);
+        self.blocks * (self.steps * step + CHAIN_ENDS / self.together) * crowding
     }
 }

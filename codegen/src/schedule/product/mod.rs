@@ -15,7 +15,7 @@ mod tile;
 mod verdict;
 mod view;
 
-pub use address::{Address, Order};
+pub use address::{Address, Order, round_up};
 pub use blocking::Blocking;
 pub use company::Outlet;
 pub use operand::Route;
@@ -94,8 +94,17 @@ impl Tiles {
 }
 
 /// Takes over the maps that are worth running as matrix products, and adds the maps that those need.
-pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Claim> {
+/// Each list in `together` is written by one kernel already.
+pub fn claims(
+    program: &mut Program,
+    memory: &mut Memory,
+    request: &Request,
+    together: &[Vec<TensorId>],
+) -> Vec<Claim> {
     let (mut copies, mut neighbours) = (Copies::default(), Neighbours::new(program));
+    together
+        .iter()
+        .for_each(|tensors| neighbours.take(tensors, &[]));
     let graph = &mut program.graph;
     let live = neighbours.order().into_iter();
     live.filter_map(|tensor| claim(graph, memory, tensor, request, &mut copies, &mut neighbours))

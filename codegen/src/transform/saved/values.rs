@@ -8,6 +8,7 @@ use crate::ir::{Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var, 
 use crate::transform::build::{
     VarLengths, as_index, convert, holding_dtype, mentioned, one_per_axis, set_lengths,
 };
+use crate::transform::chain::{Hidden, short_product};
 use crate::transform::cost::{contraction_operands, instructions};
 use crate::transform::differentiate::winner;
 use crate::transform::narrow::Data;
@@ -18,6 +19,8 @@ pub(super) const BYTE: f64 = 10.0;
 /// What a multiply-add of a matrix product costs.
 const ON_TENSOR_CORES: f64 = 0.2;
 const IN_TILES: f64 = 1.5;
+/// A 16-bit product of so few terms is never saved, nor a function of it, so that a chain can hide it.
+const QUICKLY_RECOMPUTED: i64 = 128;
 
 /// A value that takes work to compute again.
 #[derive(Clone, Copy)]
@@ -58,7 +61,12 @@ pub(super) struct Values {
 impl Values {
     pub fn of(graph: &mut Graph, outputs: &[TensorId]) -> Values {
         let (mut values, mut data) = (Values::default(), Data::default());
-        for tensor in work::while_allowed(graph.dependency_order(outputs)) {
+        let (tensors, kept) = (
+            graph.dependency_order(outputs),
+            outputs.iter().copied().collect(),
+        );
+        let hidden = Hidden::of(graph, &tensors, &kept, QUICKLY_RECOMPUTED);
+        for tensor in work::while_allowed(tensors) {
             if graph.tensor(tensor).elements() == 0 {
                 continue;
             }
@@ -75,6 +83,10 @@ impl Values {
             }
             values.tensors.insert(tensor);
         }
+        values.candidates.retain(|candidate| match candidate.item {
+            Item::Tensor(tensor) => !hidden.contains(tensor),
+            Item::Node(id) => short_product(graph, id, QUICKLY_RECOMPUTED).is_none(),
+        });
         values
     }
 

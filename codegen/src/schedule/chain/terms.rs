@@ -1,0 +1,138 @@
+//! Readying a chain's terms, so that little is left to do for each element.
+
+use crate::DType;
+use crate::ir::{Graph, Id, Node, RealOp, Type, Var};
+use crate::schedule::Memory;
+use crate::schedule::product::{Address, Order, round_up};
+use crate::target::VECTOR_BYTES;
+use crate::transform::chain::{Chain, Vector};
+
+/// Each takes a copy and a read at every step.
+const MOST_SCALARS: usize = 6;
+
+/// What a part of a term varies with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Varies {
+    Row,
+    Column,
+    Element,
+}
+
+pub fn varies(graph: &Graph, chain: &Chain, id: Id) -> Varies {
+    let mentions = |vars: &[Var]| vars.iter().any(|&var| graph.mentions(id, var));
+    let has_sums = || {
+        graph
+            .reachable(&[id])
+            .iter()
+            .any(|&id| graph.as_fold(id).is_some())
+    };
+    match mentions(&chain.columns) {
+        false => Varies::Row,
+        true if mentions(&chain.rows) || has_sums() => Varies::Element,
+        true => Varies::Column,
+    }
+}
+
+/// The largest parts of the terms that vary with a row or a column alone, or all nodes above those.
+pub fn parts(graph: &Graph, chain: &Chain, wanted: Varies) -> Vec<Id> {
+    let mut pending = Vec::from_iter(chain.reductions.iter().map(|each| each.term));
+    let (mut seen, mut found) = (Vec::new(), Vec::new());
+    while let Some(id) = pending.pop() {
+        if seen.contains(&id) || graph.as_fold(id).is_some() {
+            continue;
+        }
+        seen.push(id);
+        let own = varies(graph, chain, id);
+        found.extend((own == wanted).then_some(id));
+        if own == Varies::Element {
+            pending.extend(graph.node(id).operands());
+        }
+    }
+    found
+}
+
+/// `a / b = a · (1 / b)`, where many elements share `b`. Factors are rounded as they are multiplied.
+pub fn multiply_by_reciprocals(graph: &mut Graph, chain: &mut Chain) {
+    for place in 0..chain.reductions.len() {
+        let mut term = chain.reductions[place].term;
+        if let (&Node::Round(dtype, exact), Some(_)) =
+            (graph.node(term), chain.reductions[place].factor)
+            && dtype == chain.element
+        {
+            term = exact;
+        }
+        chain.reductions[place].term = graph.rewrite(&[term], |graph, id| match *graph.node(id) {
+            Node::RealOp(RealOp::Div, a, b)
+                if varies(graph, chain, a) == Varies::Element
+                    && varies(graph, chain, b) != Varies::Element =>
+            {
+                let one = graph.real(1.0);
+                let reciprocal = graph.real_op(RealOp::Div, one, b);
+                graph.real_op(RealOp::Mul, a, reciprocal)
+            }
+            _ => id,
+        })[0];
+    }
+}
+
+/// A read of `value` from a new map, in which `last` runs fastest and is padded to `width`. `None`
+/// if the map would be larger than what it is made of.
+fn stored(graph: &mut Graph, value: Id, last: Var, width: i64, dtype: DType) -> Option<Id> {
+    let mut vars = graph.free_vars(value).to_vec();
+    vars.retain(|&var| var != last);
+    let padded = graph.new_var(round_up(graph.extent(last), width));
+    let read = graph.tensors_read(&[value]).into_iter();
+    let largest = read.map(|tensor| graph.tensor(tensor).elements()).max()?;
+    if graph.points(&vars).saturating_mul(graph.extent(last)) / 2 > largest {
+        return None;
+    }
+    let at = graph.var(padded);
+    let (exists, moved) = (
+        graph.below(at, graph.extent(last)),
+        graph.substitute(value, &[(last, at)]),
+    );
+    let value = graph.guarded(exists, moved);
+    let axes = vars.iter().chain([&padded]).map(|&var| vec![var]).collect();
+    let map = graph.new_map("a factor of the columns", dtype, axes, value);
+    let index = Vec::from_iter(vars.iter().chain([&last]).map(|&var| graph.var(var)));
+    Some(graph.load(map, &index))
+}
+
+/// [`Pass::scalars`](super::Pass::scalars).
+pub fn scalars(graph: &mut Graph, chain: &Chain) -> Vec<(Id, Id)> {
+    let mut parts = parts(graph, chain, Varies::Column);
+    parts.retain(|&id| graph.ty(id) == Type::Real && !graph.tensors_read(&[id]).is_empty());
+    let read = |part: Id| match *graph.node(part) {
+        Node::Load(tensor, _) if graph.tensor(tensor).dtype == DType::F32 => Some((part, part)),
+        _ => Some((part, stored(graph, part, chain.column(), 1, DType::F32)?)),
+    };
+    parts
+        .into_iter()
+        .filter_map(read)
+        .take(MOST_SCALARS)
+        .collect()
+}
+
+/// [`Pass::vectors`](super::Pass::vectors). One that cannot be copied in runs is written out first.
+pub fn vectors(graph: &mut Graph, memory: &Memory, chain: &Chain) -> Vec<(Vector, Id)> {
+    let factors = chain.reductions.iter().filter_map(|each| each.factor);
+    let mut found: Vec<(Vector, Id)> = Vec::new();
+    for vector in chain
+        .inner
+        .iter()
+        .map(|each| each.factors[1])
+        .chain(factors)
+    {
+        if found.iter().all(|known| known.0 != vector) {
+            let width = VECTOR_BYTES / chain.element.size() as i64;
+            let in_runs = Address::of(graph, memory, vector.value).is_some_and(|address| {
+                graph.tensor(address.tensor).dtype == chain.element
+                    && address.runs_along(graph, &Order::of(graph, &[vector.along]), width)
+            });
+            let packed =
+                (!in_runs).then(|| stored(graph, vector.value, vector.along, width, chain.element));
+            found.push((vector, packed.flatten().unwrap_or(vector.value)));
+        }
+    }
+    found
+}
