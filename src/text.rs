@@ -131,9 +131,9 @@ fn with_library(root: Root<'_>) -> source::Source<'_> {
         ($($path:literal)*) => { &[$(($path, include_str!(concat!("ops/", $path)))),*] };
     }
     let library = files!(
-        "mod.rs" "adaptive_pool.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs" "elementwise.rs"
-        "layout.rs" "lookup.rs" "matrix.rs" "max_pool.rs" "resize.rs" "sample.rs" "sequence.rs"
-        "unfold.rs" "windows.rs"
+        "mod.rs" "adaptive_pool.rs" "attend.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs"
+        "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "resize.rs"
+        "sample.rs" "sequence.rs" "unfold.rs" "windows.rs"
     );
     source::Source { root, library }
 }

@@ -20,12 +20,14 @@
 //! ```
 
 mod adaptive_pool;
+mod attend;
 mod avg_pool;
 mod conv;
 mod conv_transpose;
 mod elementwise;
 mod layout;
 mod lookup;
+mod loss;
 mod matrix;
 mod max_pool;
 mod resize;
@@ -35,12 +37,14 @@ mod unfold;
 mod windows;
 
 pub use adaptive_pool::*;
+pub use attend::*;
 pub use avg_pool::*;
 pub use conv::*;
 pub use conv_transpose::*;
 pub use elementwise::*;
 pub use layout::*;
 pub use lookup::*;
+pub use loss::*;
 pub use matrix::*;
 pub use max_pool::*;
 pub use resize::*;

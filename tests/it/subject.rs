@@ -118,6 +118,8 @@ impl Subject {
     pub fn shapes_only(line: &'static str) -> Result<[Subject; 2]> {
         let name = line.split(' ').next().unwrap();
         let source = OPS.iter().find(|ops| ops.contains(&format!("fn {name}<")));
+        let extra = std::env::var("XOPS").map(|path| std::fs::read_to_string(path).unwrap()); // XTEMP
+        let source = extra.as_deref().ok().or(source.copied()); // XTEMP
         let op = Arc::new(Op::parse(source.unwrap(), name)?);
         let mut tensors = Vec::new();
         for (name, text) in settings(line) {
@@ -172,6 +174,14 @@ impl Subject {
         }
     }
 
+    /// Gives the tensor of this name, if there is one, a value for each position.
+    pub fn set(&mut self, name: &str, value: impl Fn(usize) -> usize) {
+        if let Some(place) = self.tensors.iter().position(|tensor| tensor.0 == name) {
+            let positions = 0..self.values[place].len();
+            self.values[place] = positions.map(|at| value(at) as f64).collect();
+        }
+    }
+
     fn call<'a>(&'a self, views: Vec<RawView<'a>>) -> Result<RawCall<'a>> {
         let mut arguments = self.op.arguments();
         let mut names: Vec<&str> = self.tensors.iter().map(|tensor| tensor.0).collect();
@@ -203,15 +213,14 @@ impl Subject {
     pub fn program(&self, dtype: DType) -> Result<(Program, Arguments)> {
         let call = self.planned(dtype)?;
         let binding = call.binding();
-        let typed = |(input, values): (&RawView, &Vec<f64>)| {
-            let value = |&value: &f64| match input.dtype().is_float() {
-                true => Value::Real(value),
-                false => Value::Int(value as i64),
-            };
-            values.iter().map(value).collect()
+        let of_input = |(input, values): (&RawView, &Vec<f64>)| {
+            values
+                .iter()
+                .map(|&value| typed(input.dtype(), value))
+                .collect()
         };
         let arguments = Arguments {
-            tensors: call.inputs().zip(&self.values).map(typed).collect(),
+            tensors: call.inputs().zip(&self.values).map(of_input).collect(),
             ints: Vec::new(),
             reals: binding.reals().collect(),
         };
@@ -262,6 +271,18 @@ impl Subject {
             .flatten())
     }
 
+    /// The results of the interpreted kernels, or what is wrong with those.
+    pub fn interpreted(
+        &self,
+        dtype: DType,
+        setting: Setting,
+    ) -> Result<std::result::Result<Vec<Vec<f64>>, String>> {
+        let (program, arguments) = self.program(dtype)?;
+        let program = transform::prepare(program).unwrap();
+        let found = plan::interpret(&program, &self.request(dtype, setting)?, &arguments);
+        Ok(found.map(|found| reals(&found.outputs)))
+    }
+
     /// Describes the first result of the interpreted kernels that is not exactly as expected.
     pub fn interpreted_mismatch(
         &self,
@@ -269,19 +290,17 @@ impl Subject {
         setting: Setting,
         expected: &[Vec<f64>],
     ) -> Result<Option<String>> {
-        let (program, arguments) = self.program(dtype)?;
-        let program = transform::prepare(program).unwrap();
         let start = f64::from(u8::from(setting.accumulate));
         let rounded = |values: &Vec<f64>| values.iter().map(|x| dtype.round(x + start)).collect();
         let expected: Vec<Vec<f64>> = expected.iter().map(rounded).collect();
-        let fault = match plan::interpret(&program, &self.request(dtype, setting)?, &arguments) {
-            Ok(found) => first_difference(&reals(&found.outputs), &expected),
+        let fault = match self.interpreted(dtype, setting)? {
+            Ok(found) => first_difference(&found, &expected),
             Err(fault) => Some(fault),
         };
         Ok(fault.map(|fault| self.describe(dtype, setting, &fault)))
     }
 
-    fn describe(&self, dtype: DType, setting: Setting, fault: &str) -> String {
+    pub fn describe(&self, dtype: DType, setting: Setting, fault: &str) -> String {
         let (line, tensors) = (self.line, self.tensors.len());
         format!("{line} ({tensors} tensors) in {dtype}, {setting:?}: {fault}")
     }
@@ -289,13 +308,12 @@ impl Subject {
     /// As [`Subject::run`] for gradients, by way of a call that saves values. Also gives its outputs.
     pub fn run_step<T: Real>(&self, device: &Device) -> Result<[Vec<Vec<f64>>; 2]> {
         let tensors = self.tensors.iter().zip(&self.values);
-        let tensors = tensors.map(|((_, shape), values)| {
-            Lying::Dense
-                .store::<T>(device, shape, values)?
-                .reshape(shape)
+        let tensors = tensors.map(|((name, shape), values)| {
+            let dtype = integer_type(&self.op, name).unwrap_or(dtype_of::<T>());
+            dense(device, dtype, shape, values)
         });
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
-        let gradients = self.call(tensors.iter().map(|x| untyped(x.view())).collect())?;
+        let gradients = self.call(tensors.iter().map(RawTensor::view).collect())?;
         let forward = saving(&gradients, false);
         let results = forward.run()?;
         let gradients = given(&gradients, &forward, results.iter().map(RawTensor::view))?.run()?;
@@ -318,11 +336,7 @@ impl Subject {
                 floats.push(lying.store::<T>(device, shape, values)?);
                 continue;
             };
-            let mut bytes = Vec::new();
-            for &value in values {
-                Value::Int(value as i64).encode(dtype, &mut bytes);
-            }
-            integers.push(RawTensor::from_bytes(device, dtype, shape, &bytes)?);
+            integers.push(dense(device, dtype, shape, values)?);
         }
         let (mut floats, mut integers) = (floats.iter(), integers.iter());
         let views = self.tensors.iter().map(|(name, shape)| {
@@ -384,6 +398,21 @@ impl Subject {
         let expected: Vec<Vec<f64>> = expected.iter().map(rounded).collect();
         let difference = first_difference(&self.run::<T>(device, setting)?, &expected);
         Ok(difference.map(|difference| self.describe(dtype_of::<T>(), setting, &difference)))
+    }
+}
+
+fn dense(device: &Device, dtype: DType, shape: &[usize], values: &[f64]) -> Result<RawTensor> {
+    let mut bytes = Vec::new();
+    for &value in values {
+        typed(dtype, value).encode(dtype, &mut bytes);
+    }
+    RawTensor::from_bytes(device, dtype, shape, &bytes)
+}
+
+fn typed(dtype: DType, value: f64) -> Value {
+    match dtype.is_float() {
+        true => Value::Real(value),
+        false => Value::Int(value as i64),
     }
 }
 

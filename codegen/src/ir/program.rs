@@ -109,6 +109,9 @@ pub struct Program {
     pub narrow_inputs: Vec<(TensorId, DType)>,
     /// The places among the outputs of the values that the gradient is to be given.
     pub saved: Vec<usize>,
+    /// Whether it has the form that only [chains](crate::transform::chain) run well, and so must be
+    /// run by those.
+    pub is_chained: bool,
 }
 
 impl Program {
@@ -121,6 +124,7 @@ impl Program {
             dynamic: Dynamic::default(),
             narrow_inputs: Vec::new(),
             saved: Vec::new(),
+            is_chained: false,
         }
     }
 

@@ -23,7 +23,8 @@ impl Graph {
         self.or(reaches, is_nan)
     }
 
-    pub(super) fn better_of(&mut self, op: ReduceOp, a: &[Id], b: &[Id]) -> Vec<Id> {
+    /// The winner of two pairs of a value and a place.
+    pub fn better_of(&mut self, op: ReduceOp, a: &[Id], b: &[Id]) -> Vec<Id> {
         let is_before = self.compare(Comparison::Less, b[1], a[1]);
         let from_before = self.wins_from_before(op, b[0], a[0]);
         let loses_from_after = self.wins_from_before(op, a[0], b[0]);

@@ -73,7 +73,9 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
         let shortcuts = match step.schedule {
-            Schedule::Chain(_) => precision::coarse(&step.kernel),
+            Schedule::Chain(ref pass) if pass.chain.element.size() == 2 => {
+                precision::coarse(&step.kernel)
+            }
             _ => precision::shortcuts(&step.kernel, &needs),
         };
         (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);

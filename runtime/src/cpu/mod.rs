@@ -5,6 +5,7 @@
 //! varies on, so most index math is done once for a row or once for a column.
 
 mod buffer;
+mod chain;
 mod code;
 mod columns;
 mod flatten;
@@ -119,6 +120,7 @@ fn run_step(step: &Step, arguments: Arguments, target: &mut [u8]) -> Result<(), 
     match step {
         Step::Map(stage, _) => stage.run(arguments, target).map(drop),
         Step::Product(product, _) => product.run(arguments, target),
+        Step::Chain(blocks, _) => blocks.run(arguments, target),
         Step::Sort(sort, _) => sort.run(arguments.tensors[0], target),
         Step::Check(stage, position) => match stage.run(arguments, target)? {
             true => Err(Failure::Fault(*position)),

@@ -5,6 +5,7 @@ use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var};
 use opforge_codegen::transform;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::chain::{self, Blocked, Blocks};
 use super::flatten::Strides;
 use super::product::Product;
 use super::sort::Sort;
@@ -24,6 +25,8 @@ pub enum Step {
     Map(Stage, Place),
     /// Computes a map, or one stride phase of it, as matrix products.
     Product(Box<Product>, Place),
+    /// Computes the results of a chain, a block of rows at a time.
+    Chain(Box<Blocks>, Place),
     /// Runs the program's check at this position.
     Check(Stage, usize),
     Sort(Sort, Place),
@@ -34,13 +37,17 @@ impl Step {
         match self {
             Step::Map(stage, _) | Step::Check(stage, _) => &stage.reads,
             Step::Product(product, _) => &product.reads,
+            Step::Chain(blocks, _) => &blocks.reads,
             Step::Sort(sort, _) => std::slice::from_ref(&sort.keys),
         }
     }
 
     pub fn target(&self) -> Option<Place> {
         match self {
-            Step::Map(_, place) | Step::Product(_, place) | Step::Sort(_, place) => Some(*place),
+            Step::Map(_, place)
+            | Step::Product(_, place)
+            | Step::Chain(_, place)
+            | Step::Sort(_, place) => Some(*place),
             Step::Check(..) => None,
         }
     }
@@ -62,12 +69,17 @@ struct Planner<'a> {
     strides: Strides,
     /// The tensors that decide an index or a branch somewhere.
     exact: FxHashSet<TensorId>,
+    /// By the tensor that holds their results.
+    chains: FxHashMap<TensorId, Blocked>,
     plan: Plan,
 }
 
 impl Plan {
     pub fn new(program: &Program, request: &Request) -> Plan {
+        let (chained, chains) = chain::take_over(program).unzip();
+        let program = chained.as_ref().unwrap_or(program);
         let mut planner = Planner {
+            chains: chains.unwrap_or_default(),
             graph: program.graph.clone(),
             request,
             strides: Strides::default(),
@@ -194,7 +206,12 @@ impl Planner<'_> {
         match tensor.source.clone() {
             _ if tensor.elements() == 0 => {}
             Source::Input(_) | Source::Table(_) => {}
-            Source::Scatter { .. } => unreachable!("a prepared program has no scatter"),
+            // A prepared program has no other scatter.
+            Source::Scatter { .. } => {
+                let blocks = Blocks::new(&self.graph, &self.strides, &self.chains[&id]);
+                self.provide(&blocks.reads);
+                self.push(Step::Chain(Box::new(blocks), place));
+            }
             Source::SortOrder { keys, length } => {
                 let sort = Sort {
                     keys,

@@ -27,6 +27,7 @@ impl Binder<'_> {
             Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
             restart => restart,
         })?;
+        self.settle_form(&results, binding)?;
         if let Some(saving) = &binding.saving {
             return self.with_saved_values(&results, saving, &binding.vjps);
         }
@@ -45,6 +46,7 @@ impl Binder<'_> {
             dynamic: self.lengths.dynamic,
             narrow_inputs: self.narrow_inputs,
             saved: self.saved,
+            is_chained: self.hidden_elements.is_some(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::loops::affine_terms;
 use super::state::{Binder, Result, Stop};
-use crate::ir::{Check, Comparison, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
+use crate::ir::{Check, Comparison, Graph, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Fault {
@@ -10,6 +10,16 @@ pub(super) struct Fault {
     pub message: String,
     /// An index and a size, if the fault is exactly that the index lies outside `0..size`.
     pub confines: Option<(Id, i64)>,
+}
+
+impl Fault {
+    /// From 0 on, for how many values of `index` there is no fault, if it confines that or a quotient.
+    pub fn room(&self, graph: &Graph, index: Id) -> Option<i64> {
+        let (at, size) = self.confines?;
+        let quotient = graph.as_by_constant(IntOp::Div, at).filter(|_| at != index);
+        let (at, run) = quotient.unwrap_or((at, 1));
+        (at == index && run > 0).then(|| size.saturating_mul(run))
+    }
 }
 
 /// Past this many faults in one statement, those with one message are joined, so that nested

@@ -42,7 +42,8 @@ impl Binder<'_> {
         steps: &[Vjp],
     ) -> Result<Vec<TensorId>> {
         let wanted = self.float_inputs(&saving.inputs)?;
-        let values = saved::choose(&mut self.graph, results, &wanted, saving.everything);
+        let (graph, hidden) = (&mut self.graph, self.hidden_elements);
+        let values = saved::choose(graph, results, &wanted, hidden, saving.everything);
         let step = match steps {
             [step] => step,
             [] if saving.given.is_empty() => {
@@ -74,7 +75,7 @@ impl Binder<'_> {
         Ok(gradients)
     }
 
-    fn float_inputs(&self, places: &[usize]) -> Result<Vec<TensorId>> {
+    pub fn float_inputs(&self, places: &[usize]) -> Result<Vec<TensorId>> {
         let input = |&place: &usize| {
             let Some(&input) = self.inputs.get(place) else {
                 return self.refuse(format!("there is no input {place} to differentiate by"));

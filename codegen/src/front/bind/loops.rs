@@ -15,7 +15,9 @@ pub(super) struct Nest {
     /// Each variable, and how many values it takes.
     pub over: Vec<(Var, Id)>,
     /// What the declaration calls the index: the variable plus the start of its range.
-    indices: Vec<Id>,
+    pub indices: Vec<Id>,
+    /// Of each range that is not a group.
+    pub ends: Vec<[Id; 2]>,
     pub first_fault: usize,
 }
 
@@ -57,7 +59,7 @@ pub(super) fn affine_terms(graph: &Graph, sum: &[(Id, i64)]) -> (Vec<(Id, i64)>,
 impl Binder<'_> {
     /// Works out the ranges and gives their indices values.
     pub fn open_loops(&mut self, loops: &[Loop]) -> Result<Nest> {
-        let (mut over, mut indices) = (Vec::new(), Vec::new());
+        let (mut over, mut indices, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         for each in loops {
             match *each {
                 Loop::Range(slot, start, end) => {
@@ -69,6 +71,7 @@ impl Binder<'_> {
                     self.frame.slots[slot] = Some(Val::Scalar(index));
                     over.push((var, count));
                     indices.push(index);
+                    ends.push([start, end]);
                 }
                 Loop::Group(slot, sizes) => {
                     let first = indices.len();
@@ -84,6 +87,7 @@ impl Binder<'_> {
         Ok(Nest {
             over,
             indices,
+            ends,
             first_fault: self.faults.len(),
         })
     }
@@ -135,15 +139,8 @@ impl Binder<'_> {
         for (place, &index) in nest.indices.iter().enumerate() {
             let (var, count) = nest.over[place];
             let reads = self.faults[nest.first_fault..].iter();
-            let tightest = reads
-                .filter_map(|fault| {
-                    fault
-                        .confines
-                        .filter(|&(at, _)| at == index)
-                        .zip(Some(fault))
-                })
-                .min_by_key(|&((_, size), _)| size);
-            let Some(((_, size), fault)) = tightest else {
+            let rooms = reads.filter_map(|fault| fault.room(&self.graph, index).zip(Some(fault)));
+            let Some((size, fault)) = rooms.min_by_key(|&(size, _)| size) else {
                 continue;
             };
             let is_fixed = self.graph.as_int(count).is_some() || self.graph.is_length(count);
@@ -215,8 +212,6 @@ impl Binder<'_> {
             Reduction::Max | Reduction::Min => Terms::Compared,
             Reduction::ArgMax | Reduction::ArgMin => Terms::Counted,
         };
-        self.close_loops(&mut nest, &mut body, terms);
-        let ([body], mut over) = (body, nest.over);
         let (op, name) = match reduction {
             Reduction::Sum => (ReduceOp::Sum, "sum"),
             Reduction::Max => (ReduceOp::Max, "max"),
@@ -225,6 +220,11 @@ impl Binder<'_> {
             Reduction::ArgMin => (ReduceOp::Min, "argmin"),
         };
         let wants_place = matches!(reduction, Reduction::ArgMax | Reduction::ArgMin);
+        if !wants_place && let Some(wide) = self.widened(op, &nest, body[0]) {
+            return Ok(wide);
+        }
+        self.close_loops(&mut nest, &mut body, terms);
+        let ([body], mut over) = (body, nest.over);
         let ty = self.graph.ty(body);
         if ty == Type::Bool {
             return self.mistyped("a number");

@@ -10,6 +10,7 @@ mod arguments;
 mod binding;
 mod builtins;
 mod calls;
+mod chains;
 mod cut;
 mod eval;
 mod faults;
@@ -53,14 +54,15 @@ pub fn bind_baked(decl: &Decl, binding: &Binding) -> Result<Program, BindError> 
 }
 
 fn bind_with(decl: &Decl, binding: &Binding, mut needs: Needs) -> Result<Program, BindError> {
-    // Both this and the needs are discovered on the way, and each discovery starts the run again.
-    let mut precision = DType::F32;
+    // These and the needs are discovered on the way, and each discovery starts the run again.
+    let (mut precision, mut may_chain) = (DType::F32, binding.vjps.len() < 2);
     let mut runs = || loop {
         let mut binder = Binder::new(decl, precision);
-        binder.lengths.needs = needs.clone();
+        (binder.lengths.needs, binder.may_chain) = (needs.clone(), may_chain);
         match binder.run(binding) {
             Ok(outputs) => return Ok(binder.finish(outputs)),
             Err(Stop::NeedsF64) => precision = DType::F64,
+            Err(Stop::NeedsDeclaredForm) => may_chain = false,
             Err(Stop::NeedsClasses(ints)) => needs.classes.extend(ints),
             Err(Stop::NeedsValues(ints)) => needs.values.extend(ints),
             // Only the call's own numbers tell whether it is wrong, and how.

@@ -39,6 +39,8 @@ pub(super) enum Stop {
     /// A size is used that nothing has bound so far.
     Unbound(String),
     NeedsF64,
+    /// The form for chains would not stay hidden.
+    NeedsDeclaredForm,
     /// These launch-time integers must have classes.
     NeedsClasses(Vec<u32>),
     /// These must be baked in.
@@ -85,6 +87,10 @@ pub(super) struct Binder<'a> {
     pub narrow_inputs: Vec<(TensorId, DType)>,
     pub saved: Vec<usize>,
     pub lengths: Lengths,
+    /// Whether the program may take the form for chains. If it has, the elements of the smallest
+    /// product that must then stay hidden.
+    pub may_chain: bool,
+    pub hidden_elements: Option<i64>,
     pub steps: usize,
     pub depth: usize,
     /// Whether a tensor is only its sizes, as for [`formulas`](super::formulas()).
@@ -108,6 +114,8 @@ impl<'a> Binder<'a> {
             narrow_inputs: Vec::new(),
             saved: Vec::new(),
             lengths: Lengths::default(),
+            may_chain: false,
+            hidden_elements: None,
             steps: 0,
             depth: 0,
             sizes_only: false,

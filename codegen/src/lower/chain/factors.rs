@@ -1,5 +1,6 @@
 //! Where a chain's factors are: those of the rows for the whole kernel, and the columns' by stage.
 
+use super::rows::Columns;
 use super::{Block, row_of};
 use crate::DType;
 use crate::ir::{Graph, Id, Var};
@@ -9,7 +10,7 @@ use crate::lower::matrix::Operand;
 use crate::lower::pipeline::copy;
 use crate::schedule::chain::Shape;
 use crate::schedule::product::{Address, Order};
-use crate::target::{LINE_BYTES, Spread, Target};
+use crate::target::{Engine, LINE_BYTES, Spread, Target, VECTOR_BYTES};
 use crate::transform::chain::{Vector, within_span};
 
 pub struct Factors<'a> {
@@ -22,13 +23,16 @@ pub struct Factors<'a> {
     scalars: Vec<Space>,
 }
 
-/// Swizzled lines along a vector, for so many rows or columns.
+/// Lines along a vector, for so many rows or columns.
 fn lines(shape: &Shape, count: i64, len: i64) -> Lines {
     let dtype = shape.matrix.element;
-    let length = LINE_BYTES / dtype.size() as i64;
+    let (length, room) = (LINE_BYTES / dtype.size() as i64, shape.room(len));
+    if shape.matrix.engine == Engine::Scalar {
+        return Lines::padded(dtype, [count, room], 1, shape.pitch(len) - room);
+    }
     Lines {
         dtype,
-        size: [count, shape.room(len)],
+        size: [count, room],
         along: 1,
         length,
         pitch: length,
@@ -127,7 +131,8 @@ impl<'a> Factors<'a> {
 
     pub fn fill(&self, b: &mut Builder, stage: Id, step: Id) {
         let (pass, rows) = (self.block.pass, &self.block.rows);
-        let (var, (pairs, first)) = (pass.chain.column(), rows.columns(&mut b.g, pass, step));
+        let (var, Columns { pairs, first, .. }) =
+            (pass.chain.column(), rows.columns(b, pass, step));
         let column = |g: &mut Graph, line: Id| {
             let column = g.add(first, line);
             let counts = match pass.chain.is_guarded {
@@ -160,7 +165,7 @@ impl<'a> Factors<'a> {
     /// whether it is to be read at all.
     fn copy_lines(&self, b: &mut Builder, vector: Vector, to: &SharedTile, line: &Line) {
         let (width, [count, room]) = (to.lines.chunk(), to.lines.size);
-        let (len, in_panel) = (b.g.extent(vector.along), to.lines.length / width);
+        let (len, in_panel) = (b.g.extent(vector.along), LINE_BYTES / VECTOR_BYTES);
         let order = Order::ending_with(&b.g, &[], vector.along, width);
         let in_runs = Address::of(&mut b.g, b.memory, vector.value).is_some_and(|address| {
             // A vector that was written out first has zeros up to a whole run.
@@ -178,7 +183,7 @@ impl<'a> Factors<'a> {
         for first in (0..count).step_by(at_once as usize) {
             let number = b.g.offset(own_line, first);
             let (exists, (pairs, counts)) = (b.g.below(number, count), line(&mut b.g, number));
-            for panel in (0..room).step_by(to.lines.length as usize) {
+            for panel in (0..room).step_by((in_panel * width) as usize) {
                 let term = b.g.linear(&[(run, width)], panel);
                 let place = to.element_if(&mut b.g, [number, term], exists);
                 if in_runs {

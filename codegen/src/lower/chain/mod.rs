@@ -3,8 +3,10 @@
 
 mod factors;
 mod finish;
+mod multiply;
 mod rows;
 mod step;
+mod terms;
 
 use super::builder::Builder;
 use super::matrix::Multipliers;
@@ -12,7 +14,7 @@ use super::pipeline::Pipeline;
 use crate::ir::{Graph, Id, ceil_div};
 use crate::kernel::{Kernel, Statement};
 use crate::schedule::Memory;
-use crate::schedule::chain::Pass;
+use crate::schedule::chain::{Pass, Shape};
 use crate::target::{Engine, Spread, Target};
 use factors::Factors;
 use rows::Rows;
@@ -25,24 +27,35 @@ struct Block<'a> {
 }
 
 impl Block<'_> {
-    /// How the block holds a tile with so many columns. A thread has two rows of it.
     fn spread(&self, columns: i64) -> Spread {
-        let shape = &self.pass.shape;
-        let matrix = shape.matrix.within(columns);
-        let [rows, at_once, _] = matrix.shape;
-        (matrix.sums().over_registers(1, columns / at_once, at_once)).over_threads(
-            0,
-            shape.rows / rows,
-            rows,
-        )
+        spread(&self.pass.shape, columns)
     }
 
-    /// How a reduction's state is held: a value for each of a thread's rows, or a tile.
+    /// The row and the column of each of this thread's registers.
+    fn places(&self, b: &mut Builder, spread: &Spread) -> Vec<[Id; 2]> {
+        let place = |register: i64| {
+            let register = b.g.int(register);
+            self.multipliers.place(b, spread, register)
+        };
+        (0..spread.len()).map(place).collect()
+    }
+
+    /// From one lane to the next of the four that hold a row.
+    fn quad_stride(&self) -> i64 {
+        match self.pass.shape.matrix.engine {
+            Engine::Scalar => 8,
+            _ => 1,
+        }
+    }
+
+    /// A reduction's state is a tile, or a value for each of a thread's rows and then any places.
     fn state_len(&self, g: &Graph, reduction: usize) -> usize {
-        let factor = self.pass.chain.reductions[reduction].factor;
-        factor.map_or(2, |factor| {
-            self.pass.shape.results(g.extent(factor.along)) as usize / 2
-        })
+        let reduction = &self.pass.chain.reductions[reduction];
+        match reduction.factor {
+            Some(factor) => self.pass.shape.results(g.extent(factor.along)) as usize / 2,
+            None if reduction.gives_place => 4,
+            None => 2,
+        }
     }
 
     fn by_reduction(&self, g: &Graph, mut values: &[Id]) -> Vec<Vec<Id>> {
@@ -71,6 +84,24 @@ impl Block<'_> {
     }
 }
 
+/// How a block holds a tile with so many columns. A thread has two rows of it.
+fn spread(shape: &Shape, columns: i64) -> Spread {
+    let matrix = shape.matrix.within(columns);
+    let (sums, [rows, at_once, _]) = match matrix.engine {
+        // Eight neighbouring lanes have the same columns, and so read the same factors.
+        Engine::Scalar => {
+            let threads = Spread::default()
+                .over_threads(0, 8, 1)
+                .over_threads(1, 4, 4);
+            let pairs = threads.over_registers(1, 2, 1).over_registers(0, 2, 8);
+            (pairs.over_registers(1, 2, 2), [16; 3])
+        }
+        _ => (matrix.sums(), matrix.shape),
+    };
+    let wide = sums.over_registers(1, columns / at_once, at_once);
+    wide.over_threads(0, shape.rows / rows, rows)
+}
+
 /// Which of a thread's two rows a register of a tile belongs to.
 fn row_of(register: usize) -> usize {
     register / 2 % 2
@@ -92,15 +123,16 @@ pub fn lower(graph: &Graph, memory: &Memory, pass: &Pass, target: Target) -> Ker
 
     let mut initial = Vec::new();
     for (place, reduction) in chain.reductions.iter().enumerate() {
-        initial.extend(vec![
-            b.g.real(reduction.op.real_identity());
-            block.state_len(&b.g, place)
-        ]);
+        let mut state = vec![b.g.real(reduction.op.real_identity()); block.state_len(&b.g, place)];
+        if reduction.gives_place {
+            state[2..].fill(b.g.int(graph.extent(chain.column())));
+        }
+        initial.extend(state);
     }
     let pipeline = Pipeline {
         steps: block.rows.steps,
         stages: shape.stages,
-        ahead: shape.ahead(),
+        ahead: shape.stages - 1,
         awaits: target.copies_asynchronously(),
         publishes: block.is_asynchronous(),
         fills_first: false,
@@ -112,7 +144,6 @@ pub fn lower(graph: &Graph, memory: &Memory, pass: &Pass, target: Target) -> Ker
         states.concat()
     });
     let states = block.by_reduction(&b.g, &values);
-    block.await_tiles(b, 0, &states, Vec::new());
     block.finish(b, states);
     builder.finish(Some(shape.resident))
 }

@@ -14,8 +14,17 @@ pub struct Row {
     pub exists: Id,
 }
 
+/// Those of one step.
+#[derive(Clone)]
+pub struct Columns {
+    /// The values of the batch and of all column variables but the last, and the first value of that.
+    pub pairs: Vec<(Var, Id)>,
+    pub first: Id,
+    pub is_unmasked: Id,
+}
+
 pub struct Rows {
-    /// The values of the batch variables, and of the split.
+    /// The values of the batch variables, of the split, and of the tile.
     pub batch: Vec<(Var, Id)>,
     order: Order,
     first: Id,
@@ -50,6 +59,7 @@ impl Rows {
         }
         let mut batch = batch.at(g, matrix);
         batch.extend(pass.split.map(|var| (var, split)));
+        batch.extend(pass.visits.map(|visits| (visits.tile, tile)));
         let zero = g.int(0);
         let mut rows = Rows {
             batch,
@@ -63,16 +73,14 @@ impl Rows {
             in_span: zero,
             steps: [zero; 2],
         };
-        let (warp, lane) = (multipliers.warp(b), b.lane());
-        let quad = b.g.div_by(lane, 4);
-        for half in [0, 8] {
-            let place = b.g.linear(&[(warp, 16), (quad, 1)], half);
+        for register in [0, 2].map(|register| b.g.int(register)) {
+            let [place, _] = multipliers.place(b, &super::spread(shape, shape.columns), register);
             let row = rows.at(&mut b.g, place);
             rows.own_spans.push(span(b, pass, &row));
             rows.own.push(row);
         }
         rows.join_spans(b, pass);
-        rows.count_steps(&mut b.g, pass, split);
+        rows.count_steps(b, pass, split);
         b.compute(
             &[
                 rows.own_spans.concat(),
@@ -106,6 +114,7 @@ impl Rows {
         let mut ends = Vec::new();
         for first in (0..pass.shape.rows).step_by(WARP as usize) {
             let place = b.g.offset(lane, first);
+            let place = b.g.mod_by(place, pass.shape.rows);
             let row = self.at(&mut b.g, place);
             let [low, high] = span(b, pass, &row);
             let g = &mut b.g;
@@ -145,17 +154,18 @@ impl Rows {
         (self.some, self.all) = ([a, c], [d, e]);
     }
 
-    fn count_steps(&mut self, g: &mut Graph, pass: &Pass, split: Id) {
-        let (chain, shape) = (&pass.chain, &pass.shape);
+    fn count_steps(&mut self, b: &mut Builder, pass: &Pass, split: Id) {
+        let visits = pass.visits.map(|visits| {
+            let count = b.g.substitute(visits.count, &self.batch);
+            b.lowered(count)
+        });
+        let (g, chain, shape) = (&mut b.g, &pass.chain, &pass.shape);
         self.first_step = g.div_by(self.some[0], shape.step());
         let raised = g.offset(self.some[1], shape.step() - 1);
         let end = g.div_by(raised, shape.step());
         let in_span = g.sub(end, self.first_step);
-        self.in_span = g.with_constant(IntOp::Max, in_span, 0);
-        let count = g.scale(
-            self.in_span,
-            g.points(&chain.columns[..chain.columns.len() - 1]),
-        );
+        self.in_span = g.with_constant(IntOp::Max, visits.unwrap_or(in_span), 0);
+        let count = g.scale(self.in_span, g.points(chain.laps()));
         let raised = g.offset(count, shape.splits - 1);
         let each = g.div_by(raised, shape.splits);
         let first = g.mul(split, each);
@@ -163,11 +173,9 @@ impl Rows {
         self.steps = [first, g.int_op(IntOp::Min, next, count)];
     }
 
-    /// At one step: the values of the batch and of all column variables but the last, and the first
-    /// value of that.
-    pub fn columns(&self, g: &mut Graph, pass: &Pass, mut step: Id) -> (Vec<(Var, Id)>, Id) {
-        let (chain, mut pairs) = (&pass.chain, self.batch.clone());
-        let laps = Order::of(g, &chain.columns[..chain.columns.len() - 1]);
+    pub fn columns(&self, b: &mut Builder, pass: &Pass, mut step: Id) -> Columns {
+        let (g, chain, mut pairs) = (&mut b.g, &pass.chain, self.batch.clone());
+        let laps = Order::of(g, chain.laps());
         if laps.size() > 1 {
             let in_span = g.with_constant(IntOp::Max, self.in_span, 1);
             let lap = g.int_op(IntOp::Div, step, in_span);
@@ -175,10 +183,24 @@ impl Rows {
             let lap = g.clamp(lap, 0, laps.size() - 1);
             pairs.extend(laps.at(g, lap));
         }
-        let number = g.add(self.first_step, step);
         let last = ceil_div(g.extent(chain.column()), pass.shape.step()) - 1;
-        let number = g.clamp(number, 0, last);
-        (pairs, g.scale(number, pass.shape.step()))
+        let (mut number, mut is_unmasked) = (
+            g.add(self.first_step, step),
+            g.bool(g.as_bool(chain.mask) == Some(true)),
+        );
+        if let Some(visits) = pass.visits {
+            let visit = (visits.visit, g.clamp(step, 0, last));
+            let entry = g.substitute(visits.entry, &[&self.batch[..], &[visit]].concat());
+            let entry = b.lowered(entry);
+            let flag = b.g.mod_by(entry, 2);
+            (number, is_unmasked) = (b.g.div_by(entry, 2), b.g.equals(flag, 1));
+        }
+        let number = b.g.clamp(number, 0, last);
+        Columns {
+            pairs,
+            first: b.g.scale(number, pass.shape.step()),
+            is_unmasked,
+        }
     }
 }
 

@@ -1,27 +1,34 @@
 //! Chains on the GPU: a block keeps some rows of a hidden matrix, and passes its columns through.
 //!
-//! `terms` readies the terms for a thread's registers, `shape` lists and rates what a block can do,
-//! and `stages` puts the kernel into the program.
+//! `terms` readies the terms for a thread's registers, `work` lists and rates the `shape`s that a
+//! block can take, `visits` lists the tiles that a mask leaves, and `stages` puts the kernel into the
+//! program.
 
 mod shape;
 mod stages;
 mod terms;
+mod visits;
+mod work;
 
 use std::fmt;
 
 pub use shape::Shape;
 pub use terms::{Varies, parts};
 
+use crate::DType;
 use crate::ir::{Graph, Id, Program, TensorId, Var};
 use crate::lower;
 use crate::schedule::choose::SMALL_WORK;
-use crate::schedule::product::Outlet;
 use crate::schedule::{Memory, Rating, Request, Schedule, Step, cost};
-use crate::target::Target;
-use crate::transform::chain::{self, Chain, Chains, Vector};
+use crate::target::{Engine, Matrix, Target};
+use crate::transform::chain::{self, Chain, Chains, Member, Vector};
+use visits::Visits;
+use work::Work;
 
-/// Hidden maps are never stored if they are this many times larger than what their chains read.
-const OVERSIZED: f64 = 4.0;
+/// From this many multiply-adds on, skipping tiles may save more than the launches that find them take.
+const WORTH_SKIPPING: f64 = (1_u64 << 31) as f64;
+/// What a multiply-add takes in nested loops, in instructions.
+const IN_LOOPS: f64 = 3.0;
 
 /// The schedule of a chain's kernel.
 #[derive(Clone, Debug)]
@@ -34,8 +41,8 @@ pub struct Pass {
     pub scalars: Vec<(Id, Id)>,
     /// Numbers the blocks that share a row's columns.
     pub split: Option<Var>,
-    /// Each with the variable that numbers its results for one row, if it has several.
-    pub outlets: Vec<(Outlet, Option<Var>)>,
+    pub visits: Option<Visits>,
+    pub outlets: Vec<Member>,
     pub multiply_adds: f64,
     rating: Rating,
     choices: usize,
@@ -43,10 +50,7 @@ pub struct Pass {
 
 impl Pass {
     pub fn writes(&self) -> Vec<TensorId> {
-        self.outlets
-            .iter()
-            .map(|(outlet, _)| outlet.tensor)
-            .collect()
+        self.outlets.iter().map(|outlet| outlet.tensor).collect()
     }
 
     pub fn step(self, graph: &Graph, memory: &Memory, target: Target) -> Step {
@@ -61,24 +65,26 @@ impl Pass {
 
 /// Takes over the reductions of products that are not worth storing, all or none.
 pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Pass> {
-    let target = request.target;
-    let Chains { chains, hidden } =
-        chain::find(program, &|element| target.matrix(element).is_some());
-    let graph = &mut program.graph;
+    let mut trial = program.clone();
+    let found = chain::has_inner_products(&mut trial).then(|| chain::find(&mut trial));
+    let found = found.unwrap_or_default();
+    let is_needed = request.choice.is_some() || found.are_needed(&trial);
+    let (graph, Chains { chains, hidden }) = (&mut trial.graph, found);
     let passes = chains
         .into_iter()
         .map(|chain| pass(graph, memory, chain, request));
     let mut passes = passes.collect::<Option<Vec<Pass>>>().unwrap_or_default();
-    if request.choice.is_none() && !pay(graph, &passes, &hidden, target) {
+    if passes.is_empty() || !(is_needed || pay(graph, &passes, &hidden, request)) {
         return Vec::new();
     }
     for pass in &mut passes {
         stages::add(graph, pass);
     }
+    *program = trial;
     let live = program.live_tensors();
     for pass in &mut passes {
-        pass.outlets
-            .retain(|(outlet, _)| live.contains(&outlet.tensor));
+        pass.outlets.retain(|outlet| live.contains(&outlet.tensor));
+        (pass.chain.members).retain(|member| live.contains(&member.tensor));
         // The schedule relies on these layouts.
         for tensor in pass.writes() {
             for id in [program.graph.producers(tensor), vec![tensor]].concat() {
@@ -94,7 +100,7 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
     terms::multiply_by_reciprocals(graph, &mut chain);
     let scalars = terms::scalars(graph, &chain);
     let vectors = terms::vectors(graph, memory, &chain);
-    let work = shape::Work::of(graph, &chain, &vectors, scalars.len());
+    let work = Work::of(graph, &chain, &vectors, scalars.len());
     let mut shapes = work.shapes(request.target);
     let choices = shapes.len();
     let wanted = std::env::var("XCHOICE")
@@ -102,7 +108,10 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
         .map(|n| n.parse().unwrap())
         .or(request.choice);
     let (shape, rating) = shapes.swap_remove(wanted.unwrap_or(0).checked_rem(choices)?);
+    let skips = graph.as_bool(chain.mask).is_none()
+        && (work.multiply_adds() >= WORTH_SKIPPING || request.choice.is_some_and(|n| n % 2 == 0));
     Some(Pass {
+        visits: skips.then(|| Visits::of(graph, &chain, &shape)),
         split: (shape.splits > 1).then(|| graph.new_var(shape.splits)),
         multiply_adds: work.multiply_adds(),
         chain,
@@ -115,27 +124,27 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
     })
 }
 
-/// Whether the passes beat writing each hidden map once and reading it for each of them.
-fn pay(graph: &Graph, passes: &[Pass], hidden: &[TensorId], target: Target) -> bool {
-    let total = |of: fn(&Pass) -> f64| passes.iter().map(of).sum::<f64>();
+/// Whether the passes beat writing each hidden map once and reading it for each reduction. With no
+/// hidden map, their rivals are loops.
+fn pay(graph: &Graph, passes: &[Pass], hidden: &[TensorId], request: &Request) -> bool {
+    let target = request.target;
+    let total = |of: &dyn Fn(&Pass) -> f64| passes.iter().map(of).sum::<f64>();
     let sizes = hidden.iter().map(|&id| graph.tensor(id).bytes() as f64);
-    let stored: f64 = sizes
-        .clone()
-        .map(|bytes| cost::pass(2.0 * bytes, target))
-        .sum();
-    let links = total(|pass| pass.chain.members.len() as f64);
-    let own = total(|pass| pass.rating.bytes);
-    let reading = links * cost::pass(own / links, target);
-    2.0 * total(|pass| pass.multiply_adds) >= SMALL_WORK as f64
-        && (hidden.is_empty()
-            || sizes.sum::<f64>() > OVERSIZED * own
-            || passes.iter().any(|pass| {
-                pass.chain
-                    .reductions
-                    .iter()
-                    .any(|each| each.shift.is_some())
-            })
-            || total(|pass| pass.rating.cycles) < stored + reading)
+    let bytes = sizes.clone().fold(0.0, f64::max);
+    let stored: f64 = sizes.map(|bytes| cost::pass(bytes, target)).sum();
+    let rival = total(&|pass| {
+        let (mut matrix, links) = (pass.shape.matrix, pass.chain.reductions.len() as f64);
+        let mut work = pass.multiply_adds;
+        if hidden.is_empty() {
+            (matrix, work) = (Matrix::scalar(DType::F32), IN_LOOPS * work);
+        } else if request.tf32 && matrix.engine == Engine::Scalar {
+            matrix = target.matrix(DType::F32).unwrap_or(matrix);
+        }
+        cost::least([work, 0.0], matrix, 0.0, target)
+            + links * cost::pass(bytes + pass.rating.bytes / links, target)
+    });
+    2.0 * total(&|pass| pass.multiply_adds) >= SMALL_WORK as f64
+        && total(&|pass| pass.rating.cycles) < stored + rival
 }
 
 impl fmt::Display for Pass {
@@ -148,17 +157,23 @@ impl fmt::Display for Pass {
             .count();
         write!(
             f,
-            "one pass over {} never stored, in {} by {}, for {} reductions of which {with_factors} are products",
+            "one pass over {} never stored, in {} by {}, for {} of its rows and {with_factors} with further factors",
             match chain.inner.len() {
                 1 => "a product that is".into(),
                 count => format!("{count} products that are"),
             },
             chain.element,
             shape.matrix.engine,
-            chain.reductions.len(),
+            match chain.reductions.len() - with_factors {
+                1 => "1 reduction".into(),
+                count => format!("{count} reductions"),
+            },
         )?;
         if chain.reductions.iter().any(|each| each.shift.is_some()) {
             write!(f, "; its sums follow a running maximum")?;
+        }
+        if self.visits.is_some() {
+            write!(f, "; it skips the tiles that its mask rules out")?;
         }
         write!(f, "; {shape}")
     }

@@ -51,19 +51,20 @@ pub fn parts(graph: &Graph, chain: &Chain, wanted: Varies) -> Vec<Id> {
     found
 }
 
-/// `a / b = a · (1 / b)`, where many elements share `b`. Factors are rounded as they are multiplied.
+/// `a / b = a · (1 / b)`, where many elements of 16-bit data share `b`. Factors are rounded as they are multiplied.
 pub fn multiply_by_reciprocals(graph: &mut Graph, chain: &mut Chain) {
     for place in 0..chain.reductions.len() {
         let mut term = chain.reductions[place].term;
         if let (&Node::Round(dtype, exact), Some(_)) =
             (graph.node(term), chain.reductions[place].factor)
-            && dtype == chain.element
+            && dtype.size() == 2
         {
             term = exact;
         }
         chain.reductions[place].term = graph.rewrite(&[term], |graph, id| match *graph.node(id) {
             Node::RealOp(RealOp::Div, a, b)
-                if varies(graph, chain, a) == Varies::Element
+                if chain.element != DType::F32
+                    && varies(graph, chain, a) == Varies::Element
                     && varies(graph, chain, b) != Varies::Element =>
             {
                 let one = graph.real(1.0);

@@ -295,10 +295,10 @@ impl Pipelined {
 
 impl Chained {
     fn multiplying(&self) -> f64 {
-        let rate = if self.engine == Engine::Wgmma {
-            WGMMA_RATE
-        } else {
-            MMA_RATE
+        let rate = match self.engine {
+            Engine::Wgmma => WGMMA_RATE,
+            Engine::Mma => MMA_RATE,
+            Engine::Scalar => SCALAR_RATE,
         };
         (self.multiply_adds / rate).max(self.fetched_bytes / SHARED_RATE)
     }
@@ -306,7 +306,10 @@ impl Chained {
     fn cycles(&self) -> f64 {
         let multiplying = self.multiplying();
         let mapping = self.instructions / SCALAR_RATE + CHAIN_PART * self.warps * self.parts;
-        let exposed = libm::pow(1.0 - CHAIN_OVERLAP, self.parts + self.together - 2.0);
+        let exposed = match self.engine {
+            Engine::Scalar => 1.0,
+            _ => libm::pow(1.0 - CHAIN_OVERLAP, self.parts + self.together - 2.0),
+        };
         let busy = multiplying.max(mapping) + exposed * multiplying.min(mapping);
         let busy = busy * (1.0 + IDLE_WARPS / (self.warps * self.together)) + STEP / self.together;
         let waiting = COPY_LATENCY / (self.ahead * self.together);

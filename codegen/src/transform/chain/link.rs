@@ -2,25 +2,27 @@
 
 use rustc_hash::FxHashMap;
 
-use super::hidden::{Hidden, short_product};
-use super::{Inner, LONGEST_VECTOR, MOST_INNER_PRODUCTS, Reduction, Vector};
+use super::hidden::Hidden;
+use super::inner::{Inner, LONGEST_VECTOR, Vector, element_of};
+use super::{Member, Reduction};
 use crate::DType;
 use crate::ir::{
-    Comparison, Graph, Id, IntOp, Interval, Node, Reduce, ReduceOp, Source, Substitution, TensorId,
-    Type, Var,
+    Graph, Id, IntOp, Node, Reduce, ReduceOp, Rule, Source, Substitution, TensorId, Type, Var,
 };
 use crate::transform::build::{mentions_any, replaced};
-use crate::transform::contraction::fits;
 use crate::transform::cost::instructions;
 use crate::transform::product::{Factor, take_factors};
 
+pub(super) const MOST_INNER_PRODUCTS: usize = 3;
 /// A term is compiled once for each element that a thread holds.
 const MOST_NODES: usize = 400;
 const MOST_INSTRUCTIONS: f64 = 250.0;
 /// Fewer columns fill too little of a tile.
 const FEWEST_COLUMNS: i64 = 16;
-/// A range that starts further from 0 than this reads nothing, so it may as well start there.
-const FURTHEST_START: i64 = 1 << 28;
+/// Columns are numbered in 32 bits, with room for a tile.
+const MOST_COLUMNS: i64 = 1 << 30;
+/// A real holds so many places exactly.
+const MOST_PLACES: i64 = 1 << 24;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Role {
@@ -65,38 +67,38 @@ impl Names {
 
 #[derive(Clone)]
 pub(super) struct Link {
-    pub tensor: TensorId,
-    pub index: Vec<Id>,
     pub element: DType,
-    /// The map's variables, but for `across`.
+    /// The map's variables, but for the one that runs along a factor.
     pub point: Vec<Var>,
-    pub across: Option<Var>,
     pub columns: Vec<Var>,
-    pub likely_length: i64,
     pub inner: Vec<Id>,
     pub reduction: Reduction,
-    /// Of the reduction's result.
-    pub value: Id,
-    pub declared: Id,
+    pub member: Member,
 }
 
-fn folds_in(graph: &Graph, roots: &[Id]) -> Vec<Id> {
+pub(super) fn folds_in(graph: &Graph, roots: &[Id]) -> Vec<Id> {
     let mut nodes = graph.reachable(roots);
     nodes.retain(|&id| graph.as_fold(id).is_some());
     nodes
 }
 
-/// `sum` as an inner product, if just one of its factors moves with the columns.
-pub(super) fn as_inner(graph: &Graph, sum: Id, columns: &[Var]) -> Option<Inner> {
-    let (mut factors, _) = short_product(graph, sum, LONGEST_VECTOR)?;
-    match factors.map(|factor| mentions_any(graph, factor, columns)) {
-        [false, true] => {}
-        [true, false] => factors.swap(0, 1),
+/// A sum or an extremum of reals over whole extents, and whether `id` is the place of that extremum.
+fn as_whole(graph: &mut Graph, id: Id) -> Option<(Reduce, bool)> {
+    let Node::Fold(fold, component) = graph.node(id).clone() else {
+        return None;
+    };
+    let vars = fold.vars();
+    let op = match (&fold.rule, component) {
+        (&Rule::Plain(op), _) => op,
+        (&Rule::Winner(op), 1) if vars.len() == 1 && fold.body[1] == graph.var(vars[0]) => op,
         _ => return None,
-    }
-    let along = graph.as_fold(sum)?.over[0].0;
-    let factors = factors.map(|value| Vector { value, along });
-    Some(Inner { sum, factors })
+    };
+    let (over, body) = (graph.whole_extents(&vars), fold.body[0]);
+    let suits = over == fold.over
+        && graph.ty(body) == Type::Real
+        && vars.iter().any(|&var| graph.extent(var) >= FEWEST_COLUMNS)
+        && graph.points(&vars) <= [MOST_COLUMNS, MOST_PLACES][component];
+    suits.then_some((Reduce { op, over, body }, component == 1))
 }
 
 impl Link {
@@ -113,11 +115,8 @@ impl Link {
         let declared = hidden.inlined(graph, value, MOST_NODES)?;
         let folds = folds_in(graph, &[declared]);
         let (&outer, inner) = folds.split_last().filter(|(_, inner)| !inner.is_empty())?;
-        let reduce = graph
-            .as_reduce(outer)
-            .filter(|_| graph.ty(outer) == Type::Real)?;
-        let (_, element) = short_product(graph, inner[0], LONGEST_VECTOR)?;
-        let result = graph.external(Type::Real, Interval::FULL);
+        let (reduce, gives_place) = as_whole(graph, outer)?;
+        let result = graph.external(graph.ty(outer), graph.range(outer));
         let value = replaced(graph, &[declared], &FxHashMap::from_iter([(outer, result)]))[0];
         if !folds_in(graph, &[value]).is_empty() || graph.tensor(tensor).elements() == 0 {
             return None;
@@ -129,10 +128,13 @@ impl Link {
             graph.mentions(outer, *var) && !inner.iter().any(|&id| graph.mentions(id, *var))
         };
         let across = Vec::from_iter(point.extract_if(.., is_across));
-        let (columns, likely_length, body) = over_whole_extents(graph, &reduce)?;
+        in_order_of_reads(graph, &mut point, inner);
         let mut pairs = Vec::new();
         let (point, mut splits) = split_shared(graph, &point, inner);
         let point = names.of(graph, Role::Point, &point, &mut pairs);
+        let mut columns = reduce.vars();
+        in_order_of_reads(graph, &mut columns, inner);
+        columns.sort_by_key(|&var| graph.extent(var));
         let columns = names.of(graph, Role::Column, &columns, &mut pairs);
         let across = names.of(graph, Role::Across, &across, &mut pairs);
         let mut naming = Substitution::new(pairs);
@@ -144,7 +146,7 @@ impl Link {
             let at = graph.flatten_vars(axis);
             named(graph, at)
         }));
-        let [value, declared, body] = [value, declared, body].map(|id| named(graph, id));
+        let [value, body] = [value, reduce.body].map(|id| named(graph, id));
         let body = graph.rewrite(&[body], |graph, id| match graph.as_reduce(id) {
             Some(Reduce { op, over, body }) if over.len() == 1 => {
                 let Vector { value, along } = names.vector(graph, body, over[0].0);
@@ -158,43 +160,54 @@ impl Link {
             [] => {}
             [across] if reduce.op == ReduceOp::Sum && graph.extent(across) <= LONGEST_VECTOR => {
                 let (own, weight, value) = as_product(graph, body, across)?;
-                (fits(graph, value, element) && mentions_any(graph, value, &columns))
-                    .then_some(())?;
+                mentions_any(graph, value, &columns).then_some(())?;
                 (guard, term) = (own, graph.guarded(own, weight));
                 factor = Some(names.vector(graph, value, across));
             }
             _ => return None,
         }
-        let inner = folds_in(graph, &[term]);
-        let suits = |&sum: &Id| {
-            as_inner(graph, sum, &columns).is_some()
-                && short_product(graph, sum, LONGEST_VECTOR).is_some_and(|found| found.1 == element)
-        };
+        let (inner, mut vectors) = (folds_in(graph, &[term]), Vec::from_iter(factor));
+        for &sum in &inner {
+            vectors.extend(Inner::of(graph, sum)?.between(graph, &columns)?.factors);
+        }
         let fits = (1..=MOST_INNER_PRODUCTS).contains(&inner.len())
-            && inner.iter().all(suits)
-            && likely_length >= FEWEST_COLUMNS
             && instructions(graph, &graph.reachable(&[term])) <= MOST_INSTRUCTIONS;
+        let across = across.first().copied();
         fits.then_some(Link {
-            tensor,
-            index,
-            element,
+            element: element_of(graph, &vectors),
             point,
-            across: across.first().copied(),
             columns,
-            likely_length,
             inner,
             reduction: Reduction {
                 op: reduce.op,
+                gives_place,
                 term,
                 factor,
+                across,
                 shift: None,
                 result,
                 guard,
             },
-            value,
-            declared,
+            member: Member {
+                tensor,
+                index,
+                across,
+                value,
+            },
         })
     }
+}
+
+/// Sorts variables as the earliest tensors in the `sums` do, which siblings agree on.
+fn in_order_of_reads(graph: &Graph, vars: &mut [Var], sums: &[Id]) {
+    let read = |id: Id| match graph.node(id) {
+        Node::Load(tensor, index) if graph.ty(id) == Type::Real => Some((*tensor, index)),
+        _ => None,
+    };
+    let mut reads = Vec::from_iter(graph.reachable(sums).into_iter().filter_map(read));
+    reads.sort_by_key(|read| read.0);
+    let indices = Vec::from_iter(reads.iter().flat_map(|read| read.1.iter().copied()));
+    vars.sort_by_key(|&var| indices.iter().position(|&at| graph.mentions(at, var)));
 }
 
 /// The guard of `term`, its one factor that mentions `across`, and before that the rest.
@@ -234,82 +247,4 @@ fn split_shared(graph: &mut Graph, vars: &[Var], sums: &[Id]) -> (Vec<Var>, Subs
         }
     }
     (split, Substitution::new(pairs))
-}
-
-/// The reduction's variables, the likely count of the last, and its term, such that each variable
-/// takes its whole extent. A range that moves with the row becomes a guard on the index itself, so
-/// that rows share their columns.
-fn over_whole_extents(graph: &mut Graph, reduce: &Reduce) -> Option<(Vec<Var>, i64, Id)> {
-    let is_whole =
-        |graph: &Graph, &(var, count): &(Var, Id)| graph.as_int(count) == Some(graph.extent(var));
-    let (last @ &(var, count), others) = reduce.over.split_last()?;
-    let mut vars = reduce.vars();
-    if !others.iter().all(|over| is_whole(graph, over)) || graph.extent(var) > FURTHEST_START {
-        return None;
-    }
-    let Indexing { at, start, room } = indexing(graph, reduce.body, var);
-    let start = graph.clamp(start, -FURTHEST_START, FURTHEST_START);
-    let Interval { low, high } = graph.range(start);
-    if is_whole(graph, last) && low == high {
-        return Some((vars, graph.extent(var), reduce.body));
-    }
-    let column = graph.new_var(high - low + graph.extent(var));
-    vars[others.len()] = column;
-    let position = graph.var(column);
-    let index = graph.offset(position, low);
-    let (offset, count) = (
-        graph.sub(index, start),
-        graph.clamp(count, 0, graph.extent(var)),
-    );
-    let body = replaced(graph, &[reduce.body], &FxHashMap::from_iter([(at, index)]))[0];
-    let body = graph.substitute(body, &[(var, offset)]);
-    let ends = [
-        graph.at_least(offset, 0),
-        graph.compare(Comparison::Less, offset, count),
-    ];
-    let (inside, idle) = (graph.all(ends), graph.real(reduce.op.real_identity()));
-    Some((
-        vars,
-        room.min(graph.extent(column)),
-        graph.select(inside, body, idle),
-    ))
-}
-
-/// How a reduction's variable steps along the axes that it reads.
-struct Indexing {
-    /// The variable plus `start`.
-    at: Id,
-    start: Id,
-    /// How many values of `at` those axes hold.
-    room: i64,
-}
-
-fn indexing(graph: &mut Graph, body: Id, var: Var) -> Indexing {
-    let own = graph.var(var);
-    let mut found = Indexing {
-        at: own,
-        start: graph.int(0),
-        room: i64::MAX,
-    };
-    for id in graph.reachable(&[body]) {
-        let Node::Load(tensor, index) = graph.node(id).clone() else {
-            continue;
-        };
-        for (axis, &at) in index.iter().enumerate() {
-            let (at, run) = graph.as_by_constant(IntOp::Div, at).unwrap_or((at, 1));
-            let start = match *graph.node(at) {
-                Node::IntOp(IntOp::Add, a, b) if a == own => b,
-                Node::IntOp(IntOp::Add, a, b) if b == own => a,
-                _ if graph.as_linear(at).coefficient(own) == 1 => graph.sub(at, own),
-                _ => continue,
-            };
-            if !graph.mentions(start, var) && (found.room == i64::MAX || found.at == at) {
-                let room = found
-                    .room
-                    .min(graph.tensor(tensor).shape[axis].saturating_mul(run));
-                found = Indexing { at, start, room };
-            }
-        }
-    }
-    found
 }

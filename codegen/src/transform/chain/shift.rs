@@ -1,15 +1,17 @@
 //! Sums that need the results of earlier reductions over the same columns, in the same pass.
 //!
-//! A factor that is constant along the row can come after the sum. And for a maximum `m` of terms
-//! `s`, `Σ c · exp(s - m) = exp(m' - m) · Σ c · exp(s - m')`, so a sum can be taken against the
-//! maximum so far, and be scaled whenever that moves. No exponent is then above 0.
+//! A factor that is constant along the row can come after the sum. And for any `r` that is,
+//! `Σ c · exp(s - r) = exp(m - r) · Σ c · exp(s - m)`. So a sum can be taken against the maximum `m` of
+//! the `s` so far, and be scaled whenever that moves. No exponent is then above 0.
 
 use rustc_hash::FxHashMap;
 
 use super::Reduction;
-use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Unary, Var};
+use crate::ir::{Comparison, Graph, Id, Interval, Node, RealOp, ReduceOp, Type, Unary, Var};
 use crate::transform::build::{mentions_any, replaced};
 use crate::transform::product::{Factor, factors, multiply, take_factors};
+
+const MOST_PARTS: usize = 8;
 
 /// What to subtract for a maximum so far. While that is minus infinity, so is every term.
 pub fn finite_peak(graph: &mut Graph, peak: Id) -> Id {
@@ -35,15 +37,18 @@ fn needs_results(graph: &Graph, id: Id) -> bool {
         .any(|id| matches!(graph.node(id), Node::External(_)))
 }
 
-/// `own` with a term that needs no result, and its declared result in terms of the new one. `None`
-/// where neither identity holds.
+/// `own` with a term that needs no result, and its declared result in terms of the new one. `earlier`
+/// may get a maximum for it to follow. `None` where neither identity holds.
 pub(super) fn follow(
     graph: &mut Graph,
-    earlier: &[Reduction],
+    earlier: &mut Vec<Reduction>,
     mut own: Reduction,
     columns: &[Var],
 ) -> Option<(Reduction, Id)> {
     let mut result = own.result;
+    if needs_results(graph, own.guard) {
+        return None;
+    }
     if !needs_results(graph, own.term) {
         return Some((own, result));
     }
@@ -71,35 +76,24 @@ pub(super) fn follow(
             if let Node::Unary(Unary::Exp, exponent) = *graph.node(id) =>
         {
             let mut parts = Vec::new();
-            add_parts(graph, exponent, false, &mut parts);
-            let own_parts = Vec::from_iter(parts.extract_if(.., |part| !is_of_row(graph, part.0)));
-            let [(value, false)] = own_parts[..] else {
-                return None;
-            };
+            add_parts(graph, exponent, columns, &mut parts);
+            let value = Vec::from_iter(parts.extract_if(.., |part| !is_of_row(graph, part.0)));
+            let value = added(graph, &value).filter(|&value| !needs_results(graph, value))?;
             let least = graph.real(f64::NEG_INFINITY);
             let masked = graph.select(guard, value, least);
-            let peak = earlier.iter().position(|each| {
-                let is_its_term = each.term == value || each.term == masked;
-                each.op == ReduceOp::Max && is_its_term && parts.contains(&(each.result, true))
-            })?;
-            parts.remove(
-                parts
-                    .iter()
-                    .position(|&part| part == (earlier[peak].result, true))?,
-            );
-            for (part, is_negative) in parts {
-                let part = if is_negative {
-                    graph.unary(Unary::Neg, part)
-                } else {
-                    part
-                };
-                scale.push(Factor::times(graph.unary(Unary::Exp, part)));
+            let peak = maximum_of(graph, earlier, masked);
+            // Where the maximum is subtracted as it is, the two cancel exactly.
+            let cancelled = (parts.iter()).position(|&part| part == (earlier[peak].result, true));
+            match cancelled {
+                Some(at) => _ = parts.remove(at),
+                None => parts.insert(0, (earlier[peak].result, false)),
             }
+            let exponent = added(graph, &parts);
+            scale.extend(exponent.map(|exponent| Factor::times(graph.unary(Unary::Exp, exponent))));
             let one = graph.real(1.0);
             rest = replaced(graph, &[rest], &FxHashMap::from_iter([(id, one)]))[0];
-            (own.shift, is_guard_implied) =
-                (Some(peak), rest == one && earlier[peak].term == masked);
-            if graph.as_bool(guard) == Some(true) {
+            (own.shift, is_guard_implied) = (Some(peak), rest == one);
+            if cancelled.is_some() && graph.as_bool(guard) == Some(true) {
                 // As declared, a row of minus infinities has terms of `exp(-inf + inf)`.
                 let (is_empty, nan) = (
                     is_minus_infinity(graph, earlier[peak].result),
@@ -129,15 +123,57 @@ pub(super) fn follow(
     Some((own, scaled))
 }
 
-/// The terms of a sum, each with whether it is subtracted. Those that need no result stay whole.
-fn add_parts(graph: &Graph, id: Id, is_negative: bool, parts: &mut Vec<(Id, bool)>) {
-    match *graph.node(id) {
-        Node::RealOp(op @ (RealOp::Add | RealOp::Sub), a, b)
-            if needs_results(graph, id) && parts.len() < 8 =>
-        {
-            add_parts(graph, a, is_negative, parts);
-            add_parts(graph, b, is_negative != (op == RealOp::Sub), parts);
+/// The place of the maximum of `term` among the `reductions`, which get one if they have none.
+fn maximum_of(graph: &mut Graph, reductions: &mut Vec<Reduction>, term: Id) -> usize {
+    let is_it =
+        |each: &Reduction| (each.op, each.gives_place, each.term) == (ReduceOp::Max, false, term);
+    reductions.iter().position(is_it).unwrap_or_else(|| {
+        reductions.push(Reduction {
+            op: ReduceOp::Max,
+            gives_place: false,
+            term,
+            factor: None,
+            across: None,
+            shift: None,
+            result: graph.external(Type::Real, Interval::FULL),
+            guard: graph.bool(true),
+        });
+        reductions.len() - 1
+    })
+}
+
+/// A term of a sum, and whether it is subtracted.
+type Part = (Id, bool);
+
+/// Those that need no result stay whole, and a common scale goes to each.
+fn add_parts(graph: &mut Graph, id: Id, columns: &[Var], parts: &mut Vec<Part>) {
+    let first = parts.len();
+    let is_scale = |id: Id| !needs_results(graph, id) && !mentions_any(graph, id, columns);
+    let (op, whole, scale) = match *graph.node(id) {
+        _ if !needs_results(graph, id) || first >= MOST_PARTS => return parts.push((id, false)),
+        Node::RealOp(op @ (RealOp::Add | RealOp::Sub), a, b) => {
+            add_parts(graph, a, columns, parts);
+            let second = parts.len();
+            add_parts(graph, b, columns, parts);
+            return (parts[second..].iter_mut()).for_each(|part| part.1 ^= op == RealOp::Sub);
         }
-        _ => parts.push((id, is_negative)),
+        Node::RealOp(op @ (RealOp::Mul | RealOp::Div), a, b) if is_scale(b) => (op, a, b),
+        Node::RealOp(RealOp::Mul, a, b) if is_scale(a) => (RealOp::Mul, b, a),
+        _ => return parts.push((id, false)),
+    };
+    add_parts(graph, whole, columns, parts);
+    for part in &mut parts[first..] {
+        part.0 = graph.real_op(op, part.0, scale);
     }
+}
+
+fn added(graph: &mut Graph, parts: &[Part]) -> Option<Id> {
+    parts.iter().fold(None, |sum, &(part, is_negative)| {
+        Some(match (sum, is_negative) {
+            (None, false) => part,
+            (None, true) => graph.unary(Unary::Neg, part),
+            (Some(sum), false) => graph.real_op(RealOp::Add, sum, part),
+            (Some(sum), true) => graph.real_op(RealOp::Sub, sum, part),
+        })
+    })
 }

@@ -8,7 +8,7 @@ use crate::transform::build::mentions_any;
 use crate::transform::lengths::assuming;
 
 /// Whether `column` lies within a span.
-pub fn holds(graph: &mut Graph, [low, high]: [Id; 2], column: Id) -> Id {
+pub fn within_span(graph: &mut Graph, [low, high]: [Id; 2], column: Id) -> Id {
     let ends = [
         graph.compare(Comparison::LessOrEqual, low, column),
         graph.compare(Comparison::Less, column, high),
@@ -16,12 +16,16 @@ pub fn holds(graph: &mut Graph, [low, high]: [Id; 2], column: Id) -> Id {
     graph.all(ends)
 }
 
-/// The span of the last of `columns`, and the conditions that it stands for, which leave the terms.
-pub(super) fn settle(
-    graph: &mut Graph,
-    reductions: &mut [Reduction],
-    columns: &[Var],
-) -> ([Id; 2], Vec<Id>) {
+/// Where a chain's terms are not idle.
+pub(super) struct Limits {
+    pub span: [Id; 2],
+    /// The conditions that the span stands for.
+    pub bounds: Vec<Id>,
+    pub mask: Id,
+}
+
+/// Takes the conditions out of the terms that every term needs.
+pub(super) fn settle(graph: &mut Graph, reductions: &mut [Reduction], columns: &[Var]) -> Limits {
     let extent = graph.extent(columns[columns.len() - 1]);
     let terms = Vec::from_iter(reductions.iter().map(|each| each.term));
     let mut conditions = Vec::new();
@@ -34,28 +38,37 @@ pub(super) fn settle(
     conditions.sort_unstable();
     conditions.dedup();
     let (mut span, mut bounds) = ([graph.int(0), graph.int(extent)], Vec::new());
+    let mut masks = Vec::new();
     for condition in conditions {
-        let Some((side, end)) = as_end(graph, condition, columns) else {
+        let is_opaque = |id: Id| matches!(graph.node(id), Node::Fold(..) | Node::External(_));
+        if graph.reachable(&[condition]).into_iter().any(is_opaque) {
             continue;
-        };
+        }
         let outside = graph.not(condition);
-        // A shifted sum is idle wherever its maximum is.
+        // A shifted sum is idle wherever its maximum is. An idle term still has a place.
         let is_idle = |each: &Reduction| {
             let term = assuming(graph, each.term, outside);
-            each.shift.is_some() || limit(graph, term) == Some(each.op.real_identity())
+            let identity = Some(each.op.real_identity());
+            !each.gives_place && (each.shift.is_some() || limit(graph, term) == identity)
         };
-        if reductions.iter().all(is_idle) {
-            let end = graph.clamp(end, 0, extent);
-            span[side] = graph.int_op([IntOp::Max, IntOp::Min][side], span[side], end);
-            bounds.push(condition);
+        if !reductions.iter().all(is_idle) {
+            continue;
         }
+        let Some((side, end)) = as_end(graph, condition, columns) else {
+            masks.push(condition);
+            continue;
+        };
+        let end = graph.clamp(end, 0, extent);
+        span[side] = graph.int_op([IntOp::Max, IntOp::Min][side], span[side], end);
+        bounds.push(condition);
     }
     for reduction in reductions {
-        for &bound in &bounds {
-            reduction.term = assuming(graph, reduction.term, bound);
+        for &condition in bounds.iter().chain(&masks) {
+            reduction.term = assuming(graph, reduction.term, condition);
         }
     }
-    (span, bounds)
+    let mask = graph.all(masks);
+    Limits { span, bounds, mask }
 }
 
 /// The first column at which `condition` holds (0), or the first beyond those (1).
@@ -63,6 +76,10 @@ fn as_end(graph: &mut Graph, condition: Id, columns: &[Var]) -> Option<(usize, I
     let var = *columns.last()?;
     let (column, extent) = (graph.var(var), graph.extent(var));
     let found = match *graph.node(condition) {
+        _ if !mentions_any(graph, condition, columns) => {
+            let all = graph.int(extent);
+            (1, graph.guarded(condition, all))
+        }
         // A bound from data may be any `i64`.
         Node::Compare(comparison @ (Comparison::Less | Comparison::LessOrEqual), a, b)
             if graph.ty(a) == Type::Int =>
@@ -91,11 +108,7 @@ fn as_end(graph: &mut Graph, condition: Id, columns: &[Var]) -> Option<(usize, I
             }
         }
     };
-    let has_folds = graph
-        .reachable(&[found.1])
-        .iter()
-        .any(|&id| graph.as_fold(id).is_some());
-    (!has_folds && !mentions_any(graph, found.1, columns)).then_some(found)
+    (!mentions_any(graph, found.1, columns)).then_some(found)
 }
 
 /// Zero or an infinity, if `root` is that whatever finite values its other parts have.

@@ -7,6 +7,7 @@ mod paths;
 mod rules;
 mod shift;
 mod sources;
+mod weights;
 
 use std::collections::BTreeMap;
 
@@ -15,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::build::{
     as_index, convert, extents, load_at, mentioned, mentions_only, new_axes, plus, stored_over,
 };
+use super::chain::Matrices;
 use super::narrow::stage_products;
 use super::product::factors;
 use super::scope::ragged_count;
@@ -23,6 +25,7 @@ use crate::ir::{Comparison, Fold, Graph, Id, Length, Node, ReduceOp, Source, Ten
 use rules::Adjoint;
 pub(super) use shift::detach_cancelling_extrema;
 pub use sources::gradient_sources;
+use weights::Weighted;
 
 /// A sum of more contributions goes through subtotals, as fusing each costs the whole sum's size.
 const MOST_PARTS: usize = 64;
@@ -38,6 +41,7 @@ pub fn vjp(
 ) -> Vec<TensorId> {
     let outputs: Vec<TensorId> = seeds.iter().map(|&(output, _)| output).collect();
     stage_products(graph, &outputs);
+    let known = graph.tensor_count();
     let mut sweep = Sweep::new(graph, &outputs, wanted);
     for &(output, cotangent) in seeds {
         sweep.contribute(output, cotangent, false);
@@ -50,6 +54,7 @@ pub fn vjp(
             Sink::Reduction(id) => sweep.through_reduction(id, flows),
         }
     }
+    sweep.exchange_sums(known);
     let gradient = |&tensor: &TensorId| {
         let total = sweep.cotangent(tensor);
         let precision = sweep.graph.precision();
@@ -93,6 +98,8 @@ struct Sweep<'a> {
     ranks: FxHashMap<Sink, usize>,
     /// Keyed on the sink's rank. Every use of a sink sorts after it, so the last entry has all its flows.
     pending: BTreeMap<(usize, Sink), Vec<Flow>>,
+    matrices: Matrices<'static>,
+    weighted: Vec<Weighted>,
 }
 
 impl<'a> Sweep<'a> {
@@ -100,7 +107,8 @@ impl<'a> Sweep<'a> {
         let mut active_nodes = FxHashSet::default();
         let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
         let tensors = graph.dependency_order(outputs);
-        let cancelling = shift::cancelling_extrema(graph, &tensors);
+        let mut cancelling = shift::cancelling_extrema(graph, &tensors);
+        cancelling.extend(shift::cancelling_stages(graph, &tensors, outputs));
         let mut ranks = FxHashMap::default();
         for (rank, tensor) in work::while_allowed(tensors).enumerate() {
             let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
@@ -129,6 +137,8 @@ impl<'a> Sweep<'a> {
             }
         }
         Sweep {
+            matrices: Matrices::of(graph, outputs, &|graph, inner| inner.is_narrow(graph)),
+            weighted: Vec::new(),
             graph,
             active_nodes,
             active_tensors,
@@ -171,6 +181,21 @@ impl<'a> Sweep<'a> {
             graph.copy_lengths(tensor, parts[0]);
         }
         parts[0]
+    }
+
+    /// Applies [`weights`] to the tensors after the `known` first.
+    fn exchange_sums(&mut self, known: usize) {
+        for product in work::while_allowed(&self.weighted) {
+            let parts = self.contributions.get(&product.weights);
+            // Several contributions would have been added up in a map.
+            if let Some(&[cotangent]) = parts.map(|all| &all.parts[..])
+                && let Source::Scatter { .. } = self.graph.tensor(cotangent).source
+            {
+                for scatter in work::while_allowed(self.graph.tensor_ids().skip(known)) {
+                    product.exchange(self.graph, cotangent, scatter);
+                }
+            }
+        }
     }
 
     fn through_tensor(&mut self, tensor: TensorId) {
@@ -281,6 +306,10 @@ impl<'a> Sweep<'a> {
                 let new = graph.new_var(graph.extent(*var));
                 pairs.push((std::mem::replace(var, new), graph.var(new)));
             }
+        }
+        if reduce.op == ReduceOp::Sum && pairs.is_empty() {
+            let weighted = Weighted::of(graph, &self.matrices, (id, &reduce), &flow);
+            self.weighted.extend(weighted);
         }
         let mut rename = |id: Id| graph.substitute(id, &pairs);
         flow.may_be_silent = flow.may_be_silent.map(&mut rename);

@@ -17,16 +17,18 @@ const MOST_SAVED: usize = 24;
 /// layer is a few times larger; a matrix of scores grows with the square of a length.
 const WIDEST_STAGE: i64 = 8;
 
-/// The values to save for the gradients of `wanted`. `everything` is for tests, and ignores the costs.
+/// The values to save for the gradients of `wanted`, but for inner products with `hidden` elements or
+/// more. `everything` is for tests, and ignores the costs.
 pub fn choose(
     graph: &mut Graph,
     outputs: &[TensorId],
     wanted: &[TensorId],
+    hidden: Option<i64>,
     everything: bool,
 ) -> Vec<Saved> {
     let room = room(graph, outputs);
     stage_products(graph, outputs);
-    let values = Values::of(graph, outputs);
+    let values = Values::of(graph, outputs, hidden);
     if values.candidates.is_empty() {
         return Vec::new();
     }
@@ -37,7 +39,7 @@ pub fn choose(
             graph: &trial,
             values: &values,
             outputs,
-            gradients,
+            gradients: gradients.into_iter().map(Item::Tensor).collect(),
             room,
             everything,
         };
@@ -78,7 +80,12 @@ fn room(graph: &Graph, outputs: &[TensorId]) -> i64 {
     (stages.filter(|&bytes| bytes / WIDEST_STAGE <= largest)).fold(all, i64::max)
 }
 
-fn trial_gradients(graph: &mut Graph, outputs: &[TensorId], wanted: &[TensorId]) -> Vec<Item> {
+/// The gradients for cotangents that no call gives.
+pub fn trial_gradients(
+    graph: &mut Graph,
+    outputs: &[TensorId],
+    wanted: &[TensorId],
+) -> Vec<TensorId> {
     let mut seeds = Vec::new();
     for &output in outputs {
         let (dtype, shape) = (
@@ -92,9 +99,6 @@ fn trial_gradients(graph: &mut Graph, outputs: &[TensorId], wanted: &[TensorId])
         }
     }
     vjp(graph, &seeds, wanted)
-        .into_iter()
-        .map(Item::Tensor)
-        .collect()
 }
 
 struct Chooser<'a> {

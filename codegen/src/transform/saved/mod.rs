@@ -13,7 +13,7 @@ use super::build::{new_axes, replaced, set_roots, with_program};
 use super::cost::contraction_operands;
 use super::hoist::move_reductions;
 use crate::ir::{Graph, Id, Node, Program, Source, TensorId, work};
-pub use choose::choose;
+pub use choose::{choose, trial_gradients};
 
 /// What a gradient may need of the forward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

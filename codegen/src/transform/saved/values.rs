@@ -8,7 +8,7 @@ use crate::ir::{Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var, 
 use crate::transform::build::{
     VarLengths, as_index, convert, holding_dtype, mentioned, one_per_axis, set_lengths,
 };
-use crate::transform::chain::{Hidden, short_product};
+use crate::transform::chain::{Inner, Matrices};
 use crate::transform::cost::{contraction_operands, instructions};
 use crate::transform::differentiate::winner;
 use crate::transform::narrow::Data;
@@ -59,14 +59,9 @@ pub(super) struct Values {
 }
 
 impl Values {
-    pub fn of(graph: &mut Graph, outputs: &[TensorId]) -> Values {
+    pub fn of(graph: &mut Graph, outputs: &[TensorId], hidden: Option<i64>) -> Values {
         let (mut values, mut data) = (Values::default(), Data::default());
-        let (tensors, kept) = (
-            graph.dependency_order(outputs),
-            outputs.iter().copied().collect(),
-        );
-        let hidden = Hidden::of(graph, &tensors, &kept, QUICKLY_RECOMPUTED);
-        for tensor in work::while_allowed(tensors) {
+        for tensor in work::while_allowed(graph.dependency_order(outputs)) {
             if graph.tensor(tensor).elements() == 0 {
                 continue;
             }
@@ -83,9 +78,14 @@ impl Values {
             }
             values.tensors.insert(tensor);
         }
+        let is_hidden = |graph: &Graph, inner: Inner| {
+            inner.is_narrow(graph) && inner.len(graph) <= QUICKLY_RECOMPUTED
+                || hidden.is_some_and(|least| graph.points(graph.free_vars(inner.sum)) >= least)
+        };
+        let matrices = Matrices::of(graph, outputs, &is_hidden);
         values.candidates.retain(|candidate| match candidate.item {
-            Item::Tensor(tensor) => !hidden.contains(tensor),
-            Item::Node(id) => short_product(graph, id, QUICKLY_RECOMPUTED).is_none(),
+            Item::Tensor(tensor) => !matrices.contains(tensor),
+            Item::Node(id) => !matrices.is_element(graph, id),
         });
         values
     }
