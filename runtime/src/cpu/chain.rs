@@ -16,6 +16,8 @@ use super::{Executable, Failure, Request};
 
 /// Each block gathers the columns' factors for itself, which so many rows make up for.
 const BLOCK_ROWS: i64 = 128;
+/// A matrix of this size leaves the cache between its readers.
+const UNCACHED_BYTES: i64 = 2 << 20;
 
 /// A chain, and its blocks.
 pub struct Blocked {
@@ -33,7 +35,10 @@ pub fn take_over(program: &Program) -> Option<(Program, FxHashMap<TensorId, Bloc
     chain::has_inner_products(&mut program).then_some(())?;
     lengths::guard_counts(&mut program);
     let found = chain::find(&mut program);
-    (!found.chains.is_empty() && found.are_needed(&program)).then_some(())?;
+    let is_large = |&id: &TensorId| program.graph.tensor(id).bytes() >= UNCACHED_BYTES;
+    let has_rows = |chain: &Chain| program.graph.points(&chain.rows) >= BLOCK_ROWS;
+    let pays = found.hidden.iter().any(is_large) && found.chains.iter().all(has_rows);
+    (!found.chains.is_empty() && (pays || found.are_needed(&program))).then_some(())?;
     let blocked = found.chains.into_iter();
     let blocked = blocked.map(|chain| Blocked::new(&mut program.graph, chain));
     let blocked = blocked.collect();

@@ -8,7 +8,7 @@ use crate::subject::{Setting, Subject};
 const CHAINED: &str = "never stored";
 
 /// Each has tails in its rows and its columns, and several steps.
-const CASES: [&str; 18] = [
+const CASES: [&str; 19] = [
     "in_stages q=2,70,16 k=1,150,16 v=1,150,24 causal=true",
     "in_stages q=1,40,40 k=1,139,40 v=1,139,72 causal=false",
     "normalised_first q=75,2,20 k=75,1,20 v=75,1,12 causal=true",
@@ -27,6 +27,7 @@ const CASES: [&str; 18] = [
     "other_peak q=70,16 k=90,16 v=90,16",
     "below_peak q=70,16 k=90,16 v=90,16",
     "in_stages q=1,20,256 k=1,40,256 v=1,40,256 causal=true",
+    "vocabulary x=530,260 w=525,260",
 ];
 
 /// The forward pass and the gradients, on values with no ties and on integers that suit the op.
@@ -216,7 +217,7 @@ fn what_lies_outside_a_range_is_never_used() -> Result<()> {
 fn the_first_extremum_and_the_first_nan_win() -> Result<()> {
     let lines = [
         "closest x=70,9 centres=150,9",
-        "best_match x=70,16 items=150,16",
+        "most_alike x=70,16 items=150,16",
     ];
     for (turn, line) in lines.into_iter().cycle().take(6).enumerate() {
         let [mut subject, _] = Subject::passes(line)?;
@@ -263,7 +264,7 @@ fn gpu_runs_chains() -> Result<()> {
     }
     for line in [
         "closest x=70,9 centres=150,9",
-        "best_match x=70,16 items=150,16",
+        "most_alike x=70,16 items=150,16",
     ] {
         subjects.extend(Subject::passes(line)?.into_iter().take(1));
     }

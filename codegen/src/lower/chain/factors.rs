@@ -10,12 +10,11 @@ use crate::lower::matrix::Operand;
 use crate::lower::pipeline::copy;
 use crate::schedule::chain::Shape;
 use crate::schedule::product::{Address, Order};
-use crate::target::{Engine, LINE_BYTES, Spread, Target, VECTOR_BYTES};
+use crate::target::{Engine, LINE_BYTES, Spread, VECTOR_BYTES};
 use crate::transform::chain::{Vector, within_span};
 
 pub struct Factors<'a> {
     block: &'a Block<'a>,
-    target: Target,
     /// By inner product.
     pub of_rows: Vec<Operand>,
     /// The stages of each of the pass's vectors.
@@ -26,7 +25,7 @@ pub struct Factors<'a> {
 /// Lines along a vector, for so many rows or columns.
 fn lines(shape: &Shape, count: i64, len: i64) -> Lines {
     let dtype = shape.matrix.element;
-    let (length, room) = (LINE_BYTES / dtype.size() as i64, shape.room(len));
+    let (length, room) = (shape.line(), shape.room(len));
     if shape.matrix.engine == Engine::Scalar {
         return Lines::padded(dtype, [count, room], 1, shape.pitch(len) - room);
     }
@@ -42,21 +41,27 @@ fn lines(shape: &Shape, count: i64, len: i64) -> Lines {
 
 impl<'a> Factors<'a> {
     /// Starts the copies of the rows' factors, which arrive with those of the first step.
-    pub fn new(b: &mut Builder, block: &'a Block, target: Target) -> Self {
+    pub fn new(b: &mut Builder, block: &'a Block) -> Self {
         let (pass, shape) = (block.pass, &block.pass.shape);
+        let is_long = pass.chain.is_long(&b.g);
         let staged = |(vector, _): &(Vector, Id)| {
-            let lines = lines(shape, shape.step(), b.g.extent(vector.along));
+            let len = if is_long {
+                shape.line()
+            } else {
+                b.g.extent(vector.along)
+            };
+            let lines = lines(shape, shape.step(), len);
             (b.shared(lines.dtype, shape.stages * lines.len()), lines)
         };
         let mut factors = Factors {
             block,
-            target,
             vectors: pass.vectors.iter().map(staged).collect(),
             of_rows: Vec::new(),
             scalars: Vec::new(),
         };
         for inner in &pass.chain.inner {
             let operand = match shape.rows_in_registers {
+                _ if is_long => Operand::Shared(factors.new_tile(b, shape.line(), shape.stages)),
                 true => Operand::Registers(factors.in_registers(b, inner.factors[0])),
                 false => Operand::Shared(factors.in_shared_memory(b, inner.factors[0])),
             };
@@ -93,18 +98,46 @@ impl<'a> Factors<'a> {
         Registers { spread, values }
     }
 
-    fn in_shared_memory(&self, b: &mut Builder, vector: Vector) -> SharedTile {
+    /// The first of so many tiles of the rows' vectors.
+    fn new_tile(&self, b: &mut Builder, len: i64, count: i64) -> SharedTile {
         let shape = &self.block.pass.shape;
-        let lines = lines(shape, shape.rows, b.g.extent(vector.along));
-        let tile = SharedTile {
-            space: b.shared(lines.dtype, lines.len()),
+        let lines = lines(shape, shape.rows, len);
+        SharedTile {
+            space: b.shared(lines.dtype, count * lines.len()),
             start: b.g.int(0),
             lines,
-        };
-        self.copy_lines(b, vector, &tile, &|g, line| {
+        }
+    }
+
+    fn in_shared_memory(&self, b: &mut Builder, vector: Vector) -> SharedTile {
+        let (tile, start) = (self.new_tile(b, b.g.extent(vector.along), 1), b.g.int(0));
+        self.copy_rows(b, (vector, start), &tile);
+        tile
+    }
+
+    fn copy_rows(&self, b: &mut Builder, from: (Vector, Id), to: &SharedTile) {
+        self.copy_lines(b, from, to, &|g, line| {
             (self.block.rows.at(g, line).pairs, g.bool(true))
         });
-        tile
+    }
+
+    /// One stage of both factors of a long product.
+    pub fn pieces(&self, b: &mut Builder, stage: Id) -> [SharedTile; 2] {
+        let [Operand::Shared(mut of_rows)] = self.of_rows[..] else {
+            unreachable!("a long product is its chain's only one");
+        };
+        of_rows.start = b.g.scale(stage, of_rows.lines.len());
+        [
+            of_rows,
+            self.tile(b, self.block.pass.vectors[0].0, stage, 0),
+        ]
+    }
+
+    pub fn fill_pieces(&self, b: &mut Builder, stage: Id, columns: &Columns, piece: Id) {
+        let (pass, [of_rows, _]) = (self.block.pass, self.pieces(b, stage));
+        let start = b.g.scale(piece, pass.shape.line());
+        self.copy_rows(b, (pass.chain.inner[0].factors[0], start), &of_rows);
+        self.fill(b, stage, columns, start);
     }
 
     /// One stage of a vector, by column and then along the vector, from the column `first` on.
@@ -129,10 +162,15 @@ impl<'a> Factors<'a> {
         Place::new(g, self.scalars[number], at, always)
     }
 
-    pub fn fill(&self, b: &mut Builder, stage: Id, step: Id) {
+    /// Copies the columns' vectors from their element `start` on, and their scalars.
+    pub fn fill(&self, b: &mut Builder, stage: Id, columns: &Columns, start: Id) {
         let (pass, rows) = (self.block.pass, &self.block.rows);
-        let (var, Columns { pairs, first, .. }) =
-            (pass.chain.column(), rows.columns(b, pass, step));
+        let (
+            var,
+            &Columns {
+                ref pairs, first, ..
+            },
+        ) = (pass.chain.column(), columns);
         let column = |g: &mut Graph, line: Id| {
             let column = g.add(first, line);
             let counts = match pass.chain.is_guarded {
@@ -143,7 +181,7 @@ impl<'a> Factors<'a> {
         };
         for &(vector, value) in &pass.vectors {
             let tile = self.tile(b, vector, stage, 0);
-            self.copy_lines(b, Vector { value, ..vector }, &tile, &column);
+            self.copy_lines(b, (Vector { value, ..vector }, start), &tile, &column);
         }
         let count = b.g.int(pass.shape.step());
         if !pass.scalars.is_empty() {
@@ -155,7 +193,7 @@ impl<'a> Factors<'a> {
                         self.scalar(&mut b.g, number, stage, line),
                     );
                     let from = source(b, read, counts).expect("a scalar is a read");
-                    copy(b, [from, to], 1, true, self.target);
+                    copy(b, [from, to], 1, true, self.block.target);
                 }
             });
         }
@@ -163,7 +201,13 @@ impl<'a> Factors<'a> {
 
     /// Threads take the runs of a line side by side. `line` gives the variables' values for one, and
     /// whether it is to be read at all.
-    fn copy_lines(&self, b: &mut Builder, vector: Vector, to: &SharedTile, line: &Line) {
+    fn copy_lines(
+        &self,
+        b: &mut Builder,
+        (vector, start): (Vector, Id),
+        to: &SharedTile,
+        line: &Line,
+    ) {
         let (width, [count, room]) = (to.lines.chunk(), to.lines.size);
         let (len, in_panel) = (b.g.extent(vector.along), LINE_BYTES / VECTOR_BYTES);
         let order = Order::ending_with(&b.g, &[], vector.along, width);
@@ -186,6 +230,7 @@ impl<'a> Factors<'a> {
             for panel in (0..room).step_by((in_panel * width) as usize) {
                 let term = b.g.linear(&[(run, width)], panel);
                 let place = to.element_if(&mut b.g, [number, term], exists);
+                let term = b.g.add(start, term);
                 if in_runs {
                     let read = b.g.substitute(
                         vector.value,
@@ -211,7 +256,7 @@ impl<'a> Factors<'a> {
             copies.iter().flat_map(|[from, _]| [from.base, from.guard]),
         ));
         for places in copies {
-            copy(b, places, width, false, self.target);
+            copy(b, places, width, false, self.block.target);
         }
         b.write(&writes);
     }

@@ -8,7 +8,7 @@ mod rows;
 mod step;
 mod terms;
 
-use super::builder::Builder;
+use super::builder::{Builder, Carried};
 use super::matrix::Multipliers;
 use super::pipeline::Pipeline;
 use crate::ir::{Graph, Id, ceil_div};
@@ -22,6 +22,7 @@ use rows::Rows;
 /// What the parts of the kernel share.
 struct Block<'a> {
     pass: &'a Pass,
+    target: Target,
     multipliers: Multipliers,
     rows: Rows,
 }
@@ -71,6 +72,17 @@ impl Block<'_> {
         self.pass.shape.matrix.engine == Engine::Wgmma
     }
 
+    fn pipeline(&self, steps: [Id; 2], ahead: i64) -> Pipeline {
+        Pipeline {
+            steps,
+            stages: self.pass.shape.stages,
+            ahead,
+            awaits: self.target.copies_asynchronously(),
+            publishes: self.is_asynchronous(),
+            fills_first: false,
+        }
+    }
+
     /// Waits for all groups of products but the latest `pending`, and frees the states' tiles.
     fn await_tiles(&self, b: &mut Builder, pending: i64, states: &[Vec<Id>], mut sums: Vec<Id>) {
         let tiles = states
@@ -115,10 +127,11 @@ pub fn lower(graph: &Graph, memory: &Memory, pass: &Pass, target: Target) -> Ker
     let multipliers = Multipliers::new(b, shape.matrix);
     let block = Block {
         pass,
+        target,
         multipliers,
         rows: Rows::new(b, pass, multipliers),
     };
-    let factors = Factors::new(b, &block, target);
+    let factors = Factors::new(b, &block);
     block.compute_row_values(b);
 
     let mut initial = Vec::new();
@@ -129,20 +142,27 @@ pub fn lower(graph: &Graph, memory: &Memory, pass: &Pass, target: Target) -> Ker
         }
         initial.extend(state);
     }
-    let pipeline = Pipeline {
-        steps: block.rows.steps,
-        stages: shape.stages,
-        ahead: shape.stages - 1,
-        awaits: target.copies_asynchronously(),
-        publishes: block.is_asynchronous(),
-        fills_first: false,
+    let values = if chain.is_long(graph) {
+        let [first, end] = block.rows.steps;
+        let (count, carried) = (b.g.sub(end, first), initial.into_iter().map(Carried::real));
+        b.fold(count, 1, &Vec::from_iter(carried), |b, index, values| {
+            b.walks(index);
+            let (step, mut states) = (b.g.add(first, index), block.by_reduction(&b.g, &values));
+            block.long_step(b, &factors, step, &mut states);
+            states.concat()
+        })
+    } else {
+        let fill = |b: &mut Builder, stage: Id, step: Id| {
+            let (columns, start) = (block.rows.columns(b, pass, step), b.g.int(0));
+            factors.fill(b, stage, &columns, start);
+        };
+        let pipeline = block.pipeline(block.rows.steps, shape.stages - 1);
+        pipeline.run(b, &fill, &initial, |b, at, values, refill| {
+            let mut states = block.by_reduction(&b.g, &values);
+            block.step(b, &factors, at, &mut states, refill);
+            states.concat()
+        })
     };
-    let fill = |b: &mut Builder, stage: Id, step: Id| factors.fill(b, stage, step);
-    let values = pipeline.run(b, &fill, &initial, |b, [stage, step], values, refill| {
-        let mut states = block.by_reduction(&b.g, &values);
-        block.step(b, &factors, [stage, step], &mut states, refill);
-        states.concat()
-    });
     let states = block.by_reduction(&b.g, &values);
     block.finish(b, states);
     builder.finish(Some(shape.resident))

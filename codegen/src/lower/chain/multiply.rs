@@ -1,9 +1,10 @@
 //! A chain's two kinds of product, on each engine.
 
 use super::factors::Factors;
+use super::rows::Columns;
 use super::{Block, row_of};
-use crate::ir::{Id, Interval, Node, RealOp, Type};
-use crate::kernel::{Lines, Registers, SharedTile};
+use crate::ir::{Id, Interval, Node, RealOp, Type, ceil_div};
+use crate::kernel::{Lines, Registers, SharedTile, Statement};
 use crate::lower::builder::{Builder, Carried};
 use crate::lower::matrix::Operand;
 use crate::target::Engine;
@@ -13,19 +14,84 @@ use crate::transform::chain::Inner;
 const TERMS_AT_ONCE: i64 = 16;
 
 impl Block<'_> {
-    /// This thread's results of an inner product, for the columns of `right`.
-    pub(super) fn inner_product(
+    /// This thread's results of each inner product, for the columns of a stage from `first` on.
+    pub(super) fn inner_products(
         &self,
         b: &mut Builder,
         factors: &Factors,
-        inner: &Inner,
-        (left, right): (&Operand, SharedTile),
+        stage: Id,
+        first: i64,
+    ) -> Vec<Vec<Id>> {
+        let each = self.pass.chain.inner.iter().zip(&factors.of_rows);
+        Vec::from_iter(each.map(|(inner, left)| {
+            let right = factors.tile(b, inner.factors[1], stage, first);
+            let (len, zeros) = (inner.len(&b.g), self.zeros(b));
+            self.add_terms(b, factors, (inner, len), (left, right), zeros)
+        }))
+    }
+
+    /// Likewise of a long product, whose pieces take a pipeline of their own.
+    pub(super) fn long_product(
+        &self,
+        b: &mut Builder,
+        factors: &Factors,
+        columns: &Columns,
     ) -> Vec<Id> {
-        let (shape, len) = (&self.pass.shape, inner.len(&b.g));
-        let mut sums = Registers::filled(self.spread(shape.columns), b.g.real(0.0));
+        let (shape, inner) = (&self.pass.shape, &self.pass.chain.inner[0]);
+        // One piece's products run on into the next, where there is a stage to spare.
+        let pending = i64::from(self.is_asynchronous() && shape.stages > 2);
+        let pieces = [0, ceil_div(inner.len(&b.g), shape.line())].map(|end| b.g.int(end));
+        let fill =
+            |b: &mut Builder, stage: Id, piece: Id| factors.fill_pieces(b, stage, columns, piece);
+        let (pipeline, zeros) = (
+            self.pipeline(pieces, shape.stages - 1 - pending),
+            self.zeros(b),
+        );
+        let sums = pipeline.run(b, &fill, &zeros, |b, [stage, _], sums, refill| {
+            let [left, right] = factors.pieces(b, stage);
+            if !self.is_asynchronous() {
+                refill(b);
+            }
+            let both = (&Operand::Shared(left), right);
+            let sums = self.add_terms(b, factors, (inner, shape.line()), both, sums);
+            if self.is_asynchronous() {
+                refill(b);
+            }
+            self.await_tiles(
+                b,
+                pending,
+                &[],
+                if pending == 0 {
+                    sums.clone()
+                } else {
+                    Vec::new()
+                },
+            );
+            sums
+        });
+        self.await_tiles(b, 0, &[], sums.clone());
+        // The next step's first copies go to these stages.
+        b.push(Statement::Barrier);
+        sums
+    }
+
+    fn zeros(&self, b: &mut Builder) -> Vec<Id> {
+        vec![b.g.real(0.0); self.pass.shape.columns as usize / 2]
+    }
+
+    fn add_terms(
+        &self,
+        b: &mut Builder,
+        factors: &Factors,
+        (inner, len): (&Inner, i64),
+        (left, right): (&Operand, SharedTile),
+        values: Vec<Id>,
+    ) -> Vec<Id> {
+        let (shape, spread) = (&self.pass.shape, self.spread(self.pass.shape.columns));
+        let mut sums = Registers { spread, values };
         match (shape.matrix.engine, left) {
             (Engine::Scalar, Operand::Shared(left)) => {
-                self.add_pairs(b, inner, [*left, right], &mut sums);
+                self.add_pairs(b, (inner, len), [*left, right], &mut sums);
             }
             _ => self.on_tensor_cores(b, factors, (left, right), shape.terms(len), &mut sums),
         }
@@ -103,11 +169,11 @@ impl Block<'_> {
     fn add_pairs(
         &self,
         b: &mut Builder,
-        inner: &Inner,
+        (inner, len): (&Inner, i64),
         tiles: [SharedTile; 2],
         sums: &mut Registers,
     ) {
-        let (places, len) = (self.places(b, &sums.spread), inner.len(&b.g));
+        let places = self.places(b, &sums.spread);
         let add = |b: &mut Builder, first: Id, count: i64, mut sums: Vec<Id>| {
             let [rows, columns] = [0, 1].map(|side| {
                 let terms = places

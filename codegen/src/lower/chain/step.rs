@@ -8,6 +8,7 @@ use crate::lower::builder::Builder;
 use crate::transform::chain::{finite_peak, weight};
 
 impl Block<'_> {
+    /// With vectors that are in `stage` whole.
     pub(super) fn step(
         &self,
         b: &mut Builder,
@@ -16,9 +17,35 @@ impl Block<'_> {
         states: &mut [Vec<Id>],
         refill: &dyn Fn(&mut Builder),
     ) {
-        let (chain, shape) = (&self.pass.chain, &self.pass.shape);
-        let columns = self.rows.columns(b, self.pass, step);
-        let parts = Vec::from_iter((0..shape.parts).map(|number| {
+        let parts = self.parts(b, stage, step);
+        if !self.is_asynchronous() {
+            refill(b);
+        }
+        self.fetch(b, &parts[0]);
+        let products = |part: &Part| self.inner_products(b, factors, stage, part.offset);
+        let products = parts.iter().map(products).collect();
+        if self.is_asynchronous() {
+            refill(b);
+        }
+        self.take(b, factors, &parts, products, states);
+    }
+
+    pub(super) fn long_step(
+        &self,
+        b: &mut Builder,
+        factors: &Factors,
+        step: Id,
+        states: &mut [Vec<Id>],
+    ) {
+        let stage = b.g.int(0);
+        let parts = self.parts(b, stage, step);
+        let product = self.long_product(b, factors, &parts[0].columns);
+        self.take(b, factors, &parts, vec![vec![product]], states);
+    }
+
+    fn parts(&self, b: &mut Builder, stage: Id, step: Id) -> Vec<Part> {
+        let (shape, columns) = (&self.pass.shape, self.rows.columns(b, self.pass, step));
+        Vec::from_iter((0..shape.parts).map(|number| {
             let (offset, mut columns) = (number * shape.columns, columns.clone());
             columns.first = b.g.offset(columns.first, offset);
             Part {
@@ -26,21 +53,19 @@ impl Block<'_> {
                 offset,
                 columns,
             }
-        }));
-        if !self.is_asynchronous() {
-            refill(b);
-        }
-        self.fetch(b, &parts[0]);
-        let products = Vec::from_iter(parts.iter().map(|part| {
-            let each = chain.inner.iter().zip(&factors.of_rows);
-            Vec::from_iter(each.map(|(inner, left)| {
-                let right = factors.tile(b, inner.factors[1], stage, part.offset);
-                self.inner_product(b, factors, inner, (left, right))
-            }))
-        }));
-        if self.is_asynchronous() {
-            refill(b);
-        }
+        }))
+    }
+
+    /// Takes the inner products of each part into the reductions.
+    fn take(
+        &self,
+        b: &mut Builder,
+        factors: &Factors,
+        parts: &[Part],
+        products: Vec<Vec<Vec<Id>>>,
+        states: &mut [Vec<Id>],
+    ) {
+        let (chain, shape) = (&self.pass.chain, &self.pass.shape);
         let with_factors = chain.reductions.iter().filter(|each| each.factor.is_some());
         let outer = with_factors.count() as i64;
         for (number, (part, products)) in (0..).zip(parts.iter().zip(products)) {

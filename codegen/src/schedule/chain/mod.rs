@@ -67,14 +67,14 @@ impl Pass {
 pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Pass> {
     let mut trial = program.clone();
     let found = chain::has_inner_products(&mut trial).then(|| chain::find(&mut trial));
-    let found = found.unwrap_or_default();
+    let mut found = found.unwrap_or_default();
     let is_needed = request.choice.is_some() || found.are_needed(&trial);
-    let (graph, Chains { chains, hidden }) = (&mut trial.graph, found);
+    let (graph, chains) = (&mut trial.graph, std::mem::take(&mut found.chains));
     let passes = chains
         .into_iter()
         .map(|chain| pass(graph, memory, chain, request));
     let mut passes = passes.collect::<Option<Vec<Pass>>>().unwrap_or_default();
-    if passes.is_empty() || !(is_needed || pay(graph, &passes, &hidden, request)) {
+    if passes.is_empty() || !(is_needed || pay(graph, &passes, &found, request)) {
         return Vec::new();
     }
     for pass in &mut passes {
@@ -125,17 +125,20 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
 }
 
 /// Whether the passes beat writing each hidden map once and reading it for each reduction. With no
-/// hidden map, their rivals are loops.
-fn pay(graph: &Graph, passes: &[Pass], hidden: &[TensorId], request: &Request) -> bool {
+/// such map, their rivals are loops.
+fn pay(graph: &Graph, passes: &[Pass], found: &Chains, request: &Request) -> bool {
     let target = request.target;
     let total = |of: &dyn Fn(&Pass) -> f64| passes.iter().map(of).sum::<f64>();
-    let sizes = hidden.iter().map(|&id| graph.tensor(id).bytes() as f64);
-    let bytes = sizes.clone().fold(0.0, f64::max);
+    let sizes = found
+        .hidden
+        .iter()
+        .map(|&id| graph.tensor(id).bytes() as f64);
+    let bytes = found.matrix_bytes.unwrap_or(0) as f64;
     let stored: f64 = sizes.map(|bytes| cost::pass(bytes, target)).sum();
     let rival = total(&|pass| {
         let (mut matrix, links) = (pass.shape.matrix, pass.chain.reductions.len() as f64);
         let mut work = pass.multiply_adds;
-        if hidden.is_empty() {
+        if found.matrix_bytes.is_none() {
             (matrix, work) = (Matrix::scalar(DType::F32), IN_LOOPS * work);
         } else if request.tf32 && matrix.engine == Engine::Scalar {
             matrix = target.matrix(DType::F32).unwrap_or(matrix);

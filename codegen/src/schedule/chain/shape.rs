@@ -35,9 +35,14 @@ impl Shape {
         self.columns * self.parts
     }
 
+    /// The elements of a line, which is also a piece of a long vector.
+    pub fn line(&self) -> i64 {
+        LINE_BYTES / self.matrix.element.size() as i64
+    }
+
     /// The elements that a vector takes up in shared memory: whole lines.
     pub fn room(&self, len: i64) -> i64 {
-        round_up(len, LINE_BYTES / self.matrix.element.size() as i64)
+        round_up(len, self.line())
     }
 
     /// From one vector to the next. Tensor cores swizzle the lines instead of padding them.

@@ -6,6 +6,7 @@ use crate::schedule::Memory;
 use crate::schedule::product::{Address, Order, round_up};
 use crate::target::VECTOR_BYTES;
 use crate::transform::chain::{Chain, Vector};
+use crate::transform::{new_axes, replaced};
 
 /// Each takes a copy and a read at every step.
 const MOST_SCALARS: usize = 6;
@@ -99,19 +100,47 @@ fn stored(graph: &mut Graph, value: Id, last: Var, width: i64, dtype: DType) -> 
     Some(graph.load(map, &index))
 }
 
+/// A read of `value` from a new map with the axes of a tensor that it reads, if it varies with the
+/// position in that alone. One kernel can then write both.
+fn like_its_read(graph: &mut Graph, value: Id) -> Option<Id> {
+    let whole = |id: Id| match graph.node(id) {
+        Node::Load(tensor, index) if graph.free_vars(id) == graph.free_vars(value) => {
+            Some((*tensor, index.to_vec()))
+        }
+        _ => None,
+    };
+    let (model, index) = graph.reachable(&[value]).into_iter().find_map(whole)?;
+    let (inside, axes) = (graph.in_bounds(model, &index), new_axes(graph, model));
+    let places = Vec::from_iter(axes.iter().map(|axis| graph.flatten_vars(axis)));
+    let moved = index.iter().copied().zip(places);
+    let moved = moved
+        .filter(|&(at, _)| !graph.free_vars(at).is_empty())
+        .collect();
+    let function = replaced(graph, &[value], &moved)[0];
+    let suits = graph.as_bool(inside) == Some(true)
+        && graph.points(graph.free_vars(function)) == graph.tensor(model).elements()
+        && (graph.free_vars(function).iter()).all(|var| axes.concat().contains(var));
+    let map =
+        suits.then(|| graph.new_map("a factor of the columns", DType::F32, axes, function))?;
+    Some(graph.load(map, &index))
+}
+
 /// [`Pass::scalars`](super::Pass::scalars).
 pub fn scalars(graph: &mut Graph, chain: &Chain) -> Vec<(Id, Id)> {
     let mut parts = parts(graph, chain, Varies::Column);
     parts.retain(|&id| graph.ty(id) == Type::Real && !graph.tensors_read(&[id]).is_empty());
+    let most = if chain.is_long(graph) {
+        0
+    } else {
+        MOST_SCALARS
+    };
     let read = |part: Id| match *graph.node(part) {
         Node::Load(tensor, _) if graph.tensor(tensor).dtype == DType::F32 => Some((part, part)),
-        _ => Some((part, stored(graph, part, chain.column(), 1, DType::F32)?)),
+        _ => (like_its_read(graph, part))
+            .or_else(|| stored(graph, part, chain.column(), 1, DType::F32))
+            .map(|read| (part, read)),
     };
-    parts
-        .into_iter()
-        .filter_map(read)
-        .take(MOST_SCALARS)
-        .collect()
+    parts.into_iter().filter_map(read).take(most).collect()
 }
 
 /// [`Pass::vectors`](super::Pass::vectors). One that cannot be copied in runs is written out first.

@@ -33,6 +33,7 @@ pub struct Work {
     /// Whether tensor cores can serve, and whether blocks can share a row's columns.
     has_products: bool,
     may_split: bool,
+    is_long: bool,
     matrices: i64,
     rows: i64,
     /// How often a row's span is taken, the mean length of a span, and those of the first and last row.
@@ -99,6 +100,7 @@ impl Work {
             has_products: chain.element != DType::F32
                 && chain.inner.iter().all(|each| each.is_product),
             may_split: places == 0,
+            is_long: chain.is_long(graph),
             reads: reads.count() as i64,
             pairing: pairing.sum(),
             matrices: graph.points(&chain.batch),
@@ -140,6 +142,7 @@ impl Work {
         let matrix = target.matrix(self.element).filter(|_| self.has_products);
         let matrix = matrix.unwrap_or(Matrix::scalar(self.element));
         let steps: &[[i64; 2]] = match matrix.engine {
+            Engine::Wgmma if self.is_long => &[[256, 1], [128, 1], [64, 1]],
             Engine::Wgmma => &[[128, 1], [64, 2], [64, 1], [32, 2], [32, 1]],
             Engine::Mma => &[[128, 1], [64, 1], [32, 1], [16, 1]],
             Engine::Scalar => &[[64, 1], [32, 1], [16, 1]],
@@ -176,7 +179,8 @@ impl Work {
 
     fn step_bytes(&self, shape: &Shape) -> i64 {
         let elements: i64 = self.vectors.iter().map(|&len| shape.pitch(len)).sum();
-        shape.step() * (elements * self.element.size() as i64 + 4 * self.scalars)
+        let lines = shape.step() + shape.rows * i64::from(self.is_long);
+        lines * (elements * self.element.size() as i64 + 4 * self.scalars)
     }
 
     fn staged(&self, mut shape: Shape, target: Target) -> Option<Shape> {
@@ -185,7 +189,7 @@ impl Work {
             .iter()
             .map(|&len| shape.rows * shape.pitch(len))
             .sum();
-        let held = if shape.rows_in_registers {
+        let held = if shape.rows_in_registers || self.is_long {
             0
         } else {
             held * self.element.size() as i64
@@ -193,12 +197,19 @@ impl Work {
         let room = (i64::from(target.shared_bytes) + RESERVED_SHARED_BYTES) / shape.resident
             - RESERVED_SHARED_BYTES;
         let useful = if target.copies_asynchronously() { 4 } else { 2 };
-        shape.stages = ((room - held) / self.step_bytes(&shape)).min(useful);
+        let pieces =
+            (shape.rows + shape.step()) * shape.pitch(shape.line()) * self.element.size() as i64;
+        let stage = if self.is_long {
+            pieces
+        } else {
+            self.step_bytes(&shape)
+        };
+        shape.stages = ((room - held) / stage).min(useful);
         let engine = shape.matrix.engine;
         let suits = shape.stages >= 2
             && shape.threads() * shape.resident <= target.threads_per_multiprocessor.into()
-            && shape.threads() >= engine.team().max(shape.step())
-            && !(shape.rows_in_registers && engine == Engine::Scalar);
+            && shape.threads() >= engine.team().max(shape.step() * self.scalars.min(1))
+            && !(shape.rows_in_registers && (engine == Engine::Scalar || self.is_long));
         suits.then_some(shape)
     }
 
@@ -300,6 +311,11 @@ impl Work {
             step_bytes: self.step_bytes(shape) as f64,
             instructions: area * self.instructions
                 + (shape.rows * shape.parts * self.scaled) as f64,
+            pieces: if self.is_long {
+                ceil_div(inner, shape.line()) as f64
+            } else {
+                1.0
+            },
             registers_short: self.registers_short(shape) as f64,
         }
     }

@@ -311,8 +311,9 @@ impl Chained {
             _ => libm::pow(1.0 - CHAIN_OVERLAP, self.parts + self.together - 2.0),
         };
         let busy = multiplying.max(mapping) + exposed * multiplying.min(mapping);
-        let busy = busy * (1.0 + IDLE_WARPS / (self.warps * self.together)) + STEP / self.together;
-        let waiting = COPY_LATENCY / (self.ahead * self.together);
+        let busy = busy * (1.0 + IDLE_WARPS / (self.warps * self.together))
+            + self.pieces * STEP / self.together;
+        let waiting = self.pieces * COPY_LATENCY / (self.ahead * self.together);
         let step = overlapped([busy, self.step_bytes / CACHE_RATE, waiting]);
         let crowding = libm::exp(CHAIN_CROWDING * self.registers_short);
         self.blocks * (self.steps * step + CHAIN_ENDS / self.together) * crowding

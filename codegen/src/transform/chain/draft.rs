@@ -20,11 +20,25 @@ pub(super) struct Draft {
     members: Vec<Member>,
 }
 
-/// `others` are the maps that are no links, in the order of their dependencies.
-pub(super) fn gather(graph: &mut Graph, links: Vec<Link>, others: &[TensorId]) -> Vec<Draft> {
+/// The place of each tensor in the order of their dependencies.
+type Ranks = FxHashMap<TensorId, usize>;
+
+/// `others` are those of `tensors` that are neither links nor hidden.
+pub(super) fn gather(
+    graph: &mut Graph,
+    links: Vec<Link>,
+    others: &[TensorId],
+    tensors: &[TensorId],
+) -> Vec<Draft> {
+    let ranks: Ranks = tensors.iter().copied().zip(0..).collect();
     let mut drafts: Vec<Draft> = Vec::new();
     for link in work::while_allowed(links) {
-        if !grow(graph, &mut drafts, |graph, draft| draft.with(graph, &link)) {
+        let mut places = (0..drafts.len()).rev().take(MOST_REDUCTIONS);
+        let joins = |place: usize| {
+            let larger = drafts[place].with(graph, &link);
+            grow(graph, &mut drafts, &ranks, place, larger)
+        };
+        if !places.any(joins) {
             drafts.push(Draft {
                 inner: link.inner.clone(),
                 reductions: vec![link.reduction.clone()],
@@ -33,28 +47,53 @@ pub(super) fn gather(graph: &mut Graph, links: Vec<Link>, others: &[TensorId]) -
             });
         }
     }
+    let mut owners: FxHashMap<TensorId, usize> = FxHashMap::default();
+    for (place, draft) in drafts.iter().enumerate() {
+        owners.extend(draft.members.iter().map(|member| (member.tensor, place)));
+    }
     for &tensor in work::while_allowed(others) {
-        grow(graph, &mut drafts, |graph, draft| {
-            draft.followed_by(graph, tensor)
-        });
+        let producers = graph.producers(tensor).into_iter();
+        if let Some(place) = producers.filter_map(|id| owners.get(&id).copied()).max() {
+            let larger = drafts[place].followed_by(graph, tensor);
+            if grow(graph, &mut drafts, &ranks, place, larger) {
+                owners.insert(tensor, place);
+            }
+        }
     }
     drafts
 }
 
-/// Replaces one of the latest drafts by a larger one, if there is one.
+/// Puts a `larger` draft in its place, unless something that it reads needs one of its own results.
 fn grow(
-    graph: &mut Graph,
+    graph: &Graph,
     drafts: &mut [Draft],
-    larger: impl Fn(&mut Graph, &Draft) -> Option<Draft>,
+    ranks: &Ranks,
+    place: usize,
+    larger: Option<Draft>,
 ) -> bool {
-    for place in (0..drafts.len()).rev().take(MOST_REDUCTIONS) {
-        let larger = larger(graph, &drafts[place]);
-        if let Some(larger) = larger.filter(|larger| larger.is_one_step(graph, drafts)) {
-            drafts[place] = larger;
-            return true;
+    let Some(larger) = larger else { return false };
+    // No way back to its members leads through a tensor before all drafts that overlap it.
+    let (mut first, mut near) = (ranks[&larger.members[0].tensor], Vec::new());
+    for draft in drafts.iter().rev() {
+        if draft
+            .members
+            .iter()
+            .any(|each| ranks[&each.tensor] >= first)
+        {
+            first = first.min(ranks[&draft.members[0].tensor]);
+            near.push(draft);
         }
     }
-    false
+    let producers = |tensor| match near.iter().find(|each| each.member(tensor).is_some()) {
+        Some(draft) => draft.reads(graph),
+        None => graph.producers(tensor),
+    };
+    let needed = dependency_order(&larger.reads(graph), |id| ranks[&id] < first, producers);
+    let is_one_step = needed.into_iter().all(|id| larger.member(id).is_none());
+    if is_one_step {
+        drafts[place] = larger;
+    }
+    is_one_step
 }
 
 impl Draft {
@@ -68,16 +107,6 @@ impl Draft {
         let values = self.members.iter().map(|member| member.value);
         let roots = terms.chain(factors.map(|each| each.value)).chain(values);
         graph.tensors_read(&Vec::from_iter(roots))
-    }
-
-    /// Whether nothing that it reads needs one of its own results.
-    fn is_one_step(&self, graph: &Graph, others: &[Draft]) -> bool {
-        let producers = |tensor| match others.iter().find(|each| each.member(tensor).is_some()) {
-            Some(draft) => draft.reads(graph),
-            None => graph.producers(tensor),
-        };
-        let needed = dependency_order(&self.reads(graph), |_| false, producers);
-        needed.into_iter().all(|id| self.member(id).is_none())
     }
 
     fn with(&self, graph: &mut Graph, link: &Link) -> Option<Draft> {

@@ -34,14 +34,9 @@ impl Hidden {
         self.0.contains_key(&tensor)
     }
 
-    /// The products to store so that `tensor` can read them. Small ones may be the factors of the
-    /// largest, which then need not be stored.
-    pub fn least_behind(&self, graph: &Graph, tensor: TensorId) -> Vec<TensorId> {
-        let mut sources = self.sources_of(&graph.producers(tensor));
-        let elements = |&id: &TensorId| graph.tensor(id).elements();
-        let least = sources.iter().map(elements).min();
-        sources.retain(|id| Some(elements(id)) == least);
-        sources
+    /// The products that `tensor` needs, which must be stored unless it is a link.
+    pub fn behind(&self, graph: &Graph, tensor: TensorId) -> Vec<TensorId> {
+        self.sources_of(&graph.producers(tensor))
     }
 
     fn sources_of(&self, tensors: &[TensorId]) -> Vec<TensorId> {

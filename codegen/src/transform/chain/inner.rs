@@ -1,4 +1,4 @@
-//! Short sums over a pair of vectors, and the values that are pointwise functions of those.
+//! Sums over a pair of vectors, and the values that are pointwise functions of those.
 
 use rustc_hash::FxHashSet;
 
@@ -7,8 +7,7 @@ use crate::ir::{Graph, Id, Interval, Node, RealOp, ReduceOp, Source, TensorId, T
 use crate::transform::build::{mentions_any, replaced};
 use crate::transform::contraction::fits;
 
-/// The most terms of an inner product, and the most results of a chain's other products for one row.
-/// Both are held on chip.
+/// The most elements of a vector that is held on chip whole.
 pub const LONGEST_VECTOR: i64 = 256;
 /// A matrix instruction takes about this many terms, and gives about this many results of a row.
 const FEWEST: i64 = 8;
@@ -32,14 +31,16 @@ pub struct Inner {
 }
 
 impl Inner {
-    /// `None` unless the sum is short, and one of its vectors meets many others.
+    /// `None` unless one of its vectors meets many others. A long sum must also be a product with far
+    /// more results than its factors have elements.
     pub fn of(graph: &mut Graph, id: Id) -> Option<Inner> {
         let sum = graph.as_reduce(id).filter(|sum| sum.op == ReduceOp::Sum)?;
         let [(along, count)] = sum.over[..] else {
             return None;
         };
         let suits = graph.as_int(count) == Some(graph.extent(along))
-            && (FEWEST..=LONGEST_VECTOR).contains(&graph.extent(along))
+            && graph.extent(along) >= FEWEST
+            && graph.free_vars(id).len() > 1
             && (graph.ty(id), graph.precision()) == (Type::Real, DType::F32);
         let mut nodes = suits.then(|| graph.reachable(&[sum.body]))?;
         if nodes.iter().any(|&id| graph.as_fold(id).is_some()) {
@@ -51,7 +52,12 @@ impl Inner {
                 others.retain(|&var| !graph.mentions(side, var));
                 graph.points(&others) * i64::from(graph.mentions(side, along))
             });
-            (uses[0].min(uses[1]) > 0 && uses[0].max(uses[1]) >= 2 * FEWEST).then_some(Inner {
+            let ([fewer, more], terms) = (
+                [uses[0].min(uses[1]), uses[0].max(uses[1])],
+                graph.extent(along),
+            );
+            let is_held = terms <= LONGEST_VECTOR && fewer > 0 && more >= 2 * FEWEST;
+            (is_held || is_product && fewer / 2 >= terms).then_some(Inner {
                 sum: id,
                 factors: sides.map(|value| Vector { value, along }),
                 is_product,
@@ -83,6 +89,11 @@ impl Inner {
 
     pub fn len(&self, graph: &Graph) -> i64 {
         graph.extent(self.factors[0].along)
+    }
+
+    /// Whether its vectors pass through the chip in pieces.
+    pub fn is_long(&self, graph: &Graph) -> bool {
+        self.len(graph) > LONGEST_VECTOR
     }
 
     /// The term for an element of each factor.

@@ -68,6 +68,7 @@ impl Names {
 #[derive(Clone)]
 pub(super) struct Link {
     pub element: DType,
+    pub is_long: bool,
     /// The map's variables, but for the one that runs along a factor.
     pub point: Vec<Var>,
     pub columns: Vec<Var>,
@@ -167,14 +168,19 @@ impl Link {
             _ => return None,
         }
         let (inner, mut vectors) = (folds_in(graph, &[term]), Vec::from_iter(factor));
+        let mut is_long = false;
         for &sum in &inner {
-            vectors.extend(Inner::of(graph, sum)?.between(graph, &columns)?.factors);
+            let product = Inner::of(graph, sum)?.between(graph, &columns)?;
+            vectors.extend(product.factors);
+            is_long |= product.is_long(graph);
         }
         let fits = (1..=MOST_INNER_PRODUCTS).contains(&inner.len())
+            && (!is_long || vectors.len() == 2)
             && instructions(graph, &graph.reachable(&[term])) <= MOST_INSTRUCTIONS;
         let across = across.first().copied();
         fits.then_some(Link {
             element: element_of(graph, &vectors),
+            is_long,
             point,
             columns,
             inner,

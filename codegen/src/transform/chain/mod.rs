@@ -24,7 +24,9 @@ pub use span::within_span;
 
 use super::build::replaced;
 use crate::DType;
-use crate::ir::{Graph, Id, Program, RealOp, ReduceOp, Source, TensorId, Var, work};
+use crate::ir::{
+    Graph, Id, Program, RealOp, ReduceOp, Source, TensorId, Var, dependency_order, work,
+};
 use hidden::Hidden;
 use link::{Link, Names};
 
@@ -87,6 +89,8 @@ pub struct Chain {
 pub struct Chains {
     pub chains: Vec<Chain>,
     pub hidden: Vec<TensorId>,
+    /// The largest map that their members would read otherwise.
+    pub matrix_bytes: Option<i64>,
 }
 
 impl Chains {
@@ -114,7 +118,7 @@ pub fn has_inner_products(program: &mut Program) -> bool {
     nodes.any(|id| Inner::of(graph, id).is_some())
 }
 
-/// A map is hidden only if chains can stand for all of its readers. The program may get more maps.
+/// The program may get more maps.
 pub fn find(program: &mut Program) -> Chains {
     let found = work::limited(work::MOST_STEPS, || attempts(program));
     found.ok().flatten().unwrap_or_default()
@@ -130,22 +134,53 @@ fn attempts(program: &mut Program) -> Option<Chains> {
     for _ in 0..MOST_ATTEMPTS {
         let hidden = Hidden::of(graph, &tensors, &stored);
         let (mut names, mut links, count) = (Names::default(), Vec::new(), stored.len());
-        let (hidden_maps, mut others): (Vec<_>, Vec<_>) =
+        let (mut unread, mut others): (Vec<_>, Vec<_>) =
             tensors.iter().partition(|&&id| hidden.contains(id));
+        // A short product is computed again by its links, even if another reader has it stored.
+        let mut repeated = Vec::new();
         others.retain(|&tensor| {
-            let link = Link::of(graph, tensor, &hidden, &mut names);
-            let is_other = link.is_none();
-            if is_other {
-                stored.extend(hidden.least_behind(graph, tensor));
-            }
-            links.extend(link);
-            is_other
+            let Some(link) = Link::of(graph, tensor, &hidden, &mut names) else {
+                return true;
+            };
+            repeated.extend(
+                hidden
+                    .behind(graph, tensor)
+                    .into_iter()
+                    .filter(|_| !link.is_long),
+            );
+            links.push(link);
+            false
         });
+        for &tensor in &others {
+            // Small products may be the factors of a large one, which then need not be stored.
+            let (sources, elements) = (hidden.behind(graph, tensor), |&id: &TensorId| {
+                graph.tensor(id).elements()
+            });
+            let least = sources.iter().map(elements).min();
+            stored.extend(
+                sources
+                    .iter()
+                    .filter(|id| Some(elements(id)) == least && !repeated.contains(id)),
+            );
+        }
         if stored.len() == count {
-            let drafts = draft::gather(graph, links, &others).into_iter();
+            let read = dependency_order(
+                &others,
+                |_| false,
+                |tensor| {
+                    let mut producers = graph.producers(tensor);
+                    producers.retain(|&id| hidden.contains(id));
+                    producers
+                },
+            );
+            let bytes = unread.iter().map(|&id| graph.tensor(id).bytes()).max();
+            let read = FxHashSet::from_iter(read);
+            unread.retain(|id| !read.contains(id));
+            let drafts = draft::gather(graph, links, &others, &tensors).into_iter();
             return Some(Chains {
                 chains: Vec::from_iter(drafts.map(|draft| draft.finish(graph, program.is_chained))),
-                hidden: hidden_maps,
+                hidden: unread,
+                matrix_bytes: bytes,
             });
         }
     }
@@ -156,6 +191,11 @@ impl Chain {
     /// The last of the columns' variables.
     pub fn column(&self) -> Var {
         self.columns[self.columns.len() - 1]
+    }
+
+    /// Whether its one inner product is too long for a block to hold its rows' factor.
+    pub fn is_long(&self, graph: &Graph) -> bool {
+        self.inner[0].is_long(graph)
     }
 
     /// The other variables of the columns.

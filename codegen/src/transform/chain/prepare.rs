@@ -111,7 +111,7 @@ pub fn oversized(graph: &mut Graph, outputs: &[TensorId]) -> Option<i64> {
         .flat_map(|&id| graph.tensor(id).source.roots());
     let nodes = graph.reachable(&Vec::from_iter(roots));
     let elements = |id: Id| {
-        Inner::of(graph, id).filter(|inner| !inner.is_narrow(graph))?;
+        Inner::of(graph, id).filter(|inner| !inner.is_narrow(graph) && !inner.is_long(graph))?;
         Some(graph.points(graph.free_vars(id))).filter(|&elements| elements / OVERSIZED > own)
     };
     nodes.into_iter().filter_map(elements).min()

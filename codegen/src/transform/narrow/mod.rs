@@ -50,10 +50,21 @@ pub(super) fn outline_products(program: &mut Program) {
     }
 }
 
+/// A product that is outlined for being repeated makes others of its size affordable.
 fn outline(program: &mut Program, moment: Moment) {
-    let sizes = program.live_tensors().into_iter();
-    let sizes = sizes.map(|tensor| program.graph.tensor(tensor).elements());
-    let (largest, mut data) = (sizes.max().unwrap_or(0), Data::new(&program.narrow_inputs));
+    let largest = |program: &Program| {
+        let tensors = program.live_tensors().into_iter();
+        tensors.fold(0, |most, id| program.graph.tensor(id).elements().max(most))
+    };
+    let before = largest(program);
+    outline_up_to(program, moment, before);
+    if largest(program) > before {
+        outline_up_to(program, moment, largest(program));
+    }
+}
+
+fn outline_up_to(program: &mut Program, moment: Moment, largest: i64) {
+    let mut data = Data::new(&program.narrow_inputs);
     hoist::move_reductions(
         program,
         moment == Moment::BeforeDerivative,
