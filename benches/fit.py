@@ -31,7 +31,7 @@ PRESENT = {name: float(value) for name, value in re.findall(r"const (\w+): f64 =
 FIXED = {"BYTES_PER_CYCLE", "CALIBRATED_ELEMENTS", "EXTRA_KERNEL", "SCALAR_RATE", "WGMMA_RATE"}
 FIXED |= {"MMA_RATE", "MMA_FETCH", "DOUBLE_FETCH"}
 # No sweep has a chain.
-FIXED |= {"SHARED_RATE", "CHAIN_OVERLAP", "CHAIN_PART", "CHAIN_ENDS", "CHAIN_CROWDING"}
+FIXED |= {"SHARED_RATE", *(name for name in PRESENT if name.startswith("CHAIN_"))}
 FITTED = [name for name in PRESENT if name not in FIXED]
 START = np.log([PRESENT[name] for name in FITTED])
 CYCLES_PER_US = 1755.0

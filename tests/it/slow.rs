@@ -58,7 +58,7 @@ fn a_product_off_the_tensor_cores_names_its_factor() {
 fn a_product_within_another_reduction_is_named_and_the_advice_works() -> Result<()> {
     let signature = "(x: [f16; [M, K]], w: [f16; [N, K]]) -> [f16; [M]]";
     let product = "sum(0..K, |k| x[[i, k]] * w[[j, k]])";
-    let tensors: Tensors = &[("x", F16, &[2048, 4096]), ("w", F16, &[2048, 4096])];
+    let tensors: Tensors = &[("x", F16, &[4096, 3072]), ("w", F16, &[4096, 3072])];
     let nested = format!(
         "{signature} {{ |i| sum(0..N, |j| if j <= i {{ {product}.abs() }} else {{ 0.0 }}) }}"
     );

@@ -16,6 +16,8 @@ use super::{Executable, Failure, Request};
 
 /// Each block gathers the columns' factors for itself, which so many rows make up for.
 const BLOCK_ROWS: i64 = 128;
+/// A smaller matrix is no larger than a block.
+const FEWEST_ELEMENTS: i64 = 1 << 16;
 /// A matrix of this size leaves the cache between its readers.
 const UNCACHED_BYTES: i64 = 2 << 20;
 
@@ -32,7 +34,12 @@ pub struct Blocked {
 /// `program` with a tensor for the results of each chain, block after block, if it needs its chains.
 pub fn take_over(program: &Program) -> Option<(Program, FxHashMap<TensorId, Blocked>)> {
     let mut program = program.clone();
-    chain::has_inner_products(&mut program).then_some(())?;
+    let fewest = if program.is_chained {
+        0
+    } else {
+        FEWEST_ELEMENTS
+    };
+    chain::has_inner_products(&mut program, fewest).then_some(())?;
     lengths::guard_counts(&mut program);
     let found = chain::find(&mut program);
     let is_large = |&id: &TensorId| program.graph.tensor(id).bytes() >= UNCACHED_BYTES;

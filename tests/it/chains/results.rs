@@ -278,7 +278,13 @@ fn gpu_runs_chains() -> Result<()> {
                 DType::BF16 => subject.run::<bf16>(device, setting),
                 _ => subject.run::<f32>(device, setting),
             };
-            let (found, again) = (run()?, run()?);
+            let (found, again) = match (run(), run()) {
+                (Ok(found), Ok(again)) => (found, again),
+                (Err(error), _) | (_, Err(error)) => {
+                    mismatches.push(subject.describe(dtype, setting, &error.to_string()));
+                    continue;
+                }
+            };
             let bits = |results: &[Vec<f64>]| {
                 Vec::from_iter(results.concat().into_iter().map(f64::to_bits))
             };

@@ -7,8 +7,7 @@ use super::rows::Columns;
 use super::{Block, row_of};
 use crate::ir::{Comparison, Id, Interval, Node, Type, Var};
 use crate::lower::builder::{Builder, Carried};
-use crate::schedule::chain::{Varies, parts};
-use crate::transform::chain::within_span;
+use crate::transform::chain::{Varies, parts, within_span};
 use crate::transform::replaced;
 
 /// Some columns of a step.

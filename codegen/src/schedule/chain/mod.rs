@@ -1,19 +1,18 @@
 //! Chains on the GPU: a block keeps some rows of a hidden matrix, and passes its columns through.
 //!
-//! `terms` readies the terms for a thread's registers, `work` lists and rates the `shape`s that a
+//! `columns` says what is copied for each column, `work` lists and rates the `shape`s that a
 //! block can take, `visits` lists the tiles that a mask leaves, and `stages` puts the kernel into the
 //! program.
 
+mod columns;
 mod shape;
 mod stages;
-mod terms;
 mod visits;
 mod work;
 
 use std::fmt;
 
 pub use shape::Shape;
-pub use terms::{Varies, parts};
 
 use crate::DType;
 use crate::ir::{Graph, Id, Program, TensorId, Var};
@@ -66,7 +65,7 @@ impl Pass {
 /// Takes over the reductions of products that are not worth storing, all or none.
 pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> Vec<Pass> {
     let mut trial = program.clone();
-    let found = chain::has_inner_products(&mut trial).then(|| chain::find(&mut trial));
+    let found = chain::has_inner_products(&mut trial, 0).then(|| chain::find(&mut trial));
     let mut found = found.unwrap_or_default();
     let is_needed = request.choice.is_some() || found.are_needed(&trial);
     let (graph, chains) = (&mut trial.graph, std::mem::take(&mut found.chains));
@@ -97,9 +96,11 @@ pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> 
 }
 
 fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request) -> Option<Pass> {
-    terms::multiply_by_reciprocals(graph, &mut chain);
-    let scalars = terms::scalars(graph, &chain);
-    let vectors = terms::vectors(graph, memory, &chain);
+    if chain.element != DType::F32 {
+        chain::tidy(graph, &mut chain);
+    }
+    let scalars = columns::scalars(graph, &chain);
+    let vectors = columns::vectors(graph, memory, &chain);
     let work = Work::of(graph, &chain, &vectors, scalars.len());
     let mut shapes = work.shapes(request.target);
     let choices = shapes.len();

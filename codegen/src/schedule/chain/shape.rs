@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::schedule::product::round_up;
-use crate::target::{Engine, LINE_BYTES, Matrix, VECTOR_BYTES, WARP};
+use crate::target::{Engine, LINE_BYTES, Matrix, REGISTERS, THREAD_REGISTERS, VECTOR_BYTES, WARP};
 
 /// A warp holds this many rows, whatever the engine.
 pub const WARP_ROWS: i64 = 16;
@@ -29,6 +29,11 @@ pub struct Shape {
 impl Shape {
     pub fn threads(&self) -> i64 {
         self.rows / WARP_ROWS * WARP
+    }
+
+    /// Those that a thread may have.
+    pub fn registers(&self) -> i64 {
+        (REGISTERS / (self.threads() * self.resident) / 8 * 8).min(THREAD_REGISTERS)
     }
 
     pub fn step(&self) -> i64 {

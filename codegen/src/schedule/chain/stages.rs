@@ -8,6 +8,9 @@ use crate::DType;
 use crate::ir::{Graph, Id, RealOp, Var};
 use crate::transform::chain::{Member, after, finite_peak, weight};
 
+/// With more, the results of a row are combined once, and not again for each element of a product.
+const FEW_SPLITS: i64 = 16;
+
 pub fn add(graph: &mut Graph, pass: &mut Pass) {
     let mut roots = pass.chain.roots();
     let reads = pass.vectors.iter().map(|each| each.1);
@@ -56,7 +59,14 @@ fn in_parts(graph: &mut Graph, pass: &Pass, split: Var) -> Vec<Member> {
         let own = graph.new_var(graph.extent(split));
         let at = graph.var(own);
         let part = graph.substitute(part, &[(split, at)]);
-        results.push(graph.reduce_all(reduction.op, &[own], part));
+        let mut result = graph.reduce_all(reduction.op, &[own], part);
+        if reduction.across.is_none() && graph.extent(split) > FEW_SPLITS {
+            let point = [&chain.batch[..], &chain.rows].concat();
+            let axes = point.iter().map(|&var| vec![var]).collect();
+            let map = graph.new_map("whole rows", DType::F32, axes, result);
+            result = graph.load(map, &index[..point.len()]);
+        }
+        results.push(result);
         outlets.push(Member {
             tensor,
             index,

@@ -1,19 +1,20 @@
 //! The sizes of a chain, and what each shape of its blocks asks of the GPU.
 
 use super::shape::{Shape, WARP_ROWS};
-use super::terms::{Varies, parts};
 use crate::DType;
 use crate::ir::{Graph, Id, Node, Unary, Var, ceil_div};
 use crate::schedule::Rating;
 use crate::schedule::cost::{self, Chained};
 use crate::schedule::product::Order;
-use crate::target::{Engine, Matrix, REGISTERS, RESERVED_SHARED_BYTES, THREAD_REGISTERS, Target};
-use crate::transform::chain::{Chain, Vector};
+use crate::target::{Engine, Matrix, RESERVED_SHARED_BYTES, Target};
+use crate::transform::chain::{Chain, Varies, Vector, parts};
 
 /// Beside its tiles, a thread holds addresses, spans and the values of its rows.
 const WORKING_REGISTERS: i64 = 40;
 /// So many rows stand for all, when their spans are averaged.
 const SAMPLES: i64 = 8;
+/// What a further part adds to the kernel that combines them, as it reads them in turn.
+const SPLIT_CYCLES: f64 = 60.0;
 /// The rows of a block, and how many blocks share a multiprocessor.
 const BLOCKS: [[i64; 2]; 9] = [
     [128, 1],
@@ -206,9 +207,13 @@ impl Work {
         };
         shape.stages = ((room - held) / stage).min(useful);
         let engine = shape.matrix.engine;
+        // The sums of one instruction cannot be spilled.
+        let widest =
+            (self.outer.iter()).fold(shape.columns, |most, &len| most.max(shape.results(len)));
         let suits = shape.stages >= 2
             && shape.threads() * shape.resident <= target.threads_per_multiprocessor.into()
             && shape.threads() >= engine.team().max(shape.step() * self.scalars.min(1))
+            && widest / 2 + WORKING_REGISTERS <= shape.registers()
             && !(shape.rows_in_registers && (engine == Engine::Scalar || self.is_long));
         suits.then_some(shape)
     }
@@ -230,8 +235,7 @@ impl Work {
             + tiles
             + fetched
             + WORKING_REGISTERS;
-        (wanted - (REGISTERS / (shape.threads() * shape.resident) / 8 * 8).min(THREAD_REGISTERS))
-            .max(0)
+        (wanted - shape.registers()).max(0)
     }
 
     /// Few tiles share out their columns, until they fill the device.
@@ -253,7 +257,7 @@ impl Work {
             let partials =
                 8.0 * splits as f64 * self.matrices as f64 * self.rows as f64 * results as f64;
             let adding = if splits > 1 {
-                cost::pass(partials, target)
+                cost::pass(partials, target) + SPLIT_CYCLES * splits as f64
             } else {
                 0.0
             };
@@ -311,6 +315,13 @@ impl Work {
             step_bytes: self.step_bytes(shape) as f64,
             instructions: area * self.instructions
                 + (shape.rows * shape.parts * self.scaled) as f64,
+            wgmmas: match engine {
+                Engine::Wgmma => {
+                    (teams * (shape.parts * inner + self.outer.len() as i64 * shape.step()) / 16)
+                        as f64
+                }
+                _ => 0.0,
+            },
             pieces: if self.is_long {
                 ceil_div(inner, shape.line()) as f64
             } else {

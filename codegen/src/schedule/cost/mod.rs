@@ -166,6 +166,7 @@ pub struct Chained {
     pub fetched_bytes: f64,
     pub step_bytes: f64,
     pub instructions: f64,
+    pub wgmmas: f64,
     /// Into how many copies a step's vectors are cut.
     pub pieces: f64,
     pub registers_short: f64,

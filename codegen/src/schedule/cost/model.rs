@@ -93,14 +93,20 @@ const TILE_END: f64 = 170.0;
 const BOXED_BYTE: f64 = 0.0259;
 const UNBUFFERED_BYTE: f64 = 0.0207;
 const LOOSE: f64 = 0.34;
-// A chain. The bytes a cycle that shared memory gives; the share of the shorter of multiplying and
-// mapping that the longer hides, for each further part or block; what each warp takes for a part; a
-// block's start and end; and the logarithm of the cost of each register that spills.
-const SHARED_RATE: f64 = 110.0;
-const CHAIN_OVERLAP: f64 = 0.6;
-const CHAIN_PART: f64 = 14.0;
-const CHAIN_ENDS: f64 = 4000.0;
-const CHAIN_CROWDING: f64 = 0.02;
+// A chain. The bytes a cycle that shared memory gives; the cycles to issue a `wgmma`; and the issue
+// slots that an instruction of a term takes.
+const SHARED_RATE: f64 = 107.0;
+const CHAIN_ISSUE: f64 = 8.4;
+const CHAIN_INSTRUCTION: f64 = 2.1;
+// The share of the shorter of multiplying and mapping that a second part hides, and the share of a
+// further block that four more warps behind the same barrier are worth.
+const CHAIN_HIDDEN: f64 = 0.44;
+const CHAIN_WARPS: f64 = 0.31;
+// What each part and each piece waits; a block's start and end; and the logarithm of the cost of
+// each register that spills.
+const CHAIN_WAIT: f64 = 36.0;
+const CHAIN_ENDS: f64 = 1000.0;
+const CHAIN_CROWDING: f64 = 0.015;
 
 fn copying(bytes: f64, multiprocessors: f64) -> f64 {
     bytes / multiprocessors / BYTES_PER_CYCLE
@@ -301,20 +307,28 @@ impl Chained {
             Engine::Scalar => SCALAR_RATE,
         };
         (self.multiply_adds / rate).max(self.fetched_bytes / SHARED_RATE)
+            + CHAIN_ISSUE * self.wgmmas
     }
 
     fn cycles(&self) -> f64 {
-        let multiplying = self.multiplying();
-        let mapping = self.instructions / SCALAR_RATE + CHAIN_PART * self.warps * self.parts;
-        let exposed = match self.engine {
-            Engine::Scalar => 1.0,
-            _ => libm::pow(1.0 - CHAIN_OVERLAP, self.parts + self.together - 2.0),
-        };
-        let busy = multiplying.max(mapping) + exposed * multiplying.min(mapping);
-        let busy = busy * (1.0 + IDLE_WARPS / (self.warps * self.together))
-            + self.pieces * STEP / self.together;
+        let (mut multiplying, issuing) = (self.multiplying(), self.instructions / SCALAR_RATE);
+        let mapping = CHAIN_INSTRUCTION * issuing;
+        let hidden = CHAIN_HIDDEN * (self.parts - 1.0) * multiplying.min(mapping);
+        let groups = self.warps / 4.0;
+        let alone =
+            (multiplying + mapping - hidden) / groups.min(1.0 + CHAIN_WARPS * (groups - 1.0));
+        let latency = (alone + CHAIN_WAIT * (self.parts + self.pieces)) / self.together;
+        if self.engine == Engine::Scalar {
+            multiplying += issuing;
+        }
         let waiting = self.pieces * COPY_LATENCY / (self.ahead * self.together);
-        let step = overlapped([busy, self.step_bytes / CACHE_RATE, waiting]);
+        let step = overlapped([
+            multiplying,
+            mapping,
+            latency,
+            self.step_bytes / CACHE_RATE,
+            waiting,
+        ]);
         let crowding = libm::exp(CHAIN_CROWDING * self.registers_short);
         self.blocks * (self.steps * step + CHAIN_ENDS / self.together) * crowding
     }

@@ -3,6 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inner::Inner;
+use super::link::MOST_INNER_PRODUCTS;
 use crate::ir::{Graph, Id, Node, Source, TensorId, work};
 
 /// For each such map, those among them that hold the products that it is made of.
@@ -22,7 +23,7 @@ impl Hidden {
             if are_products && hidden.sources_of(&graph.tensors_read(&folds)).is_empty() {
                 let mut sources = hidden.sources_of(&graph.tensors_read(&[value]));
                 sources.extend((!folds.is_empty()).then_some(tensor));
-                if !sources.is_empty() {
+                if (1..=MOST_INNER_PRODUCTS).contains(&sources.len()) {
                     hidden.0.insert(tensor, sources);
                 }
             }

@@ -113,6 +113,11 @@ impl Link {
         let Source::Map { axes, value } = graph.tensor(tensor).source.clone() else {
             return None;
         };
+        if folds_in(graph, &[value]).is_empty()
+            || hidden.behind(graph, tensor).len() > MOST_INNER_PRODUCTS
+        {
+            return None;
+        }
         let declared = hidden.inlined(graph, value, MOST_NODES)?;
         let folds = folds_in(graph, &[declared]);
         let (&outer, inner) = folds.split_last().filter(|(_, inner)| !inner.is_empty())?;

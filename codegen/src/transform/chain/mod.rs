@@ -11,16 +11,20 @@ mod hidden;
 mod inner;
 mod link;
 mod outline;
+mod parts;
 mod prepare;
 mod shift;
 mod span;
+mod tidy;
 
 use rustc_hash::FxHashSet;
 
 pub use inner::{Inner, LONGEST_VECTOR, Matrices, Vector};
+pub use parts::{Varies, parts};
 pub use prepare::{OVERSIZED, Range, oversized, stage, stays_hidden, widen};
 pub use shift::{finite_peak, weight};
 pub use span::within_span;
+pub use tidy::tidy;
 
 use super::build::replaced;
 use crate::DType;
@@ -105,17 +109,20 @@ impl Chains {
     }
 }
 
-/// Whether [`find`] has anything to look at.
-pub fn has_inner_products(program: &mut Program) -> bool {
+/// Whether [`find`] has a product of at least so many `elements` to look at.
+pub fn has_inner_products(program: &mut Program, elements: i64) -> bool {
     let tensors = program.live_tensors();
-    let graph = &mut program.graph;
+    has_large_product(&mut program.graph, &tensors, elements)
+}
+
+fn has_large_product(graph: &mut Graph, tensors: &[TensorId], elements: i64) -> bool {
     let roots = Vec::from_iter(
         tensors
             .iter()
             .flat_map(|&id| graph.tensor(id).source.roots()),
     );
     let mut nodes = graph.reachable(&roots).into_iter();
-    nodes.any(|id| Inner::of(graph, id).is_some())
+    nodes.any(|id| graph.points(graph.free_vars(id)) >= elements && Inner::of(graph, id).is_some())
 }
 
 /// The program may get more maps.

@@ -190,11 +190,5 @@ pub fn stays_hidden(graph: Graph, outputs: Vec<TensorId>, elements: i64) -> bool
     let taken = FxHashSet::from_iter(members.map(|member| member.tensor).chain(found.hidden));
     let mut rest = program.live_tensors();
     rest.retain(|tensor| !taken.contains(tensor));
-    let graph = &mut program.graph;
-    let roots = Vec::from_iter(rest.iter().flat_map(|&id| graph.tensor(id).source.roots()));
-    let mut nodes = graph.reachable(&roots).into_iter();
-    !taken.is_empty()
-        && !nodes.any(|id| {
-            graph.points(graph.free_vars(id)) >= elements && Inner::of(graph, id).is_some()
-        })
+    !taken.is_empty() && !super::has_large_product(&mut program.graph, &rest, elements)
 }

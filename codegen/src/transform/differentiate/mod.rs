@@ -86,6 +86,8 @@ struct Flow {
 struct Contributions {
     parts: Vec<TensorId>,
     conditional: bool,
+    /// Where the only part is not zero by a branch, in the tensor's own variables, if that is known.
+    only_when: Option<Id>,
 }
 
 struct Sweep<'a> {
@@ -155,11 +157,34 @@ impl<'a> Sweep<'a> {
         let contributions = self.contributions.entry(tensor).or_default();
         contributions.parts.push(part);
         contributions.conditional |= conditional;
+        contributions.only_when = None;
         if let Some(&rank) = self.ranks.get(&Sink::Tensor(tensor)) {
             self.pending
                 .entry((rank, Sink::Tensor(tensor)))
                 .or_default();
         }
+    }
+
+    /// Spares each element of a hidden matrix the test for a silent zero. The condition stops short of
+    /// the product itself, whose gradients stay plain products.
+    fn keep_condition(&mut self, tensor: TensorId, index: &[Id], when: Id) -> Option<()> {
+        let (graph, contributions) = (&mut *self.graph, self.contributions.get_mut(&tensor)?);
+        let Source::Map { axes, value } = graph.tensor(tensor).source.clone() else {
+            return None;
+        };
+        let mut pairs = Vec::new();
+        for (&at, axis) in index.iter().zip(&axes) {
+            if let Node::Var(var) = *graph.node(at) {
+                pairs.push((var, graph.flatten_vars(axis)));
+            }
+        }
+        let vars = Vec::from_iter(pairs.iter().map(|pair| pair.0));
+        let elements = self.matrices.elements_in(graph, value);
+        let suits = contributions.parts.len() == 1
+            && mentions_only(graph, when, &vars)
+            && elements.iter().all(|&id| graph.as_fold(id).is_none());
+        contributions.only_when = Some(suits.then(|| graph.substitute(when, &pairs))?);
+        Some(())
     }
 
     /// The sum of all contributions to a tensor.
@@ -186,13 +211,13 @@ impl<'a> Sweep<'a> {
     /// Applies [`weights`] to the tensors after the `known` first.
     fn exchange_sums(&mut self, known: usize) {
         for product in work::while_allowed(&self.weighted) {
-            let parts = self.contributions.get(&product.weights);
             // Several contributions would have been added up in a map.
-            if let Some(&[cotangent]) = parts.map(|all| &all.parts[..])
+            if let Some(all) = self.contributions.get(&product.weights)
+                && let [cotangent] = all.parts[..]
                 && let Source::Scatter { .. } = self.graph.tensor(cotangent).source
             {
                 for scatter in work::while_allowed(self.graph.tensor_ids().skip(known)) {
-                    product.exchange(self.graph, cotangent, scatter);
+                    product.exchange(self.graph, (cotangent, all.only_when), scatter);
                 }
             }
         }
@@ -218,11 +243,17 @@ impl<'a> Sweep<'a> {
             Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => return,
         };
         let value = graph.load(cotangent, &index);
+        let Contributions {
+            conditional,
+            only_when,
+            ..
+        } = self.contributions[&tensor];
+        let when = only_when.unwrap_or(when);
         let flow = Flow {
             over,
             adjoint: Adjoint { when, value },
             domain: graph.within_lengths(tensor, &index, 1),
-            may_be_silent: self.contributions[&tensor].conditional.then_some(value),
+            may_be_silent: (conditional && only_when.is_none()).then_some(value),
         };
         self.through_expression(root, flow);
     }
@@ -248,10 +279,13 @@ impl<'a> Sweep<'a> {
                 Node::Load(tensor, index) => {
                     let name = gradient_name(self.graph, tensor);
                     let shape = self.graph.tensor(tensor).shape.clone();
-                    let part = arriving().scatter(self.graph, name, shape, index.into());
+                    let part = arriving().scatter(self.graph, name, shape, index.to_vec());
                     self.graph.copy_lengths(tensor, part);
                     let always = self.graph.as_bool(adjoint.when) == Some(true);
                     self.contribute(tensor, part, !always || flow.may_be_silent.is_some());
+                    if flow.may_be_silent.is_none() && self.matrices.contains(tensor) {
+                        self.keep_condition(tensor, &index, adjoint.when);
+                    }
                 }
                 Node::Fold(..) => {
                     let sink = Sink::Reduction(id);

@@ -48,17 +48,19 @@ impl Weighted {
         })
     }
 
-    /// Redefines `scatter` if it has the left side's form. `cotangent` must stem from this product alone.
+    /// Redefines `scatter` if it has the left side's form. `cotangent` must stem from this product alone,
+    /// and is zero unless `only_when` holds.
     pub fn exchange(
         &self,
         graph: &mut Graph,
-        cotangent: TensorId,
+        (cotangent, only_when): (TensorId, Option<Id>),
         scatter: TensorId,
     ) -> Option<()> {
         let Source::Map { axes, value } = graph.tensor(self.weights).source.clone() else {
             return None;
         };
         let (own_guard, weight) = graph.as_guarded(value);
+        let own_guard = graph.all(only_when.into_iter().chain([own_guard]));
         let Source::Scatter {
             over,
             guard,

@@ -1,81 +1,15 @@
-//! Readying a chain's terms, so that little is left to do for each element.
+//! What a chain copies to shared memory for each column.
 
 use crate::DType;
-use crate::ir::{Graph, Id, Node, RealOp, Type, Var};
+use crate::ir::{Graph, Id, Node, Type, Var};
 use crate::schedule::Memory;
 use crate::schedule::product::{Address, Order, round_up};
 use crate::target::VECTOR_BYTES;
-use crate::transform::chain::{Chain, Vector};
+use crate::transform::chain::{Chain, Varies, Vector, parts};
 use crate::transform::{new_axes, replaced};
 
 /// Each takes a copy and a read at every step.
 const MOST_SCALARS: usize = 6;
-
-/// What a part of a term varies with.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Varies {
-    Row,
-    Column,
-    Element,
-}
-
-pub fn varies(graph: &Graph, chain: &Chain, id: Id) -> Varies {
-    let mentions = |vars: &[Var]| vars.iter().any(|&var| graph.mentions(id, var));
-    let has_sums = || {
-        graph
-            .reachable(&[id])
-            .iter()
-            .any(|&id| graph.as_fold(id).is_some())
-    };
-    match mentions(&chain.columns) {
-        false => Varies::Row,
-        true if mentions(&chain.rows) || has_sums() => Varies::Element,
-        true => Varies::Column,
-    }
-}
-
-/// The largest parts of the terms that vary with a row or a column alone, or all nodes above those.
-pub fn parts(graph: &Graph, chain: &Chain, wanted: Varies) -> Vec<Id> {
-    let mut pending = Vec::from_iter(chain.reductions.iter().map(|each| each.term));
-    let (mut seen, mut found) = (Vec::new(), Vec::new());
-    while let Some(id) = pending.pop() {
-        if seen.contains(&id) || graph.as_fold(id).is_some() {
-            continue;
-        }
-        seen.push(id);
-        let own = varies(graph, chain, id);
-        found.extend((own == wanted).then_some(id));
-        if own == Varies::Element {
-            pending.extend(graph.node(id).operands());
-        }
-    }
-    found
-}
-
-/// `a / b = a · (1 / b)`, where many elements of 16-bit data share `b`. Factors are rounded as they are multiplied.
-pub fn multiply_by_reciprocals(graph: &mut Graph, chain: &mut Chain) {
-    for place in 0..chain.reductions.len() {
-        let mut term = chain.reductions[place].term;
-        if let (&Node::Round(dtype, exact), Some(_)) =
-            (graph.node(term), chain.reductions[place].factor)
-            && dtype.size() == 2
-        {
-            term = exact;
-        }
-        chain.reductions[place].term = graph.rewrite(&[term], |graph, id| match *graph.node(id) {
-            Node::RealOp(RealOp::Div, a, b)
-                if chain.element != DType::F32
-                    && varies(graph, chain, a) == Varies::Element
-                    && varies(graph, chain, b) != Varies::Element =>
-            {
-                let one = graph.real(1.0);
-                let reciprocal = graph.real_op(RealOp::Div, one, b);
-                graph.real_op(RealOp::Mul, a, reciprocal)
-            }
-            _ => id,
-        })[0];
-    }
-}
 
 /// A read of `value` from a new map, in which `last` runs fastest and is padded to `width`. `None`
 /// if the map would be larger than what it is made of.

@@ -1,0 +1,79 @@
+//! Leaves fewer instructions for each element of a chain on 16-bit data, where a rounding of a real
+//! more or less is not seen.
+
+use rustc_hash::FxHashMap;
+
+use super::Chain;
+use super::parts::{Varies, varies};
+use crate::ir::{Graph, Id, Node, RealOp, ReduceOp};
+use crate::transform::build::replaced;
+use crate::transform::product::{Factor, factors, multiply, take_factors};
+
+pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
+    for place in 0..chain.reductions.len() {
+        let reduction = chain.reductions[place].clone();
+        let mut term = reduction.term;
+        // Tensor cores round a factor as they multiply it.
+        if let (&Node::Round(_, exact), Some(_)) = (graph.node(term), reduction.factor) {
+            term = exact;
+        }
+        term = graph.rewrite(&[term], |graph, id| {
+            let tidier = match *graph.node(id) {
+                Node::RealOp(RealOp::Div, a, b) => by_reciprocal(graph, chain, a, b),
+                Node::RealOp(RealOp::Add, a, b) => with_common_factors(graph, chain, [a, b]),
+                _ => None,
+            };
+            tidier.unwrap_or(id)
+        })[0];
+        if reduction.op == ReduceOp::Sum && reduction.factor.is_some() {
+            let (rest, scale) = take_factors(graph, term, |graph: &mut Graph, factor: Factor| {
+                graph.free_vars(factor.id).is_empty() && graph.tensors_read(&[factor.id]).is_empty()
+            });
+            let scaled = multiply(graph, reduction.result, &scale);
+            let by = FxHashMap::from_iter([(reduction.result, scaled)]);
+            for member in &mut chain.members {
+                member.value = replaced(graph, &[member.value], &by)[0];
+            }
+            term = rest;
+        }
+        chain.reductions[place].term = term;
+    }
+}
+
+/// `a / b = a · (1 / b)`, where many elements share `b`.
+fn by_reciprocal(graph: &mut Graph, chain: &Chain, a: Id, b: Id) -> Option<Id> {
+    let [of_a, of_b] = [a, b].map(|id| varies(graph, chain, id) == Varies::Element);
+    let one = (of_a && !of_b).then(|| graph.real(1.0))?;
+    let reciprocal = graph.real_op(RealOp::Div, one, b);
+    Some(graph.real_op(RealOp::Mul, a, reciprocal))
+}
+
+/// `c · a + c · b = c · (a + b)`, where `c` differs for each element.
+fn with_common_factors(graph: &mut Graph, chain: &Chain, terms: [Id; 2]) -> Option<Id> {
+    let [left, right] = terms.map(|term| factors(graph, term));
+    let is_common = |id: Id| {
+        [&left, &right].iter().all(|factors| {
+            let own = Vec::from_iter(factors.iter().filter(|factor| factor.id == id));
+            matches!(own[..], [only] if !only.divides)
+        })
+    };
+    let [(a, common), (b, others)] = terms.map(|term| {
+        take_factors(graph, term, |_: &mut Graph, factor: Factor| {
+            is_common(factor.id)
+        })
+    });
+    let is_of_element = |graph: &Graph, id: Id| varies(graph, chain, id) == Varies::Element;
+    let saves = common.iter().any(|factor| is_of_element(graph, factor.id));
+    (saves && common.len() == others.len()).then_some(())?;
+    let product = [(a, b), (b, a)]
+        .into_iter()
+        .find_map(|(own, other)| match *graph.node(own) {
+            Node::RealOp(RealOp::Mul, x, y) if is_of_element(graph, own) => Some([x, y, other]),
+            _ => None,
+        });
+    let sum = match product {
+        Some([x, y, other]) => graph.mul_add(x, y, other),
+        None => graph.real_op(RealOp::Add, a, b),
+    };
+    Some(multiply(graph, sum, &common))
+}
