@@ -79,6 +79,10 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/gradients.md")]
     struct Gradients;
+    #[doc = include_str!("../docs/products.md")]
+    struct Products;
+    #[doc = include_str!("../docs/attention.md")]
+    struct Attention;
     #[doc = include_str!("../docs/convolution.md")]
     struct Convolution;
     #[doc = include_str!("../docs/integration.md")]

@@ -109,10 +109,40 @@ def renamed(function: Callable[..., Any], first: str) -> Callable[..., Any]:
     return lambda **args: function(args.pop(first), **args)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, causal: bool,
+              window: int | None, scale: float | None, cap: float | None) -> Tensor:
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    queries, keys = q.shape[2], k.shape[2]
+    behind = (torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)).to(q.device)
+    seen = (behind >= 0 if causal else behind == behind) & (behind.abs() < (keys + queries if window is None else window))
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    scores = scores if cap is None else cap * (scores / cap).tanh()
+    scores = scores if bias is None else scores + bias
+    seen = seen if mask is None else seen & (mask != 0)
+    sees_any = seen.any(-1, keepdim=True)
+    return (scores.masked_fill(~seen & sees_any, -torch.inf).softmax(-1) * sees_any) @ v
+
+
+def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, **options: Any) -> Tensor:
+    def cached(pages: Tensor, b: int) -> Tensor:
+        at = torch.arange(int(lengths[b]), device=q.device)
+        return pages[table[b, at // pages.shape[1]], at % pages.shape[1]].transpose(0, 1)[None]
+    return torch.cat([attention(q[b, None], cached(k, b), cached(v, b), None, None, **options) for b in range(len(q))])
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    losses = F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.flatten(), ignore_index=ignore_index, reduction="none")
+    return losses.view(labels.shape)
+
+
 INPUT_NAMES = {1: "signal", 2: "img", 3: "volume"}
 REFERENCES: dict[str, Callable[..., Any]] = {
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
     "matmul": lambda a, b: a @ b,
+    "attention": attention,
+    "paged_attention": paged_attention,
+    "cross_entropy": cross_entropy,
+    "linear_cross_entropy": lambda x, weight, labels, ignore_index: cross_entropy(F.linear(x, weight), labels, ignore_index),
     "im2col": lambda img, kernel, stride, pad, dilation: F.unfold(img, kernel, dilation, pad, stride),
     "col2im": lambda cols, size, kernel, stride, pad, dilation: F.fold(
         cols, size, kernel, dilation, pad, stride),

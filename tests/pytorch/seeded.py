@@ -247,11 +247,48 @@ def matmul(dice: Dice) -> Args:
     return {"a": dice.normal(*batch, height, terms), "b": dice.normal(*shared, terms + dice.rarely(0, 1), width)}
 
 
+def attention_options(dice: Dice) -> Args:
+    return {"causal": dice.flag(), "window": dice.maybe(dice.randint(1, 90)), "scale": dice.maybe(dice.uniform(0.05, 0.3)),
+            "cap": dice.maybe(dice.uniform(1, 5))}
+
+
+def attention(dice: Dice) -> Args:
+    (batch, groups, shared), (queries, keys) = dice.ints(3, 1, 2), dice.ints(2, 1, dice.choice([9, 300]))
+    (width, results), heads = dice.ints(2, 1, 24), groups * shared
+    axes = [dice.choice([1, size]) for size in (batch, heads, queries)]
+    return {"q": dice.normal(batch, heads, queries, width), "k": dice.normal(batch, groups, keys, width + dice.rarely(0, 1)),
+            "v": dice.normal(batch, groups, keys, results), "mask": dice.maybe((dice.normal(*axes, keys) > 0).byte()),
+            "bias": dice.maybe(dice.normal(*axes, keys)), **attention_options(dice)}
+
+
+def paged_attention(dice: Dice) -> Args:
+    (batch, groups, shared, queries), (page, pages, width) = dice.ints(4, 1, 3), dice.ints(3, 1, 16)
+    lengths = torch.tensor(dice.ints(batch, 0, page * pages))
+    return {"q": dice.normal(batch, groups * shared, queries, width), "k": dice.normal(20, page, groups, width),
+            "v": dice.normal(20, page, groups, width), "table": torch.tensor(dice.ints(batch * pages, 0, 19)).view(batch, pages),
+            "lengths": lengths, **attention_options(dice)}
+
+
+def labelled(dice: Dice, classes: int, batch: list[int]) -> Args:
+    return {"labels": dice.indices(classes, *batch), "ignore_index": dice.choice([-100, 0])}
+
+
+def cross_entropy(dice: Dice) -> Args:
+    batch, classes = dice.ints(dice.randint(0, 2), 1, 6), dice.randint(1, 70)
+    return {"logits": dice.normal(*batch, classes), **labelled(dice, classes, batch)}
+
+
+def linear_cross_entropy(dice: Dice) -> Args:
+    batch, classes, width = dice.ints(dice.randint(0, 2), 1, 20), dice.randint(1, 700), dice.randint(1, 24)
+    return {"x": dice.normal(*batch, width) / 4, "weight": dice.normal(classes, width), **labelled(dice, classes, batch)}
+
+
 GENERATORS: dict[str, Callable[[Dice], Args]] = {
     **{make.__name__: make for make in (
         col2im, unfold_output, scale_sub_region, max_unpool2d, grid_sample, roi_align, deform_conv2d, pad2d,
         pixel_shuffle, pixel_unshuffle, channel_shuffle, embedding, embedding_bag, gather, index_select,
-        index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul)},
+        index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul, attention, paged_attention, cross_entropy,
+        linear_cross_entropy)},
     "im2col": lambda dice: {"img": dice.image(), "kernel": dice.ints(2, 1, 4), **dice.window()},
     "transpose_filters": lambda dice: {"filters": dice.image()},
     "sum_transposed_filters": lambda dice: {"filters": dice.image(3)},

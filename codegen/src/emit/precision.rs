@@ -196,14 +196,17 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     found.flatten().collect()
 }
 
-/// For a kernel whose reals are functions of products on 16-bit data, and weigh such data again.
-pub fn coarse(kernel: &Kernel) -> FxHashMap<Id, Shortcut> {
-    let computed = flattened(&kernel.body)
-        .into_iter()
-        .filter_map(|statement| match *statement {
-            Statement::Let(id) => Some((id, Shortcut::Coarse)),
-            _ => None,
-        });
+/// For the terms of a tolerant chain, which are what its loops compute.
+pub fn coarse(kernel: &Kernel) -> Vec<(Id, Shortcut)> {
+    let loops = kernel
+        .body
+        .iter()
+        .filter(|statement| matches!(statement, Statement::Loop { .. }));
+    let within = loops.flat_map(|each| flattened(std::slice::from_ref(each)));
+    let computed = within.filter_map(|statement| match *statement {
+        Statement::Let(id) => Some((id, Shortcut::Coarse)),
+        _ => None,
+    });
     computed.collect()
 }
 

@@ -72,12 +72,10 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     let mut paragraphs = Vec::new();
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
-        let shortcuts = match step.schedule {
-            Schedule::Chain(ref pass) if pass.chain.element.size() == 2 => {
-                precision::coarse(&step.kernel)
-            }
-            _ => precision::shortcuts(&step.kernel, &needs),
-        };
+        let mut shortcuts = precision::shortcuts(&step.kernel, &needs);
+        if matches!(&step.schedule, Schedule::Chain(pass) if pass.is_tolerant) {
+            shortcuts.extend(precision::coarse(&step.kernel));
+        }
         (plan.launches).push(emit::emit(&step.kernel, &mut memory, request, shortcuts)?);
         paragraphs.push(explain::step(
             graph,

@@ -7,7 +7,7 @@ use opforge_codegen::DType;
 use crate::subject::{Subject, given, saving};
 
 /// The scores alone would take 34 GB.
-const LONG: [&str; 9] = [
+const LONG: [&str; 11] = [
     "in_stages q=8,32768,64 k=8,32768,64 v=8,32768,64 causal=true",
     "normalised_first q=32768,8,64 k=32768,2,64 v=32768,2,64 causal=false",
     "documents q=32768,8,64 k=32768,8,64 v=32768,8,64 starts=32768",
@@ -17,6 +17,8 @@ const LONG: [&str; 9] = [
     "with_slopes q=8,32768,64 k=8,32768,64 v=8,32768,64 slopes=8",
     "no_softmax q=131072,64 k=65536,64 v=65536,256",
     "contrast a=131072,256 b=131072,256",
+    "in_base_two q=8,32768,64 k=8,32768,64 v=8,32768,64 heat=8",
+    "two_parts q=8,32768,64 k=8,32768,64 more=8,32768,32 shared=32768,32",
 ];
 
 #[test]
@@ -50,7 +52,7 @@ fn scratch_grows_with_the_length_alone() -> Result<()> {
 fn every_spelling_takes_one_pass() -> Result<()> {
     for line in LONG {
         let plan = Subject::shapes_only(line)?[0]
-            .planned(DType::F16)?
+            .planned(DType::BF16)?
             .plan(None)?;
         let passes = plan.explanation.matches("never stored").count();
         assert_eq!(passes, 1, "{line}: {}", plan.explanation);

@@ -8,7 +8,7 @@ use crate::subject::{Setting, Subject};
 const CHAINED: &str = "never stored";
 
 /// Each has tails in its rows and its columns, and several steps.
-const CASES: [&str; 19] = [
+const CASES: [&str; 21] = [
     "in_stages q=2,70,16 k=1,150,16 v=1,150,24 causal=true",
     "in_stages q=1,40,40 k=1,139,40 v=1,139,72 causal=false",
     "normalised_first q=75,2,20 k=75,1,20 v=75,1,12 causal=true",
@@ -28,6 +28,8 @@ const CASES: [&str; 19] = [
     "below_peak q=70,16 k=90,16 v=90,16",
     "in_stages q=1,20,256 k=1,40,256 v=1,40,256 causal=true",
     "vocabulary x=530,260 w=525,260",
+    "in_base_two q=2,70,16 k=2,70,16 v=2,70,16 heat=2",
+    "two_parts q=2,70,16 k=2,70,16 more=2,70,8 shared=70,8",
 ];
 
 /// The forward pass and the gradients, on values with no ties and on integers that suit the op.
@@ -208,6 +210,24 @@ fn what_lies_outside_a_range_is_never_used() -> Result<()> {
             let found = subject.interpreted(dtype, setting)?.unwrap();
             assert_eq!(mismatch(dtype, &found, &expected), None, "{setting:?}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_are_rounded_where_they_suit_f16() -> Result<()> {
+    for line in [
+        "no_peak q=70,16 k=90,16 v=90,16 shift=10",
+        "no_peak q=70,16 k=90,16 v=90,16 shift=-22",
+        "masked_by_factor q=70,16 k=90,16 v=90,16",
+    ] {
+        let ([subject, _], (dtype, setting)) = (passes(line)?, setting(0));
+        let found = subject.interpreted(dtype, setting)?.unwrap();
+        assert_eq!(
+            mismatch(dtype, &found, &reference(&subject)?),
+            None,
+            "{line}"
+        );
     }
     Ok(())
 }

@@ -409,6 +409,43 @@ fn so_do_products_and_sums_in_parts() {
 }
 
 #[test]
+fn so_do_chains() -> Result<()> {
+    let lines = [
+        "attention q=2,67,8 k=1,139,8 v=1,139,8 causal:true",
+        "attention q=1,48,16 k=1,80,16 v=1,80,16 causal:false",
+        "decode q=2,8 k=2,300,8 v=2,300,8 len:131",
+        "from_ids q=139,8 k=139,8 ids=139",
+    ];
+    for (turn, line) in lines.into_iter().enumerate() {
+        let options = Options {
+            choice: Some(turn),
+            multiprocessors: Some([1, 16][turn % 2]),
+            ..Options::default()
+        };
+        let (case, op) = (Case::new(line.into(), &Device::cpu(), 0), dynamic(line));
+        let mut call = case.call(&op);
+        call.options = options;
+        assert!(
+            call.plan(None)?.explanation.contains("never stored"),
+            "{line}"
+        );
+        compare(
+            line.into(),
+            &Device::cpu(),
+            turn % 2,
+            by_simulating(options),
+        );
+    }
+    for line in [
+        lines[3],
+        "attention q=2,301,8 k=1,1101,8 v=1,1101,8 causal:true",
+    ] {
+        compare(line.into(), &Device::cpu(), 1, by_running);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_loop_under_two_lengths_ends_at_the_longer() {
     let line = "two_ends x=1,16384,2 a=9001 b=15001";
     let (case, op) = (Case::new(line.into(), &Device::cpu(), 0), dynamic(line));

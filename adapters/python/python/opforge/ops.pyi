@@ -25,6 +25,11 @@ class _affine_grid(Op):
 
 affine_grid: _affine_grid
 
+class _attention(Op):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, bias: Tensor | None = None, *, causal: bool = False, window: int | None = None, scale: float | None = None, cap: float | None = None, allow_tf32: bool = False) -> Tensor: ...
+
+attention: _attention
+
 class _avg_pool1d(Op):
     def __call__(self, signal: Tensor, *, kernel: int, stride: int | None = None, pad: int = 0, ceil_mode: bool = False, count_include_pad: bool = True, allow_tf32: bool = False) -> Tensor: ...
 
@@ -79,6 +84,11 @@ class _conv_transpose2d(Op):
     def __call__(self, img: Tensor, filters: Tensor, bias: Tensor | None = None, *, stride: tuple[int, int] = (1, 1), pad: tuple[int, int] = (0, 0), pad_end: tuple[int, int] | None = None, output_padding: tuple[int, int] = (0, 0), dilation: tuple[int, int] = (1, 1), groups: int = 1, allow_tf32: bool = False) -> Tensor: ...
 
 conv_transpose2d: _conv_transpose2d
+
+class _cross_entropy(Op):
+    def __call__(self, logits: Tensor, labels: Tensor, *, ignore_index: int = -100, allow_tf32: bool = False) -> Tensor: ...
+
+cross_entropy: _cross_entropy
 
 class _deform_conv2d(Op):
     def __call__(self, img: Tensor, offsets: Tensor, filters: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, *, stride: tuple[int, int] = (1, 1), pad: tuple[int, int] = (0, 0), pad_end: tuple[int, int] | None = None, dilation: tuple[int, int] = (1, 1), groups: int = 1, allow_tf32: bool = False) -> Tensor: ...
@@ -140,6 +150,11 @@ class _linear(Op):
 
 linear: _linear
 
+class _linear_cross_entropy(Op):
+    def __call__(self, x: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, allow_tf32: bool = False) -> Tensor: ...
+
+linear_cross_entropy: _linear_cross_entropy
+
 class _log_softmax(Op):
     def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
 
@@ -189,6 +204,11 @@ class _pad2d(Op):
     def __call__(self, img: Tensor, *, rows: tuple[int, int] = (0, 0), cols: tuple[int, int] = (0, 0), mode: Literal["Constant", "Reflect", "Replicate", "Circular"] = "Constant", value: float = 0.0, allow_tf32: bool = False) -> Tensor: ...
 
 pad2d: _pad2d
+
+class _paged_attention(Op):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, *, causal: bool = False, window: int | None = None, scale: float | None = None, cap: float | None = None, allow_tf32: bool = False) -> Tensor: ...
+
+paged_attention: _paged_attention
 
 class _pixel_shuffle(Op):
     def __call__(self, img: Tensor, r: int, *, allow_tf32: bool = False) -> Tensor: ...

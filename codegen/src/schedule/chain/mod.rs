@@ -42,6 +42,8 @@ pub struct Pass {
     pub split: Option<Var>,
     pub visits: Option<Visits>,
     pub outlets: Vec<Member>,
+    /// Whether its terms may take approximate instructions.
+    pub is_tolerant: bool,
     pub multiply_adds: f64,
     rating: Rating,
     choices: usize,
@@ -96,7 +98,8 @@ pub fn claims(program: &mut Program, memory: &mut Memory, request: &Request) -> 
 }
 
 fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request) -> Option<Pass> {
-    if chain.element != DType::F32 {
+    let is_tolerant = chain::is_tolerant(graph, &chain);
+    if is_tolerant {
         chain::tidy(graph, &mut chain);
     }
     let scalars = columns::scalars(graph, &chain);
@@ -114,6 +117,7 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
     Some(Pass {
         visits: skips.then(|| Visits::of(graph, &chain, &shape)),
         split: (shape.splits > 1).then(|| graph.new_var(shape.splits)),
+        is_tolerant,
         multiply_adds: work.multiply_adds(),
         chain,
         shape,

@@ -127,7 +127,12 @@ impl Draft {
             term: fits.then(|| self.in_results(graph, link.reduction.term, false))?,
             ..link.reduction.clone()
         };
-        let (reduction, result) = shift::follow(graph, &mut larger.reductions, own, &link.columns)?;
+        let (reduction, result) = shift::follow(
+            graph,
+            &mut larger.reductions,
+            own,
+            (&link.columns, link.element),
+        )?;
         let by = FxHashMap::from_iter([(reduction.result, result)]);
         let value = self.in_results(graph, link.member.value, true);
         larger.members.push(Member {

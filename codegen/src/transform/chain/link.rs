@@ -7,7 +7,8 @@ use super::inner::{Inner, LONGEST_VECTOR, Vector, element_of};
 use super::{Member, Reduction};
 use crate::DType;
 use crate::ir::{
-    Graph, Id, IntOp, Node, Reduce, ReduceOp, Rule, Source, Substitution, TensorId, Type, Var,
+    Comparison, Graph, Id, IntOp, Node, Reduce, ReduceOp, Rule, Source, Substitution, TensorId,
+    Type, Var,
 };
 use crate::transform::build::{mentions_any, replaced};
 use crate::transform::cost::instructions;
@@ -83,7 +84,7 @@ pub(super) fn folds_in(graph: &Graph, roots: &[Id]) -> Vec<Id> {
     nodes
 }
 
-/// A sum or an extremum of reals over whole extents, and whether `id` is the place of that extremum.
+/// A sum or an extremum of reals as one over whole extents, and whether `id` is the place of that extremum.
 fn as_whole(graph: &mut Graph, id: Id) -> Option<(Reduce, bool)> {
     let Node::Fold(fold, component) = graph.node(id).clone() else {
         return None;
@@ -95,11 +96,30 @@ fn as_whole(graph: &mut Graph, id: Id) -> Option<(Reduce, bool)> {
         _ => return None,
     };
     let (over, body) = (graph.whole_extents(&vars), fold.body[0]);
-    let suits = over == fold.over
+    let mut exists = Vec::new();
+    for (&(var, count), whole) in fold.over.iter().zip(&over) {
+        let at = graph.var(var);
+        exists.extend((count != whole.1).then(|| graph.compare(Comparison::Less, at, count)));
+    }
+    // The extent of a range from data may be a mere limit, far beyond its tensors.
+    let is_within = |id: Id| {
+        let Node::Load(tensor, index) = graph.node(id) else {
+            return true;
+        };
+        let mut axes = index.iter().zip(&graph.tensor(*tensor).shape);
+        axes.all(|(&at, &size)| !mentions_any(graph, at, &vars) || graph.range(at).high / 4 < size)
+    };
+    let suits = (exists.is_empty()
+        || component == 0 && graph.reachable(&[body]).into_iter().all(is_within))
         && graph.ty(body) == Type::Real
         && vars.iter().any(|&var| graph.extent(var) >= FEWEST_COLUMNS)
         && graph.points(&vars) <= [MOST_COLUMNS, MOST_PLACES][component];
-    suits.then_some((Reduce { op, over, body }, component == 1))
+    let (exists, idle) = (
+        suits.then(|| graph.all(exists))?,
+        graph.real(op.real_identity()),
+    );
+    let body = graph.select(exists, body, idle);
+    Some((Reduce { op, over, body }, component == 1))
 }
 
 impl Link {

@@ -24,7 +24,7 @@ pub use parts::{Varies, parts};
 pub use prepare::{OVERSIZED, Range, oversized, stage, stays_hidden, widen};
 pub use shift::{finite_peak, weight};
 pub use span::within_span;
-pub use tidy::tidy;
+pub use tidy::{is_tolerant, tidy};
 
 use super::build::replaced;
 use crate::DType;

@@ -1,9 +1,11 @@
 //! Leaves each reduction of a hidden matrix alone in a map, and along the matrix's rows.
 
 use super::inner::{Inner, Matrices};
-use crate::ir::{Graph, Id, Node, Program, Var};
+use crate::ir::{Graph, Id, Node, Program};
 use crate::transform::build::{mentions_any, rewrite_program, stored_over};
 use crate::transform::{hoist, share};
+
+const MOST_ELEMENTS: usize = 32;
 
 pub(super) fn outline(program: &mut Program) {
     let tensors = program.live_tensors();
@@ -17,37 +19,52 @@ pub(super) fn outline(program: &mut Program) {
         !site.is_root && element_in(graph, site.id).is_some()
     });
     rewrite_program(program, |graph, id| {
-        let by_rows = element_in(graph, id).and_then(|element| by_rows(graph, id, element));
-        by_rows.unwrap_or(id)
+        by_rows(graph, &matrices, id).unwrap_or(id)
     });
     share::share(program);
 }
 
-/// A reduction over rows and columns alike, as one over the results of the rows.
-fn by_rows(graph: &mut Graph, id: Id, element: Id) -> Option<Id> {
-    let reduce = graph.as_reduce(id)?;
-    let vars = Some(reduce.vars()).filter(|vars| vars.len() > 1)?;
-    let inner = product_at(graph, element)?;
-    if inner.between(graph, &vars).is_some() || *graph.whole_extents(&vars) != *reduce.over {
-        return None;
+/// A reduction along variables that both factors of a product follow, as one over a map's results.
+fn by_rows(graph: &mut Graph, matrices: &Matrices, id: Id) -> Option<Id> {
+    let reduce = graph.as_reduce(id).filter(|reduce| reduce.over.len() > 1)?;
+    let (mut vars, products) = (reduce.vars(), products_in(graph, matrices, reduce.body)?);
+    (*graph.whole_extents(&vars) == *reduce.over).then_some(())?;
+    vars.sort_by_key(|&var| graph.extent(var));
+    let (mut rows, mut columns) = (Vec::new(), Vec::new());
+    for var in vars.into_iter().rev() {
+        columns.push(var);
+        if !products
+            .iter()
+            .all(|each| each.between(graph, &columns).is_some())
+        {
+            rows.extend(columns.pop());
+        }
     }
-    let column = *(vars.iter().rev()).find(|&&var| inner.between(graph, &[var]).is_some())?;
-    // A range from data is far shorter than its variable's extent.
-    let is_dense = |&var: &Var| graph.mentions(inner.sum, var);
-    graph.free_vars(id).iter().all(is_dense).then_some(())?;
-    let rows = Vec::from_iter(vars.into_iter().filter(|&var| var != column));
-    let row = graph.reduce_all(reduce.op, &[column], reduce.body);
-    let axes = graph.free_vars(row).to_vec();
+    let row = graph.reduce_all(reduce.op, &columns, reduce.body);
+    let (axes, matrix) = (
+        graph.free_vars(row).to_vec(),
+        graph.free_vars(products.first()?.sum),
+    );
+    (!rows.is_empty() && !columns.is_empty() && graph.points(&axes) < graph.points(matrix))
+        .then_some(())?;
     let row = stored_over(graph, "rows", &axes, row);
     Some(graph.reduce_all(reduce.op, &rows, row))
 }
 
-/// The inner product behind an element of a matrix.
-fn product_at(graph: &mut Graph, mut element: Id) -> Option<Inner> {
-    while let Node::Load(tensor, index) = graph.node(element).clone() {
-        let value = graph.inline_load(tensor, &index)?;
-        let matrices = Matrices::of(graph, &graph.tensors_read(&[value]), &|_, _| true);
-        element = *matrices.elements_in(graph, value).first()?;
+/// The inner products behind the elements of matrices in `root`, unless there are too many.
+fn products_in(graph: &mut Graph, matrices: &Matrices, root: Id) -> Option<Vec<Inner>> {
+    let (mut elements, mut products) = (matrices.elements_in(graph, root), Vec::new());
+    for _ in 0..MOST_ELEMENTS {
+        let Some(element) = elements.pop() else {
+            return Some(products);
+        };
+        match graph.node(element).clone() {
+            Node::Load(tensor, index) => {
+                let value = graph.inline_load(tensor, &index)?;
+                elements.extend(matrices.elements_in(graph, value));
+            }
+            _ => products.extend(Inner::of(graph, element)),
+        }
     }
-    Inner::of(graph, element)
+    None
 }

@@ -7,6 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Reduction;
+use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Interval, Node, RealOp, ReduceOp, Type, Unary, Var};
 use crate::transform::build::{mentions_any, replaced};
 use crate::transform::product::{Factor, factors, multiply, take_factors};
@@ -43,7 +44,7 @@ pub(super) fn follow(
     graph: &mut Graph,
     earlier: &mut Vec<Reduction>,
     mut own: Reduction,
-    columns: &[Var],
+    (columns, element): (&[Var], DType),
 ) -> Option<(Reduction, Id)> {
     let mut result = own.result;
     if needs_results(graph, own.guard) {
@@ -52,13 +53,7 @@ pub(super) fn follow(
     if !needs_results(graph, own.term) {
         return Some((own, result));
     }
-    let (outer_guard, mut term) = graph.as_guarded(own.term);
-    // A factor of a matrix product is rounded as it is multiplied, which may be before its scale.
-    if let (&Node::Round(_, exact), Some(_)) = (graph.node(term), own.factor) {
-        term = exact;
-    }
-    let (inner_guard, term) = graph.as_guarded(term);
-    let guard = graph.and(outer_guard, inner_guard);
+    let (guard, term) = unguarded(graph, own.term, own.factor.is_some());
     if own.op != ReduceOp::Sum || needs_results(graph, guard) {
         return None;
     }
@@ -69,12 +64,11 @@ pub(super) fn follow(
     });
     let mut moving = factors(graph, rest);
     moving.retain(|factor| needs_results(graph, factor.id));
-    let mut is_guard_implied = false;
+    // `f16` holds a factor without its scale only if that stays below about 1, and near it somewhere.
+    let (mut is_guard_implied, mut is_in_range) = (false, scale.is_empty());
     match moving[..] {
         [] => {}
-        [Factor { id, divides: false }]
-            if let Node::Unary(Unary::Exp, exponent) = *graph.node(id) =>
-        {
+        [Factor { id, divides: false }] if let Some(exponent) = as_exponential(graph, id) => {
             let mut parts = Vec::new();
             add_parts(graph, exponent, columns, &mut parts);
             let value = Vec::from_iter(parts.extract_if(.., |part| !is_of_row(graph, part.0)));
@@ -93,6 +87,12 @@ pub(super) fn follow(
             let one = graph.real(1.0);
             rest = replaced(graph, &[rest], &FxHashMap::from_iter([(id, one)]))[0];
             (own.shift, is_guard_implied) = (Some(peak), rest == one);
+            let is_total = |id: Id| {
+                let own = earlier.iter().find(|each| each.result == id);
+                own.is_none_or(|own| own.op == ReduceOp::Max || own.term == one)
+            };
+            let scales = graph.reachable(&Vec::from_iter(scale.iter().map(|each| each.id)));
+            is_in_range = rest == one || cancelled.is_some() && scales.into_iter().all(is_total);
             if cancelled.is_some() && graph.as_bool(guard) == Some(true) {
                 // As declared, a row of minus infinities has terms of `exp(-inf + inf)`.
                 let (is_empty, nan) = (
@@ -104,6 +104,7 @@ pub(super) fn follow(
         }
         _ => return None,
     }
+    (is_in_range || own.factor.is_none() || element != DType::F16).then_some(())?;
     own.term = if is_guard_implied {
         rest
     } else {
@@ -121,6 +122,36 @@ pub(super) fn follow(
         return Some((own, graph.select(spoilt, zero, scaled)));
     }
     Some((own, scaled))
+}
+
+/// The conditions without which `term` is zero, and what it is with them. The factor of a product is
+/// rounded as it is multiplied, so with `is_factor` its own rounding goes too.
+fn unguarded(graph: &mut Graph, term: Id, is_factor: bool) -> (Id, Id) {
+    let (mut guard, mut term) = graph.as_guarded(term);
+    if let (&Node::Round(_, exact), true) = (graph.node(term), is_factor) {
+        term = exact;
+    }
+    for factor in factors(graph, term) {
+        let (own, value) = graph.as_guarded(factor.id);
+        if !factor.divides && needs_results(graph, value) {
+            guard = graph.and(guard, own);
+            term = replaced(graph, &[term], &FxHashMap::from_iter([(factor.id, value)]))[0];
+        }
+    }
+    (guard, term)
+}
+
+/// `x`, if `id` is `exp(x)`. For a constant `b`, `b^y = exp(y · ln b)`.
+pub(super) fn as_exponential(graph: &mut Graph, id: Id) -> Option<Id> {
+    match *graph.node(id) {
+        Node::Unary(Unary::Exp, exponent) => Some(exponent),
+        Node::RealOp(RealOp::Pow, base, exponent) => {
+            let logarithm = libm::log(graph.as_real(base)?);
+            let logarithm = logarithm.is_normal().then(|| graph.real(logarithm))?;
+            Some(graph.real_op(RealOp::Mul, exponent, logarithm))
+        }
+        _ => None,
+    }
 }
 
 /// The place of the maximum of `term` among the `reductions`, which get one if they have none.

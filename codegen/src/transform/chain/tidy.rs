@@ -1,13 +1,41 @@
-//! Leaves fewer instructions for each element of a chain on 16-bit data, where a rounding of a real
-//! more or less is not seen.
+//! Leaves fewer instructions for each element of a tolerant chain. Its products already differ in
+//! their last bits with the order of their terms, so a rounding more or less is not seen.
 
 use rustc_hash::FxHashMap;
 
 use super::Chain;
 use super::parts::{Varies, varies};
-use crate::ir::{Graph, Id, Node, RealOp, ReduceOp};
+use super::shift::as_exponential;
+use crate::DType;
+use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, Unary};
 use crate::transform::build::replaced;
 use crate::transform::product::{Factor, factors, multiply, take_factors};
+
+/// A scale that `f16` can do without, as it does in kernels that scale by `1 / √256` last.
+const MODERATE: std::ops::RangeInclusive<f64> = 1.0 / 16.0..=1.0;
+
+/// Whether the data are of 16 bits, and no comparison, rounding or place hangs on a quotient or an
+/// exponential of the products.
+pub fn is_tolerant(graph: &Graph, chain: &Chain) -> bool {
+    use Unary::{Ceil, Exp, Floor, Round, RoundTiesEven, Tanh};
+    let mut decisive = graph.reachable(&Vec::from_iter(
+        chain.reductions.iter().map(|each| each.term),
+    ));
+    decisive.retain(|&id| match *graph.node(id) {
+        Node::Compare(_, a, b) => a != b,
+        Node::ToInt(_) | Node::Unary(Ceil | Floor | Round | RoundTiesEven, _) => true,
+        _ => false,
+    });
+    let places = chain.reductions.iter().filter(|each| each.gives_place);
+    decisive.extend(places.map(|each| each.term));
+    let is_rough = |id: Id| {
+        matches!(
+            graph.node(id),
+            Node::RealOp(RealOp::Div | RealOp::Pow, ..) | Node::Unary(Exp | Tanh, _)
+        )
+    };
+    chain.element.size() == 2 && !graph.reachable(&decisive).into_iter().any(is_rough)
+}
 
 pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
     for place in 0..chain.reductions.len() {
@@ -21,7 +49,7 @@ pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
             let tidier = match *graph.node(id) {
                 Node::RealOp(RealOp::Div, a, b) => by_reciprocal(graph, chain, a, b),
                 Node::RealOp(RealOp::Add, a, b) => with_common_factors(graph, chain, [a, b]),
-                _ => None,
+                _ => as_exponential(graph, id).map(|x| graph.unary(Unary::Exp, x)),
             };
             tidier.unwrap_or(id)
         })[0];
@@ -29,12 +57,19 @@ pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
             let (rest, scale) = take_factors(graph, term, |graph: &mut Graph, factor: Factor| {
                 graph.free_vars(factor.id).is_empty() && graph.tensors_read(&[factor.id]).is_empty()
             });
-            let scaled = multiply(graph, reduction.result, &scale);
-            let by = FxHashMap::from_iter([(reduction.result, scaled)]);
-            for member in &mut chain.members {
-                member.value = replaced(graph, &[member.value], &by)[0];
+            let one = graph.real(1.0);
+            let size = multiply(graph, one, &scale);
+            let is_moderate = graph
+                .as_real(size)
+                .is_some_and(|size| MODERATE.contains(&size.abs()));
+            if is_moderate || chain.element == DType::BF16 {
+                let scaled = multiply(graph, reduction.result, &scale);
+                let by = FxHashMap::from_iter([(reduction.result, scaled)]);
+                for member in &mut chain.members {
+                    member.value = replaced(graph, &[member.value], &by)[0];
+                }
+                term = rest;
             }
-            term = rest;
         }
         chain.reductions[place].term = term;
     }
