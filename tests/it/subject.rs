@@ -118,8 +118,6 @@ impl Subject {
     pub fn shapes_only(line: &'static str) -> Result<[Subject; 2]> {
         let name = line.split(' ').next().unwrap();
         let source = OPS.iter().find(|ops| ops.contains(&format!("fn {name}<")));
-        let extra = std::env::var("XOPS").map(|path| std::fs::read_to_string(path).unwrap()); // XTEMP
-        let source = extra.as_deref().ok().or(source.copied()); // XTEMP
         let op = Arc::new(Op::parse(source.unwrap(), name)?);
         let mut tensors = Vec::new();
         for (name, text) in settings(line) {

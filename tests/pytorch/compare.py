@@ -27,6 +27,8 @@ from torch import Tensor
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 # Relative to an element plus the mean magnitude, and absolute for what cancels to nothing.
 TOLERANCES = {"f16": (2e-3, 3e-5), "bf16": (1.6e-2, 3e-5), "f32": (3e-5, 3e-5), "f64": (1e-10, 1e-10)}
+# In 16 bits these round the factors of their sums, as PyTorch's own do, so errors follow the largest magnitude.
+ROUNDS_FACTORS = ("attention", "paged_attention", "linear_cross_entropy")
 VERDICTS = ("agree", "both refuse", "documented", "MISMATCH")
 
 
@@ -83,13 +85,15 @@ def ours(case: Case, device: str) -> list[Tensor] | str:
     return results
 
 
-def difference(got: Tensor, wanted: Tensor, dtype: str) -> str | None:
+def difference(got: Tensor, wanted: Tensor, case: Case) -> str | None:
     if got.shape != wanted.shape:
         return f"has shape {list(got.shape)}, not {list(wanted.shape)}"
     got, wanted = got.double().flatten(), wanted.detach().flatten()
-    relative, absolute = TOLERANCES[dtype] if wanted.is_floating_point() else (0, 0)
+    relative, absolute = TOLERANCES[case.dtype] if wanted.is_floating_point() else (0, 0)
     wanted = wanted.double()
-    typical = wanted[wanted.isfinite()].abs().mean().nan_to_num().item()
+    sizes = wanted[wanted.isfinite()].abs()
+    is_rounded = case.op in ROUNDS_FACTORS and DTYPES[case.dtype].itemsize == 2 and len(sizes) > 0
+    typical = (sizes.max() if is_rounded else sizes.mean()).nan_to_num().item()
     wrong = ~torch.isclose(got, wanted, relative, relative * typical + absolute, equal_nan=True)
     if not wrong.any():
         return None
@@ -105,7 +109,7 @@ def judge(case: Case, wanted: list[Tensor] | str, got: list[Tensor] | str) -> tu
         return ("documented", "") if excused == "refusal" else ("MISMATCH", f"only opforge refuses: {got}")
     grads = [f"grad of {name}" for name, arg in case.args.items() if is_float(arg)]
     for name, found, expected in zip(["out"] * (len(wanted) - len(grads)) + grads, got, wanted, strict=True):
-        if wrong := difference(found, expected, case.dtype):
+        if wrong := difference(found, expected, case):
             return ("documented", "") if excused and name.startswith(excused) else ("MISMATCH", f"{name} {wrong}")
     return "agree", ""
 

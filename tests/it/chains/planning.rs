@@ -7,7 +7,7 @@ use opforge_codegen::DType;
 use crate::subject::{Subject, given, saving};
 
 /// The scores alone would take 34 GB.
-const LONG: [&str; 11] = [
+const LONG: [&str; 12] = [
     "in_stages q=8,32768,64 k=8,32768,64 v=8,32768,64 causal=true",
     "normalised_first q=32768,8,64 k=32768,2,64 v=32768,2,64 causal=false",
     "documents q=32768,8,64 k=32768,8,64 v=32768,8,64 starts=32768",
@@ -19,6 +19,7 @@ const LONG: [&str; 11] = [
     "contrast a=131072,256 b=131072,256",
     "in_base_two q=8,32768,64 k=8,32768,64 v=8,32768,64 heat=8",
     "two_parts q=8,32768,64 k=8,32768,64 more=8,32768,32 shared=32768,32",
+    "with_gains q=131072,64 k=131072,64 gains=131072,64",
 ];
 
 #[test]

@@ -27,9 +27,9 @@ const CASES: [&str; 21] = [
     "other_peak q=70,16 k=90,16 v=90,16",
     "below_peak q=70,16 k=90,16 v=90,16",
     "in_stages q=1,20,256 k=1,40,256 v=1,40,256 causal=true",
-    "vocabulary x=530,260 w=525,260",
     "in_base_two q=2,70,16 k=2,70,16 v=2,70,16 heat=2",
     "two_parts q=2,70,16 k=2,70,16 more=2,70,8 shared=70,8",
+    "with_gains q=90,16 k=90,16 gains=90,16",
 ];
 
 /// The forward pass and the gradients, on values with no ties and on integers that suit the op.
@@ -124,6 +124,21 @@ fn kernels_agree_with_the_cpu() -> Result<()> {
 #[test]
 fn so_do_those_of_gradients() -> Result<()> {
     interpret_each(1)
+}
+
+/// It takes the least sizes at which such a product is worth hiding.
+const LONG_PRODUCT: &str = "vocabulary x=530,260 w=525,260";
+
+#[test]
+fn a_long_product_passes_in_pieces() -> Result<()> {
+    let [subject, _] = passes(LONG_PRODUCT)?;
+    let expected = reference(&subject)?;
+    for (dtype, setting) in (0..rounds()).map(setting) {
+        assert!(subject.schedules(dtype, setting, CHAINED)?.next().is_some());
+        let found = subject.interpreted(dtype, setting)?.unwrap();
+        assert_eq!(mismatch(dtype, &found, &expected), None, "{setting:?}");
+    }
+    Ok(())
 }
 
 /// Long enough that the CPU hides the product too.
@@ -262,8 +277,9 @@ fn the_first_extremum_and_the_first_nan_win() -> Result<()> {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_chains() -> Result<()> {
     use opforge::__private::runtime::cuda::Nvrtc;
-    for (turn, line) in CASES.into_iter().enumerate().take(9) {
-        let (subject, (dtype, setting)) = (&passes(line)?[turn % 2], setting(turn));
+    for (turn, line) in CASES.into_iter().cycle().enumerate().take(9 * rounds()) {
+        let (subject, (dtype, setting)) =
+            (&passes(line)?[turn % 2], setting(turn + turn / CASES.len()));
         let mut call = subject.planned(dtype)?;
         call.options = setting.options;
         for launch in call.plan(None)?.launches {
@@ -279,7 +295,7 @@ fn nvrtc_compiles_chains() -> Result<()> {
 fn gpu_runs_chains() -> Result<()> {
     let device = &Device::cuda(0)?;
     let mut subjects = with_rubbish()?;
-    for line in CASES {
+    for line in CASES.into_iter().chain([LONG_PRODUCT]) {
         subjects.extend(passes(line)?);
     }
     for line in [

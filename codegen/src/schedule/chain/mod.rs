@@ -107,11 +107,7 @@ fn pass(graph: &mut Graph, memory: &Memory, mut chain: Chain, request: &Request)
     let work = Work::of(graph, &chain, &vectors, scalars.len());
     let mut shapes = work.shapes(request.target);
     let choices = shapes.len();
-    let wanted = std::env::var("XCHOICE")
-        .ok()
-        .map(|n| n.parse().unwrap())
-        .or(request.choice);
-    let (shape, rating) = shapes.swap_remove(wanted.unwrap_or(0).checked_rem(choices)?);
+    let (shape, rating) = shapes.swap_remove(request.choice.unwrap_or(0).checked_rem(choices)?);
     let skips = graph.as_bool(chain.mask).is_none()
         && (work.multiply_adds() >= WORTH_SKIPPING || request.choice.is_some_and(|n| n % 2 == 0));
     Some(Pass {

@@ -98,8 +98,16 @@ fn as_whole(graph: &mut Graph, id: Id) -> Option<(Reduce, bool)> {
     let (over, body) = (graph.whole_extents(&vars), fold.body[0]);
     let mut exists = Vec::new();
     for (&(var, count), whole) in fold.over.iter().zip(&over) {
+        let ends = match *graph.node(count) {
+            _ if count == whole.1 => Vec::new(),
+            Node::IntOp(IntOp::Min, a, b) => vec![a, b],
+            _ => vec![count],
+        };
         let at = graph.var(var);
-        exists.extend((count != whole.1).then(|| graph.compare(Comparison::Less, at, count)));
+        exists.extend(
+            ends.into_iter()
+                .map(|end| graph.compare(Comparison::Less, at, end)),
+        );
     }
     // The extent of a range from data may be a mere limit, far beyond its tensors.
     let is_within = |id: Id| {
@@ -185,8 +193,10 @@ impl Link {
         match across[..] {
             [] => {}
             [across] if reduce.op == ReduceOp::Sum && graph.extent(across) <= LONGEST_VECTOR => {
-                let (own, weight, value) = as_product(graph, body, across)?;
-                mentions_any(graph, value, &columns).then_some(())?;
+                let (own, product) = graph.as_guarded(body);
+                let [weight, value] = as_product(graph, product, &[across])?;
+                (mentions_any(graph, value, &columns) && !graph.mentions(own, across))
+                    .then_some(())?;
                 (guard, term) = (own, graph.guarded(own, weight));
                 factor = Some(names.vector(graph, value, across));
             }
@@ -241,21 +251,21 @@ fn in_order_of_reads(graph: &Graph, vars: &mut [Var], sums: &[Id]) {
     vars.sort_by_key(|&var| indices.iter().position(|&at| graph.mentions(at, var)));
 }
 
-/// The guard of `term`, its one factor that mentions `across`, and before that the rest.
-fn as_product(graph: &mut Graph, term: Id, across: Var) -> Option<(Id, Id, Id)> {
-    let (guard, term) = graph.as_guarded(term);
+/// `term` as a weight that mentions none of `across`, and a factor that some rows of weights share.
+pub(super) fn as_product(graph: &mut Graph, term: Id, across: &[Var]) -> Option<[Id; 2]> {
+    let mut own = graph.free_vars(term).to_vec();
+    own.retain(|var| !across.contains(var));
     let (weight, taken) = take_factors(graph, term, |graph: &mut Graph, factor: Factor| {
         let is_read = matches!(
             graph.node(factor.id),
             Node::Load(..) | Node::Select(..) | Node::Round(..)
         );
-        is_read && !factor.divides && graph.mentions(factor.id, across)
+        let is_shared = own.iter().any(|&var| !graph.mentions(factor.id, var));
+        (is_read || is_shared) && !factor.divides && mentions_any(graph, factor.id, across)
     });
     let [factor] = taken[..] else { return None };
-    let is_alone = [guard, weight]
-        .iter()
-        .all(|&id| !graph.mentions(id, across));
-    (is_alone && folds_in(graph, &[factor.id]).is_empty()).then_some((guard, weight, factor.id))
+    (!mentions_any(graph, weight, across) && folds_in(graph, &[factor.id]).is_empty())
+        .then_some([weight, factor.id])
 }
 
 /// Splits each variable that a factor takes only the quotient or the remainder of. The other part

@@ -7,16 +7,17 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inner::{Inner, Matrices};
+use super::link::as_product;
+use crate::DType;
 use crate::ir::{
     Comparison, Graph, Id, Interval, Node, Program, ReduceOp, Source, TensorId, Type, Var, work,
 };
 use crate::transform::build::{
-    VarLengths, load_at, mentions_only, replaced, set_lengths, set_roots, store, times,
-    with_program,
+    VarLengths, load_at, replaced, set_lengths, set_roots, store, times, with_program,
 };
+use crate::transform::contraction::fits;
 use crate::transform::differentiate::detach_cancelling_extrema;
 use crate::transform::hoist::move_reductions;
-use crate::transform::product::{Factor, take_factors};
 use crate::transform::{narrow, prepare, share};
 
 /// A shorter range leaves most of a tile's columns unused, and is cheap to store as it is.
@@ -117,7 +118,8 @@ pub fn oversized(graph: &mut Graph, outputs: &[TensorId]) -> Option<i64> {
     nodes.into_iter().filter_map(elements).min()
 }
 
-/// Gives maps to the inner products of at least so many `elements`, and to the weights made of them.
+/// Gives maps to the inner products of at least so many `elements`, to the weights made of them,
+/// and to computed factors.
 pub fn stage(graph: &mut Graph, outputs: &[TensorId], elements: i64) {
     let named = graph.tensor_count();
     narrow::stage_products(graph, outputs);
@@ -139,7 +141,7 @@ pub fn stage(graph: &mut Graph, outputs: &[TensorId], elements: i64) {
                 graph.tensor(tensor).source.roots(),
             );
             let roots = graph.rewrite(&roots, |graph, id| {
-                with_stored_weight(graph, &matrices, &lengths, id).unwrap_or(id)
+                with_stored_factors(graph, &matrices, &lengths, id).unwrap_or(id)
             });
             set_roots(graph, tensor, &roots);
         }
@@ -147,7 +149,8 @@ pub fn stage(graph: &mut Graph, outputs: &[TensorId], elements: i64) {
     });
 }
 
-fn with_stored_weight(
+/// An inner product or a weighted sum, as a product of two reads.
+fn with_stored_factors(
     graph: &mut Graph,
     matrices: &Matrices,
     lengths: &VarLengths,
@@ -155,23 +158,32 @@ fn with_stored_weight(
 ) -> Option<Id> {
     let sum = graph.as_reduce(id).filter(|sum| sum.op == ReduceOp::Sum)?;
     let (guard, term) = graph.as_guarded(sum.body);
-    let mut elements = matrices.elements_in(graph, term).into_iter();
-    let element = elements.find(|&id| graph.mentions(id, sum.over[0].0))?;
-    let vars = graph.free_vars(element).to_vec();
-    let (weight, taken) = take_factors(graph, term, |graph: &mut Graph, factor: Factor| {
-        factor.is_read(graph) && !mentions_only(graph, factor.id, &vars)
+    let factors = if matrices.is_element(graph, id) {
+        let inner = Inner::of(graph, id).filter(|inner| inner.is_product)?;
+        inner.factors.map(|factor| factor.value)
+    } else {
+        let mut elements = matrices.elements_in(graph, term).into_iter();
+        let element = elements.find(|&id| graph.mentions(id, sum.over[0].0))?;
+        let mut across = graph.free_vars(term).to_vec();
+        across.retain(|&var| !graph.mentions(element, var));
+        as_product(graph, term, &across)?
+    };
+    let [a, b] = factors.map(|factor| {
+        if matches!(graph.node(factor), Node::Load(..))
+            || fits(graph, factor, DType::BF16)
+            || fits(graph, factor, DType::F16)
+        {
+            return Some(factor);
+        }
+        let vars = graph.free_vars(factor).to_vec();
+        let (axes, map) = (
+            lengths.axes(graph, &vars)?,
+            store(graph, "factor", &vars, factor),
+        );
+        set_lengths(graph, map, &axes);
+        Some(load_at(graph, map, &vars))
     });
-    let [factor] = taken[..] else { return None };
-    if matches!(graph.node(weight), Node::Load(..)) || !mentions_only(graph, weight, &vars) {
-        return None;
-    }
-    let (axes, map) = (
-        lengths.axes(graph, &vars)?,
-        store(graph, "weight", &vars, weight),
-    );
-    set_lengths(graph, map, &axes);
-    let weight = load_at(graph, map, &vars);
-    let term = times(graph, weight, factor.id);
+    let term = times(graph, a?, b?);
     let term = graph.guarded(guard, term);
     Some(graph.reduce(sum.op, &sum.over, term))
 }
@@ -183,9 +195,6 @@ pub fn stays_hidden(graph: Graph, outputs: Vec<TensorId>, elements: i64) -> bool
     };
     crate::transform::lengths::guard_counts(&mut program);
     let found = super::find(&mut program);
-    if std::env::var("XDEBUG").is_ok() {
-        eprintln!("TRIAL {program} hidden {:?}", found.hidden);
-    } // XTEMP
     let members = found.chains.iter().flat_map(|chain| &chain.members);
     let taken = FxHashSet::from_iter(members.map(|member| member.tensor).chain(found.hidden));
     let mut rest = program.live_tensors();

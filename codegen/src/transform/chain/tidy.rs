@@ -7,7 +7,7 @@ use super::Chain;
 use super::parts::{Varies, varies};
 use super::shift::as_exponential;
 use crate::DType;
-use crate::ir::{Graph, Id, Node, RealOp, ReduceOp, Unary};
+use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Type, Unary};
 use crate::transform::build::replaced;
 use crate::transform::product::{Factor, factors, multiply, take_factors};
 
@@ -32,7 +32,7 @@ pub fn is_tolerant(graph: &Graph, chain: &Chain) -> bool {
         matches!(
             graph.node(id),
             Node::RealOp(RealOp::Div | RealOp::Pow, ..) | Node::Unary(Exp | Tanh, _)
-        )
+        ) && varies(graph, chain, id) == Varies::Element
     };
     chain.element.size() == 2 && !graph.reachable(&decisive).into_iter().any(is_rough)
 }
@@ -49,6 +49,7 @@ pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
             let tidier = match *graph.node(id) {
                 Node::RealOp(RealOp::Div, a, b) => by_reciprocal(graph, chain, a, b),
                 Node::RealOp(RealOp::Add, a, b) => with_common_factors(graph, chain, [a, b]),
+                _ if graph.ty(id) == Type::Bool => without_test_for_nan(graph, id),
                 _ => as_exponential(graph, id).map(|x| graph.unary(Unary::Exp, x)),
             };
             tidier.unwrap_or(id)
@@ -73,6 +74,31 @@ pub fn tidy(graph: &mut Graph, chain: &mut Chain) {
         }
         chain.reductions[place].term = term;
     }
+}
+
+/// A gradient takes a term as zero if `z == 0` and the term is NaN. If `z` is its factor, it is zero
+/// wherever it is not NaN, so the first test will do.
+fn without_test_for_nan(graph: &mut Graph, id: Id) -> Option<Id> {
+    let [a, b] = graph.conjuncts(id)[..] else {
+        return None;
+    };
+    [(a, b), (b, a)].into_iter().find_map(|(is_zero, is_nan)| {
+        let is_number = graph.not(is_nan);
+        let (
+            &Node::Compare(Comparison::Equal, x, y),
+            &Node::Compare(Comparison::Equal, term, same),
+        ) = (graph.node(is_zero), graph.node(is_number))
+        else {
+            return None;
+        };
+        let cotangent = [(x, y), (y, x)]
+            .into_iter()
+            .find(|pair| graph.is_zero(pair.1))?
+            .0;
+        let mut factors = factors(graph, term).into_iter();
+        (term == same && factors.any(|factor| factor.id == cotangent && !factor.divides))
+            .then_some(is_zero)
+    })
 }
 
 /// `a / b = a · (1 / b)`, where many elements share `b`.
