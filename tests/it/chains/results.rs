@@ -282,8 +282,9 @@ fn nvrtc_compiles_chains() -> Result<()> {
             (&passes(line)?[turn % 2], setting(turn + turn / CASES.len()));
         let mut call = subject.planned(dtype)?;
         call.options = setting.options;
-        for launch in call.plan(None)?.launches {
-            let image = Nvrtc::get()?.image(&launch, setting.options.older_arch.unwrap());
+        let target = subject.request(dtype, setting)?.target;
+        for launch in call.plan(Some(target))?.launches {
+            let image = Nvrtc::get()?.image(&launch, target.arch);
             assert!(image.is_ok(), "{line}: {image:?}");
         }
     }
