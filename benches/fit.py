@@ -71,7 +71,9 @@ def columns(kernels: list[tuple[int, dict[str, float]]]) -> Kernels:
 
 
 def load(paths: list[Path]) -> Sweep:
-    loops, tiles, streams, row_of, names, subjects, is_product = [], [], [], [], [], [], []
+    loops, row_of, names, subjects, is_product = [], [], [], [], []
+    tiles: list[tuple[int, dict[str, float]]] = []
+    streams: list[tuple[int, dict[str, float]]] = []
     cycles: list[float] = []
     for path in paths:
         report = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())

@@ -114,7 +114,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     queries, keys = q.shape[2], k.shape[2]
     behind = (torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)).to(q.device)
-    seen = (behind >= 0 if causal else behind == behind) & (behind.abs() < (keys + queries if window is None else window))
+    seen = ((behind >= 0) | (not causal)) & (behind.abs() < (keys + queries if window is None else window))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     scores = scores if cap is None else cap * (scores / cap).tanh()
     scores = scores if bias is None else scores + bias

@@ -133,7 +133,8 @@ impl Blocked {
             let end = graph.substitute(end, &pairs);
             let end = graph.reduce_all(op, &over, end);
             // It seldom differs between all matrices.
-            let (_, end) = stored(graph, DType::I64, &graph.free_vars(end).to_vec(), end);
+            let vars = graph.free_vars(end).to_vec();
+            let (_, end) = stored(graph, DType::I64, &vars, end);
             stored(
                 graph,
                 DType::I64,
