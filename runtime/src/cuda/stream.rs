@@ -25,6 +25,8 @@ pub struct Stream {
     captures: Captures,
     /// The fault flag's address. A stream gets one with the first launch that has a check.
     flag: OnceLock<u64>,
+    /// The driver's id of a guarded stream, once it has been entered outside a capture.
+    id: OnceLock<u64>,
     pub(super) deferred: Deferred,
 }
 
@@ -66,6 +68,7 @@ impl Stream {
             owner,
             captures,
             flag: OnceLock::new(),
+            id: OnceLock::new(),
             deferred: Deferred::default(),
         });
         streams.push(Arc::downgrade(&stream));
@@ -92,12 +95,26 @@ impl Stream {
         self.cuda.context().check_err()?;
         if capture.is_none() {
             self.deferred.free_on(self.cuda.cu_stream());
+            self.identify()?;
         }
         Ok(Entered {
             stream: self,
             capture,
             _current: current,
         })
+    }
+
+    /// Learns the id, without which a later stream with the same handle would inherit a fault.
+    /// Asking for it would ruin a capture.
+    fn identify(&self) -> Result<()> {
+        if self.captures == Captures::Guarded && self.id.get().is_none() {
+            let mut id = 0;
+            // SAFETY: the stream is live, and the pointer is to a live integer.
+            unsafe { sys::cuStreamGetId(self.cuda.cu_stream(), &mut id) }.result()?;
+            self.context.ledger().flag(self.handle(), Some(id));
+            _ = self.id.set(id);
+        }
+        Ok(())
     }
 
     /// Enters for an `action` that waits for the GPU, which would ruin a capture.
@@ -165,7 +182,7 @@ impl Entered<'_> {
         if let Some(&flag) = stream.flag.get() {
             return Ok(flag);
         }
-        let (handle, id) = self.flag_owner()?;
+        let (handle, id) = self.flag_owner();
         let mut ledger = stream.context.ledger();
         let flag = match ledger.flag(handle, id) {
             Some(flag) => flag,
@@ -176,22 +193,11 @@ impl Entered<'_> {
 
     /// A framework's streams share one flag: it moves work among them unseen, as when it replays a
     /// graph, so its user could not tell which to ask.
-    fn flag_owner(&self) -> Result<(Handle, Option<u64>)> {
-        Ok(match self.stream.captures {
-            Captures::Guarded => (self.stream.handle(), self.id()?),
+    fn flag_owner(&self) -> (Handle, Option<u64>) {
+        match self.stream.captures {
+            Captures::Guarded => (self.stream.handle(), self.stream.id.get().copied()),
             Captures::Open => ((usize::MAX, None), None),
-        })
-    }
-
-    /// The driver's id of the stream, unless asking would ruin a capture.
-    fn id(&self) -> Result<Option<u64>> {
-        if self.capture.is_some() {
-            return Ok(None);
         }
-        let mut id = 0;
-        // SAFETY: the stream is live, and the pointer is to a live integer.
-        unsafe { sys::cuStreamGetId(self.stream.cuda.cu_stream(), &mut id) }.result()?;
-        Ok(Some(id))
     }
 
     /// Waits for all work so far, and gives its fault.
@@ -200,7 +206,7 @@ impl Entered<'_> {
         let flag = match stream.flag.get() {
             Some(&flag) => Some(flag),
             None => {
-                let (handle, id) = self.flag_owner()?;
+                let (handle, id) = self.flag_owner();
                 stream.context.ledger().flag(handle, id)
             }
         };

@@ -267,15 +267,18 @@ fn gpu_result_of_one_graph_may_be_dropped_in_the_capture_of_another() -> Result<
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_replay_reports_its_faults() -> Result<()> {
-    let device = own_stream()?;
-    let mut ints = Tensor::from_slice(&device, &[1, 2], &[2])?;
-    quotient::call(&ints, &ints).compile()?;
-    let (graph, _result) = capture(&device, || quotient(&ints, &ints))?;
-    graph.launch()?;
-    device.synchronize()?;
-    ints.copy_from_slice(&[0, 2])?;
-    graph.launch()?;
-    assert_refused(device.synchronize(), &["quotient"]);
+    // A new stream often has the handle of the one before, and must not inherit its fault.
+    for _ in 0..8 {
+        let device = own_stream()?;
+        let mut ints = Tensor::from_slice(&device, &[1, 2], &[2])?;
+        quotient::call(&ints, &ints).compile()?;
+        let (graph, _result) = capture(&device, || quotient(&ints, &ints))?;
+        graph.launch()?;
+        device.synchronize()?;
+        ints.copy_from_slice(&[0, 2])?;
+        graph.launch()?;
+        assert_refused(device.synchronize(), &["quotient"]);
+    }
     Ok(())
 }
 

@@ -214,7 +214,8 @@ impl Work {
             && shape.threads() * shape.resident <= target.threads_per_multiprocessor.into()
             && shape.threads() >= engine.team().max(shape.step() * self.scalars.min(1))
             && widest / 2 + WORKING_REGISTERS <= shape.registers()
-            && !(shape.rows_in_registers && (engine == Engine::Scalar || self.is_long));
+            // NVRTC 13.0 may overwrite a factor of `wgmma` that stays in registers through a loop.
+            && (!shape.rows_in_registers || engine == Engine::Mma && !self.is_long);
         suits.then_some(shape)
     }
 
