@@ -101,7 +101,7 @@ fn steps_with_saved_values_are_within_bounds() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_steps_with_saved_values_are_within_bounds() {
-    let device = Device::cuda(0).unwrap();
+    let device = crate::runtime::own_stream().unwrap();
     for_each_seed(SAVING, |seed| {
         let cases = Case::with_derivatives(seed, 1);
         executors::check_step(&cases[0], &cases[1], &device);
@@ -111,7 +111,7 @@ fn gpu_steps_with_saved_values_are_within_bounds() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_is_within_bounds() {
-    let device = Device::cuda(0).unwrap();
+    let device = crate::runtime::own_stream().unwrap();
     for_each_seed(50..150, |seed| {
         for case in Case::with_derivatives(seed, 1) {
             executors::check_device(&case, &device, 2);

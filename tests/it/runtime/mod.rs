@@ -41,7 +41,7 @@ mod text;
 use opforge::{Device, Result, Tensor};
 
 /// GPU 0 on a new stream, so that a test's faults and captures reach no other test.
-fn own_stream() -> Result<Device> {
+pub fn own_stream() -> Result<Device> {
     let shared = Device::cuda(0)?;
     Device::from_stream(shared.stream().unwrap().context().new_stream()?)
 }

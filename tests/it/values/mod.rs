@@ -137,7 +137,7 @@ impl Case {
     /// The results, or the message of a fault. The tensors must have been given in the op's order.
     fn outcome(&self, executor: Executor) -> Result<std::result::Result<Vec<Vec<Value>>, String>> {
         let device = match executor {
-            Executor::Gpu => Device::cuda(0)?,
+            Executor::Gpu => crate::runtime::own_stream()?,
             _ => Device::cpu(),
         };
         self.with_call(&device, |call| {
