@@ -52,7 +52,7 @@ pub use opforge_macros::op;
 pub use opforge_runtime::call::{Call, Destination, Outputs, Saved, Together, together};
 pub use opforge_runtime::{
     AsView, AsViewMut, Counters, Device, Element, Error, Float, Int, Result, Tensor, View, ViewMut,
-    bf16, cudarc, f16,
+    bf16, cudarc, f8e4m3, f8e5m2, f16,
 };
 
 /// For `#[op]` and for opforge's own crates and benchmarks. Any release may change it.

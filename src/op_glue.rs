@@ -7,7 +7,7 @@ use opforge_runtime::call::Argument;
 
 /// The names that a declaration may use without importing them.
 pub mod names {
-    pub use crate::{Element, Float, Int, bf16, f16};
+    pub use crate::{Element, Float, Int, bf16, f8e4m3, f8e5m2, f16};
 }
 
 /// Any item marked `#[op]`.
@@ -81,7 +81,7 @@ macro_rules! scalars {
 }
 
 scalars! {
-    Int as i64: usize, i8, u8, i32, u32, i64;
+    Int as i64: usize, i8, u8, i16, u16, i32, u32, i64;
     Real as f64: f32, f64;
     Bool as bool: bool;
 }

@@ -132,7 +132,7 @@ fn with_library(root: Root<'_>) -> source::Source<'_> {
     }
     let library = files!(
         "mod.rs" "adaptive_pool.rs" "attend.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs"
-        "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "resize.rs"
+        "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "noise.rs" "resize.rs"
         "sample.rs" "sequence.rs" "unfold.rs" "windows.rs"
     );
     source::Source { root, library }

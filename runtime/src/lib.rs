@@ -10,6 +10,7 @@ pub mod cuda;
 mod device;
 mod element;
 mod error;
+mod f8;
 mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
@@ -25,6 +26,7 @@ pub use cudarc;
 pub use device::Device;
 pub use element::{Element, Float, Int, dtype_of};
 pub use error::{Error, Result};
+pub use f8::{f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
 pub use tensor::Tensor;
 pub use view::{AsView, AsViewMut, View, ViewMut};

@@ -33,7 +33,8 @@ impl<'a, T: Element> View<'a, T> {
                 self.device()
             )));
         };
-        let values = &bytemuck::cast_slice(bytes)[self.offset()..];
+        let values = bytemuck::checked::try_cast_slice(bytes);
+        let values = &values.map_err(|error| Error::Layout(error.to_string()))?[self.offset()..];
         // ndarray bounds the strides of an empty array too.
         let strides = match self.raw.layout.is_empty() {
             true => IxDyn::zeros(self.shape().len()),

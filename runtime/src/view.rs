@@ -11,6 +11,8 @@ use crate::layout::Layout;
 use crate::raw::{Memory, MemoryMut, RawView, RawViewMut};
 use crate::{Device, Element, Error, Result};
 
+const NO_BOOLS: &str = "a slice of bools cannot be written in place; use a `Tensor<bool>`";
+
 /// What an op can read: a [`Tensor`](crate::Tensor), a view, or a type of your own.
 pub trait AsView<T> {
     /// The whole of `self`, for reading.
@@ -93,7 +95,7 @@ impl<'a, T: Element> View<'a, T> {
     /// # Errors
     /// [`Error::Fault`] if a call on the device has met a fault that has not been taken.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.raw.read()
+        self.raw.read().map(T::from_plain)
     }
 }
 
@@ -114,14 +116,16 @@ impl<'a, T: Element> ViewMut<'a, T> {
     /// A row-major view of host memory, on the CPU device.
     ///
     /// # Errors
-    /// If `shape` has another number of elements.
+    /// If `shape` has another number of elements, or they are bools: write those to a `Tensor`.
     pub fn from_slice(values: &'a mut [T], shape: &[usize]) -> Result<Self> {
         Ok(Self::from_raw(RawViewMut {
             device: &CPU,
             dtype: T::DTYPE,
             layout: Cow::Owned(Layout::filling(shape, values.len())?),
             capacity: values.len(),
-            memory: MemoryMut::Host(bytemuck::cast_slice_mut(values)),
+            memory: MemoryMut::Host(
+                T::bytes_mut(values).ok_or_else(|| Error::Layout(NO_BOOLS.into()))?,
+            ),
         }))
     }
 

@@ -5,7 +5,7 @@ use opforge_codegen::ir::Value;
 use opforge_runtime::call::{Argument, GradientStep, RawCall};
 use opforge_runtime::raw::{RawTensor, RawView};
 
-use crate::{Device, Result, bf16, f16};
+use crate::{Device, Result};
 
 #[derive(Clone)]
 pub struct Host {
@@ -16,32 +16,12 @@ pub struct Host {
 
 impl Host {
     pub fn read(view: &RawView) -> Result<Self> {
-        fn reals<T: Into<f64>>(values: Vec<T>) -> Vec<Value> {
-            values
-                .into_iter()
-                .map(|value| Value::Real(value.into()))
-                .collect()
-        }
-        fn ints<T: Into<i64>>(values: Vec<T>) -> Vec<Value> {
-            values
-                .into_iter()
-                .map(|value| Value::Int(value.into()))
-                .collect()
-        }
+        let (dtype, bytes) = (view.dtype(), view.read::<u8>()?);
+        let elements = bytes.chunks(dtype.size());
         Ok(Self {
-            dtype: view.dtype(),
+            dtype,
             shape: view.shape().to_vec(),
-            values: match view.dtype() {
-                DType::F16 => reals(view.read::<f16>()?),
-                DType::BF16 => reals(view.read::<bf16>()?),
-                DType::F32 => reals(view.read::<f32>()?),
-                DType::F64 => reals(view.read::<f64>()?),
-                DType::I8 => ints(view.read::<i8>()?),
-                DType::U8 => ints(view.read::<u8>()?),
-                DType::I32 => ints(view.read::<i32>()?),
-                DType::U32 => ints(view.read::<u32>()?),
-                DType::I64 => ints(view.read::<i64>()?),
-            },
+            values: elements.map(|bytes| Value::decode(dtype, bytes)).collect(),
         })
     }
 

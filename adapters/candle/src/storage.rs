@@ -50,7 +50,7 @@ impl<'a> Locks<'a> {
 /// Matches `$value` against each type that both libraries have, as a variant of `$enum`.
 macro_rules! each_type {
     ($value:expr, $enum:ident($name:ident) => $body:expr, _ => $other:expr) => {
-        each_type!(@arms [F16 BF16 F32 F64 U8 I32 U32 I64] $value, $enum($name) => $body, $other)
+        each_type!(@arms [F16 BF16 F32 F64 U8 I16 I32 U32 I64] $value, $enum($name) => $body, $other)
     };
     (@arms [$($variant:ident)*] $value:expr, $enum:ident($name:ident) => $body:expr, $other:expr) => {
         match $value {
@@ -115,7 +115,7 @@ pub fn view_mut<'a>(
 
 fn unsupported(storage: &Storage) -> Error {
     Error::Msg(format!(
-        "no op takes a tensor of {}",
+        "an op on candle's tensors cannot take {}",
         storage.dtype().as_str()
     ))
 }
@@ -130,7 +130,6 @@ pub fn allocate(device: &Device, dtype: DType, shape: &[usize]) -> Result<Storag
     macro_rules! allocate {
         ($($variant:ident)*) => {
             match (dtype, device) {
-                (DType::I8, _) => return Err(Error::Msg("candle has no tensors of i8".into())),
                 $(
                     #[cfg(feature = "cuda")]
                     (DType::$variant, Device::Cuda(gpu)) => Storage::Cuda(CudaStorage {
@@ -142,8 +141,9 @@ pub fn allocate(device: &Device, dtype: DType, shape: &[usize]) -> Result<Storag
                         bytemuck::try_zeroed_vec(len).map_err(|()| exhausted())?,
                     )),
                 )*
+                _ => return Err(Error::Msg(format!("an op on candle's tensors cannot give {dtype}"))),
             }
         };
     }
-    Ok(allocate!(F16 BF16 F32 F64 U8 I32 U32 I64))
+    Ok(allocate!(F16 BF16 F32 F64 U8 I16 I32 U32 I64))
 }

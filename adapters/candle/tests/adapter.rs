@@ -198,7 +198,7 @@ fn what_does_not_fit_is_an_error_naming_the_op() -> Result<()> {
         (zeros(&[4], DType::F32)?, "[4]"),
         (zeros(&[2, 2], DType::F64)?, "f64"),
         (zeros(&[2, 2], DType::U32)?, "u32"),
-        (zeros(&[2, 2], DType::I16)?, "i16"),
+        (zeros(&[2, 2], DType::F8E4M3)?, "f8e4m3"),
     ] {
         let error = apply::<product>((&right, &wrong)).unwrap_err().to_string();
         assert!(

@@ -19,6 +19,11 @@ fn dtypes(py: Python<'_>) -> PyResult<&'static [Py<PyAny>]> {
         DType::I32 => "int32",
         DType::U32 => "uint32",
         DType::I64 => "int64",
+        DType::I16 => "int16",
+        DType::U16 => "uint16",
+        DType::F8E4M3 => "float8_e4m3fn",
+        DType::F8E5M2 => "float8_e5m2",
+        DType::Bool => "bool",
     };
     let find = |dtype| Ok(py.import("torch")?.getattr(name(dtype))?.unbind());
     let all = DTYPES.get_or_try_init(py, || -> PyResult<_> {

@@ -43,7 +43,7 @@ def test_any_layout_is_read(ops, device, layout):
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,), (2, 3)])
 def test_every_element_type_at_small_shapes(ops, device, shape):
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-    for dtype in [*floats, torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64]:
+    for dtype in [*floats, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64]:
         x = torch.randint(1, 100, shape).to(dtype)
         y = ops.copy(x.to(device))
         assert (y.dtype, y.shape, y.device.type, y.tolist()) == (dtype, shape, device, x.tolist())
@@ -267,3 +267,16 @@ def test_the_manuals_snippet_gives_its_gradient(page):
     (snippet,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / page).read_text(), re.DOTALL)
     exec(snippet, names := {})  # noqa: S102
     assert names["img"].grad.unique().tolist() == [0.25]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f8e4m3", torch.float8_e4m3fn), ("f8e5m2", torch.float8_e5m2)])
+def test_bools_and_eight_bit_floats(device, name, dtype):
+    op = opforge.parse(f"""#[op] fn kept(x: [f32; [L]], on: [bool; [L]]) -> ([{name}; [L]], [bool; [L]]) {{
+        (|i| if on[[i]] {{ x[[i]] }} else {{ 0.0 }}, |i| !on[[i]])
+    }}""").kept
+    x = (torch.randn(4000) * 8).exp().to(device).requires_grad_()
+    on = torch.arange(4000, device=device) % 5 > 0
+    y, off = op(x, on)
+    expected = (x * on).clamp(max=torch.finfo(dtype).max).to(dtype)
+    assert torch.equal(y.view(torch.uint8), expected.view(torch.uint8)) and torch.equal(off, ~on)
+    assert torch.equal(torch.autograd.grad(y.float().sum(), x)[0], on.float())

@@ -126,7 +126,7 @@ impl<'a> Signature<'a> {
         let (root, name) = (&self.context.root, format_ident!("{}", dtype.name()));
         Element {
             ty: match dtype {
-                DType::F16 | DType::BF16 => quote!(#root::#name),
+                DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2 => quote!(#root::#name),
                 _ => quote!(::core::primitive::#name),
             },
             param: None,
@@ -370,7 +370,13 @@ impl<'a> Signature<'a> {
             for token in tokens {
                 match token {
                     TokenTree::Group(group) => pending.push(group.stream()),
-                    TokenTree::Ident(name) if name == "f16" || name == "bf16" => halves.push(name),
+                    TokenTree::Ident(name)
+                        if ["f16", "bf16", "f8e4m3", "f8e5m2"]
+                            .iter()
+                            .any(|ours| name == ours) =>
+                    {
+                        halves.push(name)
+                    }
                     _ => {}
                 }
             }

@@ -1,6 +1,7 @@
 //! One node as a C expression. Integers are 32 bits wide where their range proves that enough.
 
 use super::Printer;
+use super::transfer::element_type;
 use crate::DType;
 use crate::emit::Argument;
 use crate::emit::precision::Shortcut;
@@ -76,7 +77,7 @@ impl Printer<'_> {
         match *g.node(id) {
             Node::Linear(ref sum) => self.linear(sum, self.is_wide(id)),
             Node::IntOp(op, a, b) => self.int_op(id, op, a, b),
-            Node::Wrap(dtype, x) => format!("({dtype}){}", self.text(x)),
+            Node::Wrap(dtype, x) => format!("({}){}", element_type(dtype), self.text(x)),
             Node::ToInt(x) => self.call("to_int", "to_int", &[x]),
             Node::Unary(op, x) => self.unary(id, op, x),
             Node::RealOp(op, a, b) => self.real_op(id, op, a, b),
@@ -267,6 +268,14 @@ impl Printer<'_> {
             Unary::Ln1p => "log1p",
             Unary::Sin => "sin",
             Unary::Cos => "cos",
+            Unary::Log2 => "log2",
+            Unary::Log10 => "log10",
+            Unary::Tan => "tan",
+            Unary::Asin => "asin",
+            Unary::Acos => "acos",
+            Unary::Atan => "atan",
+            Unary::Sinh => "sinh",
+            Unary::Cosh => "cosh",
             Unary::Tanh => "tanh",
             Unary::Erf => "erf",
         };
@@ -293,7 +302,11 @@ impl Printer<'_> {
             RealOp::Max if shortcut.is_some() => self.call("extrema", "quick_max", &[a, b]),
             RealOp::Min => self.call("extrema", "real_min", &[a, b]),
             RealOp::Max => self.call("extrema", "real_max", &[a, b]),
+            RealOp::Pow if self.g.as_real(a) == Some(2.0) => self.library("exp2", &[b]),
             RealOp::Pow => self.library("pow", &[a, b]),
+            RealOp::Rem => self.library("fmod", &[a, b]),
+            RealOp::Atan2 => self.library("atan2", &[a, b]),
+            RealOp::Hypot => self.library("hypot", &[a, b]),
         }
     }
 }

@@ -197,7 +197,10 @@ impl<'a> Printer<'a> {
         self.parameters.follow_sizes(self.kernel.walkers.is_none());
         let mut lines = Vec::new();
         for (position, array) in self.kernel.shared.iter().enumerate() {
-            let (dtype, start) = (array.dtype, self.parameters.integer(array.start, false));
+            let (dtype, start) = (
+                transfer::element_type(array.dtype),
+                self.parameters.integer(array.start, false),
+            );
             lines.push(format!(
                 "{dtype}* const shared{position} = ({dtype}*)(shared_memory + {start});"
             ));

@@ -1,5 +1,6 @@
 //! A kernel's parameters: buffers, launch arguments and, in a generic kernel, its constants.
 
+use super::transfer::element_type;
 use rustc_hash::FxHashMap;
 
 use crate::DType;
@@ -46,7 +47,10 @@ impl Parameters {
                 Buffer::Table(_) => format!("table{number}"),
             };
             let constness = if written { "" } else { "const " };
-            let ty = format!("{constness}{}*", kernel.graph.tensor(tensor).dtype);
+            let ty = format!(
+                "{constness}{}*",
+                element_type(kernel.graph.tensor(tensor).dtype)
+            );
             parameters.add(&ty, &name, Argument::Buffer(buffer));
             parameters.tensors.insert(tensor, (name, written, buffer));
         }

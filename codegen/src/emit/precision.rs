@@ -145,7 +145,9 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
         match statement {
             &Statement::Let(id) => {
                 computed.push(id);
-                if let Node::RealOp(op @ (RealOp::Div | RealOp::Pow), a, b) = *graph.node(id) {
+                if let Node::RealOp(op @ (RealOp::Div | RealOp::Pow | RealOp::Atan2), a, b) =
+                    *graph.node(id)
+                {
                     signed.extend([a, b]);
                     let repeats = |&var: &_| graph.mentions(a, var) && !graph.mentions(b, var);
                     *uses.entry(b).or_default() += match op {

@@ -66,6 +66,15 @@ impl Transfer {
     }
 }
 
+/// The C type of an element in memory.
+pub(super) fn element_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool | DType::F8E4M3 | DType::F8E5M2 => "u8",
+        DType::I16 => "short",
+        _ => dtype.name(),
+    }
+}
+
 /// The C type through which shared memory moves this many bytes.
 fn shared_unit(bytes: usize) -> &'static str {
     match bytes {
@@ -207,7 +216,7 @@ impl Printer<'_> {
             && dtype.size() == 2
         {
             self.helpers.extend(["halves", dtype.name()]);
-            if self.is_moved(a, dtype) && self.is_moved(b, dtype) {
+            if !dtype.is_float() || self.is_moved(a, dtype) && self.is_moved(b, dtype) {
                 if let Some(word) = self.words.get(&[a, b]) {
                     return word.clone();
                 }
@@ -256,7 +265,7 @@ impl Printer<'_> {
         }
         let value = self.text(id);
         match dtype {
-            DType::F16 | DType::BF16 => {
+            DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2 => {
                 self.helpers.insert(dtype.name());
                 format!("to_{dtype}({value})")
             }
@@ -269,14 +278,14 @@ impl Printer<'_> {
     /// The value whose encoding in `dtype` is `bits`.
     pub(super) fn decoded(&mut self, bits: &str, dtype: DType) -> String {
         match dtype {
-            DType::F16 | DType::BF16 => {
+            DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2 => {
                 self.helpers.insert(dtype.name());
                 format!("from_{dtype}({bits})")
             }
             DType::F32 if self.g.precision() == dtype => format!("__uint_as_float({bits})"),
             DType::F32 => format!("(real)__uint_as_float({bits})"),
             DType::F64 => format!("(real)__longlong_as_double({bits})"),
-            _ => format!("({dtype}){bits}"),
+            _ => format!("({}){bits}", element_type(dtype)),
         }
     }
 }

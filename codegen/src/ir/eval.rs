@@ -61,6 +61,15 @@ impl Value {
         }
     }
 
+    /// The element of `dtype` with this little-endian encoding.
+    pub fn decode(dtype: DType, bytes: &[u8]) -> Value {
+        let bits = (bytes.iter().rev()).fold(0, |bits, &byte| bits << 8 | i64::from(byte));
+        match dtype.is_float() {
+            true => Value::Real(scalar::from_bits(dtype, bits)),
+            false => Value::Int(dtype.wrap(bits)),
+        }
+    }
+
     /// Appends the little-endian encoding of this value in `dtype`.
     pub fn encode(self, dtype: DType, bytes: &mut Vec<u8>) {
         let bits = match dtype {
@@ -72,6 +81,7 @@ impl Value {
                 .into(),
             DType::F32 => (self.real() as f32).to_bits().into(),
             DType::F64 => self.real().to_bits(),
+            DType::F8E4M3 | DType::F8E5M2 => dtype.encode_f8(self.real()).into(),
             _ => self.int() as u64,
         };
         bytes.extend(&bits.to_le_bytes()[..dtype.size()]);

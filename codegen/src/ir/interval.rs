@@ -25,7 +25,9 @@ impl Interval {
     pub fn of(dtype: DType) -> Interval {
         match dtype {
             DType::I8 => Interval::new(i8::MIN.into(), i8::MAX.into()),
-            DType::U8 => Interval::new(0, u8::MAX.into()),
+            DType::U8 | DType::Bool => Interval::new(0, u8::MAX.into()),
+            DType::I16 => Interval::new(i16::MIN.into(), i16::MAX.into()),
+            DType::U16 => Interval::new(0, u16::MAX.into()),
             DType::I32 => Interval::new(i32::MIN.into(), i32::MAX.into()),
             DType::U32 => Interval::new(0, u32::MAX.into()),
             _ => Interval::FULL,

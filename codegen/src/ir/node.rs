@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Fold;
 use crate::DType;
 
@@ -137,7 +139,7 @@ pub enum IntOp {
     Pow,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Unary {
     Neg,
     Abs,
@@ -151,8 +153,16 @@ pub enum Unary {
     ExpM1,
     Ln,
     Ln1p,
+    Log2,
+    Log10,
     Sin,
     Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
     Tanh,
     Erf,
     Sigmoid,
@@ -160,7 +170,7 @@ pub enum Unary {
     Detach,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum RealOp {
     Add,
     Sub,
@@ -171,6 +181,10 @@ pub enum RealOp {
     /// Propagates NaN; the left of equals wins.
     Max,
     Pow,
+    /// Exact, with the dividend's sign.
+    Rem,
+    Atan2,
+    Hypot,
 }
 
 /// False if either side is NaN.

@@ -6,12 +6,14 @@ use crate::DType;
 impl Graph {
     /// The operands of a node for which a last-place error in them could become a whole step.
     pub fn jumps_on(&self, id: Id) -> Vec<Id> {
-        use Unary::{Ceil, Cos, Floor, Round, RoundTiesEven, Sin};
+        use Unary::{Ceil, Cos, Floor, Round, RoundTiesEven, Sin, Tan};
         match self.node(id) {
-            node @ (Node::ToInt(_) | Node::Compare(..)) => node.operands(),
+            node @ (Node::ToInt(_) | Node::Compare(..) | Node::RealOp(RealOp::Rem, ..)) => {
+                node.operands()
+            }
             // A winner compares its terms, and what any other step does with its state is not followed.
             Node::Fold(fold, _) if fold.op().is_none() => fold.body.to_vec(),
-            &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Sin | Cos, x) => vec![x],
+            &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Sin | Cos | Tan, x) => vec![x],
             _ => Vec::new(),
         }
     }

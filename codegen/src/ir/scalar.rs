@@ -103,6 +103,14 @@ impl Unary {
             Unary::Ln1p => x.ln_1p(),
             Unary::Sin => x.sin(),
             Unary::Cos => x.cos(),
+            Unary::Log2 => x.log2(),
+            Unary::Log10 => x.log10(),
+            Unary::Tan => x.tan(),
+            Unary::Asin => x.asin(),
+            Unary::Acos => x.acos(),
+            Unary::Atan => x.atan(),
+            Unary::Sinh => x.sinh(),
+            Unary::Cosh => x.cosh(),
             Unary::Tanh => x.tanh(),
             Unary::Erf => libm::erf(x),
             Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
@@ -124,6 +132,9 @@ impl RealOp {
             RealOp::Max if a >= b || a.is_nan() => a,
             RealOp::Min | RealOp::Max => b,
             RealOp::Pow => a.powf(b),
+            RealOp::Rem => a % b,
+            RealOp::Atan2 => a.atan2(b),
+            RealOp::Hypot => a.hypot(b),
         }
     }
 }
@@ -171,6 +182,7 @@ pub(super) fn from_bits(dtype: DType, bits: i64) -> f64 {
     match dtype {
         DType::F16 => half::f16::from_bits(bits as u16).to_f64(),
         DType::BF16 => half::bf16::from_bits(bits as u16).to_f64(),
+        DType::F8E4M3 | DType::F8E5M2 => dtype.decode_f8(bits as u8).into(),
         DType::F32 => f32::from_bits(bits as u32).into(),
         _ => f64::from_bits(bits as u64),
     }

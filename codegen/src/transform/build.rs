@@ -184,7 +184,7 @@ pub(super) fn is_known_exactly(graph: &Graph, id: Id) -> bool {
     use Unary::{Abs, Ceil, Floor, Neg, Round, RoundTiesEven, Sqrt};
     let exact = |&id: &Id| match graph.node(id) {
         Node::Unary(op, _) => matches!(op, Neg | Abs | Floor | Ceil | Round | RoundTiesEven | Sqrt),
-        Node::RealOp(RealOp::Pow, ..) | Node::Fold(..) => false,
+        Node::RealOp(RealOp::Pow | RealOp::Atan2 | RealOp::Hypot, ..) | Node::Fold(..) => false,
         _ => true,
     };
     !graph.reads_data(id) && graph.reachable(&[id]).iter().all(exact)

@@ -16,8 +16,9 @@ pub fn instructions(graph: &Graph, nodes: &[Id]) -> f64 {
         Node::IntArg(_) | Node::RealArg(_) | Node::Not(_) | Node::Unary(Unary::Neg, _) => 0.0,
         Node::Load(..) | Node::IntOp(IntOp::Div | IntOp::Mod, ..) => 3.0,
         Node::Unary(Unary::Abs | Unary::Floor | Unary::Ceil | Unary::RoundTiesEven, _) => 1.0,
-        Node::Unary(Unary::Sin | Unary::Cos, _) | Node::RealOp(RealOp::Pow, ..) => 40.0,
-        Node::Unary(..) | Node::RealOp(RealOp::Div, ..) => 10.0,
+        Node::Unary(Unary::Sin | Unary::Cos | Unary::Tan, _)
+        | Node::RealOp(RealOp::Pow | RealOp::Rem | RealOp::Atan2, ..) => 40.0,
+        Node::Unary(..) | Node::RealOp(RealOp::Div | RealOp::Hypot, ..) => 10.0,
         _ => 1.0,
     };
     nodes.iter().map(weight).sum()

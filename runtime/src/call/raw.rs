@@ -166,6 +166,9 @@ impl<'a> RawCall<'a> {
         if outputs.is_empty() {
             return Err(self.refuse("no output was given"));
         }
+        if accumulate && outputs.iter().any(|output| output.dtype == DType::Bool) {
+            return Err(self.refuse("a result of bools cannot be added to another"));
+        }
         let placements: Vec<_> = outputs.iter().map(Placement::of).collect();
         let devices: Vec<_> = outputs.iter().map(|output| output.device).collect();
         let device = self.device(&devices)?;

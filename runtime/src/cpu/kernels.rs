@@ -72,10 +72,10 @@ pub fn real_binary(precision: DType, op: RealOp) -> Kernel {
         RealOp::Div => with_real!(precision, F => binary(|a: F, b| a / b)),
         RealOp::Min => with_real!(precision, F => binary(smaller::<F>)),
         RealOp::Max => with_real!(precision, F => binary(larger::<F>)),
-        RealOp::Pow if precision == DType::F32 => {
+        _ if precision == DType::F32 => {
             scalar(move |[a, b, _]: [f32; 3]| op.apply(a.into(), b.into()) as f32)
         }
-        RealOp::Pow => scalar(move |[a, b, _]: [f64; 3]| op.apply(a, b)),
+        _ => scalar(move |[a, b, _]: [f64; 3]| op.apply(a, b)),
     }
 }
 
@@ -177,7 +177,13 @@ pub fn decode(precision: DType, dtype: DType) -> Option<Kernel> {
     Some(match (dtype, precision) {
         (DType::I64, _) | (DType::F32, DType::F32) | (DType::F64, DType::F64) => return None,
         (DType::I8, _) => unary(|x: i8| i64::from(x)),
-        (DType::U8, _) => unary(|x: u8| i64::from(x)),
+        (DType::U8 | DType::Bool, _) => unary(|x: u8| i64::from(x)),
+        (DType::I16, _) => unary(|x: i16| i64::from(x)),
+        (DType::U16, _) => unary(|x: u16| i64::from(x)),
+        (DType::F8E4M3 | DType::F8E5M2, _) => {
+            let all = Vec::from_iter((0..=u8::MAX).map(|bits| dtype.decode_f8(bits)));
+            with_real!(precision, F => scalar(move |[x, ..]: [u8; 3]| all[usize::from(x)] as F))
+        }
         (DType::I32, _) => unary(|x: i32| i64::from(x)),
         (DType::U32, _) => unary(|x: u32| i64::from(x)),
         (DType::F16, DType::F32) => inlined!(float::decode_f16),
@@ -194,6 +200,9 @@ pub fn encode(precision: DType, dtype: DType) -> Option<Kernel> {
     Some(match (dtype, precision) {
         _ if !dtype.is_float() => return truncate(dtype.size()),
         _ if dtype == precision => return None,
+        (DType::F8E4M3 | DType::F8E5M2, _) => {
+            with_real!(precision, F => scalar(move |[x, ..]: [F; 3]| dtype.encode_f8(x as f64)))
+        }
         (DType::F16, DType::F32) => inlined!(float::encode_f16),
         (DType::BF16, DType::F32) => inlined!(float::encode_bf16),
         (DType::F16, _) => scalar(|[x, ..]: [f64; 3]| float::encode_f16(shortened(DType::F16, x))),

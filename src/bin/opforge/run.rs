@@ -174,5 +174,10 @@ fn stored_as(dtype: DType) -> Dtype {
         DType::I32 => Dtype::I32,
         DType::U32 => Dtype::U32,
         DType::I64 => Dtype::I64,
+        DType::I16 => Dtype::I16,
+        DType::U16 => Dtype::U16,
+        DType::F8E4M3 => Dtype::F8_E4M3,
+        DType::F8E5M2 => Dtype::F8_E5M2,
+        DType::Bool => Dtype::BOOL,
     }
 }

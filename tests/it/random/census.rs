@@ -4,6 +4,7 @@
 use std::sync::LazyLock;
 
 use opforge_codegen::DType;
+use opforge_codegen::front::decl::Bound;
 
 use super::case::{Allowed, Case};
 use super::data::Spread;
@@ -14,9 +15,10 @@ use super::{ON_THE_CPU, PREPARED, SCHEDULED};
 const CONSTRUCTS: &str = "
     .abs( .min( .max( .clamp( .pow( .div_ceil( .wrapping_add( .wrapping_mul( .floor( .ceil( .round(
     .round_ties_even( .sqrt( .exp( .exp_m1( .ln( .ln_1p( .sin( .cos( .tanh( .erf( .sigmoid( .powf(
+    .trunc( .recip( .exp2( .log2( .log10( .tan( .asin( .acos( .atan( .sinh( .cosh(
     .powi( .powi((- .is_nan( detach( i64::MIN i64::MAX ~INFINITY NEG_INFINITY NAN PI
     ~+~ ~-~ ~*~ ~/~ ~%~ ~&~ ~|~ ~^~ (! ~<<~ ~>>~ ~&&~ ~||~ ~<~ ~<=~ ~>~ ~>=~ ~==~ ~!=~
-    as~real as~i64 as~u8 as~i8 as~u32 as~i32 ~f16::from_bits bf16::from_bits f32::from_bits
+    as~real as~i64 as~u8 as~i8 as~i16 as~u16 as~u32 as~i32 ~f16::from_bits bf16::from_bits f32::from_bits
     .get([ ]] sum( ~max( ~min( argmax( argmin( scatter_sum( Some(([ ..ids vjp(
     (if~ =~if~ if~let~Some 0~|~2~=> Mode::Far~=> let~(p,~q) let~[a,~b] 0.5][ split( assert!
     ):~(_,~PART let~h reflect(( ||~sum :~[real; :~[T; )~->~(
@@ -37,7 +39,9 @@ fn every_construct_type_and_extreme_occurs() {
         let text = construct.replace('~', " ");
         assert!(occurs(&|op| op.text.contains(&text)), "no op has `{text}`");
     }
-    for dtype in DType::ALL {
+    // `values/types.rs` tries every value of the 8-bit floats and of `bool`.
+    let is_generic = |dtype: &DType| Bound::Float.allows(*dtype) || Bound::Int.allows(*dtype);
+    for dtype in DType::ALL.into_iter().filter(is_generic) {
         let gives = |op: &Case| op.results.iter().any(|(ty, _)| ty.dtype == dtype);
         assert!(occurs(&gives), "no op gives {dtype}");
     }

@@ -155,6 +155,8 @@ stored!(Real(f64::NAN):
 stored!(Int(77):
     i8: |x: Value| x.int() as i8,
     u8: |x: Value| x.int() as u8,
+    i16: |x: Value| x.int() as i16,
+    u16: |x: Value| x.int() as u16,
     i32: |x: Value| x.int() as i32,
     u32: |x: Value| x.int() as u32,
     i64: Value::int
@@ -213,6 +215,9 @@ fn place(rng: &mut Rng, device: &Device, ty: &TensorType, values: &[Value]) -> B
         DType::I32 => typed::<i32>,
         DType::U32 => typed::<u32>,
         DType::I64 => typed::<i64>,
+        DType::I16 => typed::<i16>,
+        DType::U16 => typed::<u16>,
+        other => unreachable!("no random op has {other}"),
     };
     typed(device, Placement::random(rng, &ty.shape), values)
 }

@@ -1,7 +1,7 @@
 use opforge::op;
 
 #[op]
-fn f<T: Float>(x: [T; [L]]) -> [T; [L]] {
+fn f<T: Element>(x: [T; [L]]) -> [T; [L]] {
     |i| i as T
 }
 

@@ -2,9 +2,11 @@
 
 mod exactness;
 mod integers;
+mod methods;
 mod range;
 mod shortcuts;
 mod standard;
+mod types;
 
 use opforge::__private::runtime::call::RawCall;
 use opforge::__private::runtime::raw::RawTensor;
@@ -184,22 +186,12 @@ impl Case {
 }
 
 fn elements(tensor: &RawTensor) -> Result<Vec<Value>> {
-    fn real(x: impl Into<f64>) -> Value {
-        Value::Real(x.into())
-    }
-    let view = tensor.view();
-    Ok(match view.dtype() {
-        DType::F16 => view.read::<opforge::f16>()?.into_iter().map(real).collect(),
-        DType::BF16 => view
-            .read::<opforge::bf16>()?
-            .into_iter()
-            .map(real)
-            .collect(),
-        DType::F32 => view.read::<f32>()?.into_iter().map(real).collect(),
-        DType::F64 => view.read::<f64>()?.into_iter().map(real).collect(),
-        DType::I64 => view.read::<i64>()?.into_iter().map(Value::Int).collect(),
-        other => panic!("no test gives {other}"),
-    })
+    let (dtype, bytes) = (tensor.view().dtype(), tensor.view().read::<u8>()?);
+    Ok(Vec::from_iter(
+        bytes
+            .chunks(dtype.size())
+            .map(|bytes| Value::decode(dtype, bytes)),
+    ))
 }
 
 /// Each element must be within `tolerance` of its own size plus the mean size.

@@ -3,7 +3,7 @@
 use super::state::{Binder, Result};
 use crate::DType;
 use crate::front::decl::tree::{Builtin, ExprId};
-use crate::ir::{Comparison, Id, IntOp, RealOp, Type, Unary};
+use crate::ir::{Comparison, Graph, Id, IntOp, RealOp, Type, Unary};
 
 impl Binder<'_> {
     /// `exprs` are what the arguments came from, for messages.
@@ -25,6 +25,18 @@ impl Binder<'_> {
             Builtin::Clamp => {
                 let raised = self.builtin(Builtin::Max, &args[..2], exprs)?;
                 return self.builtin(Builtin::Min, &[raised, b], exprs);
+            }
+            Builtin::Through(elem) => {
+                // Only a tensor of `f64` widens a call.
+                let dtype = match self.known_dtype(elem) {
+                    Some(DType::F64) => self.graph.precision(),
+                    _ => self.dtype(elem)?,
+                };
+                if !dtype.is_float() {
+                    return self.builtin(Builtin::ToInt(dtype), args, exprs);
+                }
+                let real = self.builtin(Builtin::ToReal, args, exprs)?;
+                Some(self.graph.round(dtype, real))
             }
             Builtin::Ne => {
                 let equal = self.builtin(Builtin::Eq, args, exprs)?;
@@ -137,38 +149,35 @@ impl Binder<'_> {
 
     fn on_reals(&mut self, builtin: Builtin, a: Id, b: Id) -> Option<Id> {
         let graph = &mut self.graph;
-        let unary = match builtin {
-            Builtin::Neg => Unary::Neg,
-            Builtin::Abs => Unary::Abs,
-            Builtin::Floor => Unary::Floor,
-            Builtin::Ceil => Unary::Ceil,
-            Builtin::Round => Unary::Round,
-            Builtin::RoundTiesEven => Unary::RoundTiesEven,
-            Builtin::Sqrt => Unary::Sqrt,
-            Builtin::Exp => Unary::Exp,
-            Builtin::ExpM1 => Unary::ExpM1,
-            Builtin::Ln => Unary::Ln,
-            Builtin::Ln1p => Unary::Ln1p,
-            Builtin::Sin => Unary::Sin,
-            Builtin::Cos => Unary::Cos,
-            Builtin::Tanh => Unary::Tanh,
-            Builtin::Erf => Unary::Erf,
-            Builtin::Sigmoid => Unary::Sigmoid,
-            Builtin::Detach => Unary::Detach,
-            Builtin::Add => return Some(graph.real_op(RealOp::Add, a, b)),
-            Builtin::Sub => return Some(graph.real_op(RealOp::Sub, a, b)),
-            Builtin::Mul => return Some(graph.real_op(RealOp::Mul, a, b)),
-            Builtin::Div => return Some(graph.real_op(RealOp::Div, a, b)),
-            Builtin::Min => return Some(graph.real_op(RealOp::Min, a, b)),
-            Builtin::Max => return Some(graph.real_op(RealOp::Max, a, b)),
-            Builtin::Powf => return Some(graph.real_op(RealOp::Pow, a, b)),
-            Builtin::Powi => return Some(self.powi(a, b)),
-            Builtin::IsNan => return Some(graph.is_nan(a)),
-            Builtin::ToReal => return Some(a),
-            Builtin::ToInt(DType::I64) => return Some(graph.to_int(a)),
+        Some(match builtin {
+            Builtin::Unary(op) => graph.unary(op, a),
+            Builtin::Binary(op) => graph.real_op(op, a, b),
+            Builtin::Neg => graph.unary(Unary::Neg, a),
+            Builtin::Abs => graph.unary(Unary::Abs, a),
+            Builtin::Detach => graph.unary(Unary::Detach, a),
+            Builtin::Add => graph.real_op(RealOp::Add, a, b),
+            Builtin::Sub => graph.real_op(RealOp::Sub, a, b),
+            Builtin::Mul => graph.real_op(RealOp::Mul, a, b),
+            Builtin::Div => graph.real_op(RealOp::Div, a, b),
+            Builtin::Min => graph.real_op(RealOp::Min, a, b),
+            Builtin::Max => graph.real_op(RealOp::Max, a, b),
+            Builtin::Rem => floor_rem(graph, a, b),
+            Builtin::Exp2 => with_left(graph, 2.0, RealOp::Pow, a),
+            Builtin::Recip => with_left(graph, 1.0, RealOp::Div, a),
+            Builtin::Trunc => {
+                let [up, down] = [Unary::Ceil, Unary::Floor].map(|op| graph.unary(op, a));
+                let negative = is_negative(graph, a);
+                graph.select(negative, up, down)
+            }
+            Builtin::Signum => signum(graph, a),
+            Builtin::Powi => self.powi(a, b),
+            Builtin::IsNan => graph.is_nan(a),
+            Builtin::IsFinite => against_infinity(graph, Comparison::Less, a),
+            Builtin::IsInfinite => against_infinity(graph, Comparison::Equal, a),
+            Builtin::ToReal => a,
+            Builtin::ToInt(DType::I64) => graph.to_int(a),
             _ => return None,
-        };
-        Some(graph.unary(unary, a))
+        })
     }
 
     /// Small constant powers are products, which are quicker and exact in their gradients.
@@ -180,4 +189,42 @@ impl Binder<'_> {
         let exponent = graph.to_real(exponent);
         graph.real_op(RealOp::Pow, base, exponent)
     }
+}
+
+fn with_left(graph: &mut Graph, left: f64, op: RealOp, right: Id) -> Id {
+    let left = graph.real(left);
+    graph.real_op(op, left, right)
+}
+
+fn is_negative(graph: &mut Graph, x: Id) -> Id {
+    let zero = graph.real(0.0);
+    graph.compare(Comparison::Less, x, zero)
+}
+
+fn against_infinity(graph: &mut Graph, comparison: Comparison, x: Id) -> Id {
+    let (size, infinity) = (graph.unary(Unary::Abs, x), graph.real(f64::INFINITY));
+    graph.compare(comparison, size, infinity)
+}
+
+/// The remainder with the divisor's sign.
+fn floor_rem(graph: &mut Graph, a: Id, b: Id) -> Id {
+    let (rest, zero) = (graph.real_op(RealOp::Rem, a, b), graph.real(0.0));
+    let (below, above) = (
+        is_negative(graph, rest),
+        graph.compare(Comparison::Less, zero, rest),
+    );
+    let is_falling = is_negative(graph, b);
+    let opposes = graph.select(is_falling, above, below);
+    let moved = graph.real_op(RealOp::Add, rest, b);
+    graph.select(opposes, moved, rest)
+}
+
+/// As Rust's: a zero counts by its sign, which its reciprocal shows.
+fn signum(graph: &mut Graph, x: Id) -> Id {
+    let reciprocal = with_left(graph, 1.0, RealOp::Div, x);
+    let signs = [x, reciprocal].map(|value| is_negative(graph, value));
+    let (negative, is_nan) = (graph.any(signs), graph.is_nan(x));
+    let [nan, minus, plus] = [f64::NAN, -1.0, 1.0].map(|value| graph.real(value));
+    let sign = graph.select(negative, minus, plus);
+    graph.select(is_nan, nan, sign)
 }

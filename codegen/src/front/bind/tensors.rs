@@ -74,7 +74,8 @@ impl<'a> Binder<'a> {
         let mut declared = Vec::new();
         for (mut tensor, one) in made.into_iter().zip(wanted) {
             let (found, dtype) = (self.graph.tensor(tensor).dtype, self.dtype(one.spec.elem)?);
-            if found.is_float() != dtype.is_float() {
+            let class = |dtype: DType| (dtype.is_float(), dtype == DType::Bool);
+            if class(found) != class(dtype) {
                 return self.refuse(format!(
                     "{} is {found}, but is declared {dtype}",
                     one.what()

@@ -14,7 +14,9 @@ impl Kind {
     pub const OPTIONS: u32 = 1 << 4;
     pub const FLOAT_TENSOR: u32 = 1 << 5;
     pub const INT_TENSOR: u32 = 1 << 6;
-    pub const ANY_CLASS: u32 = 0x7f;
+    pub const BOOL_TENSOR: u32 = 1 << 7;
+    pub const ANY_TENSOR: u32 = Self::FLOAT_TENSOR | Self::INT_TENSOR | Self::BOOL_TENSOR;
+    pub const ANY_CLASS: u32 = 0xff;
 
     pub const PLAIN: u32 = 1 << 8;
     pub const OPTIONAL: u32 = 1 << 9;

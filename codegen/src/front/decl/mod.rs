@@ -123,8 +123,8 @@ pub enum ScalarType {
 impl Bound {
     pub fn allows(self, dtype: DType) -> bool {
         match self {
-            Self::Float => dtype.is_float(),
-            Self::Int => !dtype.is_float(),
+            Self::Float => dtype.is_float() && dtype.size() > 1,
+            Self::Int => !dtype.is_float() && dtype != DType::Bool,
             Self::Element => true,
         }
     }

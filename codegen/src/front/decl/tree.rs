@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Elem, Enum, ScalarType, TypeParam};
 use crate::DType;
+use crate::ir::{RealOp, Unary};
 
 /// A place in [`Item::exprs`].
 pub type ExprId = usize;
@@ -203,28 +204,24 @@ pub enum Builtin {
     DivCeil,
     WrappingAdd,
     WrappingMul,
-    Floor,
-    Ceil,
-    Round,
-    RoundTiesEven,
-    Sqrt,
-    Exp,
-    ExpM1,
-    Ln,
-    Ln1p,
-    Sin,
-    Cos,
-    Tanh,
-    Erf,
-    Sigmoid,
-    Powf,
+    /// A method of reals that is one node.
+    Unary(Unary),
+    Binary(RealOp),
+    Exp2,
+    Recip,
+    Trunc,
+    Signum,
     Powi,
     IsNan,
+    IsFinite,
+    IsInfinite,
     Detach,
     UnwrapOr,
     IsSome,
     ToReal,
     ToInt(DType),
+    /// A value as it reads after being stored in this type.
+    Through(Elem),
     FromBits(DType),
 }
 

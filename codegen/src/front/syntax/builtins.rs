@@ -11,6 +11,7 @@ use super::values::NO_ASSIGNMENT;
 use crate::DType;
 use crate::front::decl::Elem;
 use crate::front::decl::tree::{Builtin, Expr, ExprId};
+use crate::ir::{RealOp, Unary};
 
 const NUMBER: Classes = INT | REAL;
 
@@ -24,23 +25,44 @@ const METHODS: &[(&str, Builtin, Classes, usize)] = &[
     ("div_ceil", Builtin::DivCeil, INT, 1),
     ("wrapping_add", Builtin::WrappingAdd, INT, 1),
     ("wrapping_mul", Builtin::WrappingMul, INT, 1),
-    ("floor", Builtin::Floor, REAL, 0),
-    ("ceil", Builtin::Ceil, REAL, 0),
-    ("round", Builtin::Round, REAL, 0),
-    ("round_ties_even", Builtin::RoundTiesEven, REAL, 0),
-    ("sqrt", Builtin::Sqrt, REAL, 0),
-    ("exp", Builtin::Exp, REAL, 0),
-    ("exp_m1", Builtin::ExpM1, REAL, 0),
-    ("ln", Builtin::Ln, REAL, 0),
-    ("ln_1p", Builtin::Ln1p, REAL, 0),
-    ("sin", Builtin::Sin, REAL, 0),
-    ("cos", Builtin::Cos, REAL, 0),
-    ("tanh", Builtin::Tanh, REAL, 0),
-    ("erf", Builtin::Erf, REAL, 0),
-    ("sigmoid", Builtin::Sigmoid, REAL, 0),
-    ("powf", Builtin::Powf, REAL, 1),
+    ("floor", Builtin::Unary(Unary::Floor), REAL, 0),
+    ("ceil", Builtin::Unary(Unary::Ceil), REAL, 0),
+    ("round", Builtin::Unary(Unary::Round), REAL, 0),
+    (
+        "round_ties_even",
+        Builtin::Unary(Unary::RoundTiesEven),
+        REAL,
+        0,
+    ),
+    ("trunc", Builtin::Trunc, REAL, 0),
+    ("signum", Builtin::Signum, REAL, 0),
+    ("recip", Builtin::Recip, REAL, 0),
+    ("sqrt", Builtin::Unary(Unary::Sqrt), REAL, 0),
+    ("hypot", Builtin::Binary(RealOp::Hypot), REAL, 1),
+    ("exp", Builtin::Unary(Unary::Exp), REAL, 0),
+    ("exp2", Builtin::Exp2, REAL, 0),
+    ("exp_m1", Builtin::Unary(Unary::ExpM1), REAL, 0),
+    ("ln", Builtin::Unary(Unary::Ln), REAL, 0),
+    ("ln_1p", Builtin::Unary(Unary::Ln1p), REAL, 0),
+    ("log2", Builtin::Unary(Unary::Log2), REAL, 0),
+    ("log10", Builtin::Unary(Unary::Log10), REAL, 0),
+    ("sin", Builtin::Unary(Unary::Sin), REAL, 0),
+    ("cos", Builtin::Unary(Unary::Cos), REAL, 0),
+    ("tan", Builtin::Unary(Unary::Tan), REAL, 0),
+    ("asin", Builtin::Unary(Unary::Asin), REAL, 0),
+    ("acos", Builtin::Unary(Unary::Acos), REAL, 0),
+    ("atan", Builtin::Unary(Unary::Atan), REAL, 0),
+    ("atan2", Builtin::Binary(RealOp::Atan2), REAL, 1),
+    ("sinh", Builtin::Unary(Unary::Sinh), REAL, 0),
+    ("cosh", Builtin::Unary(Unary::Cosh), REAL, 0),
+    ("tanh", Builtin::Unary(Unary::Tanh), REAL, 0),
+    ("erf", Builtin::Unary(Unary::Erf), REAL, 0),
+    ("sigmoid", Builtin::Unary(Unary::Sigmoid), REAL, 0),
+    ("powf", Builtin::Binary(RealOp::Pow), REAL, 1),
     ("powi", Builtin::Powi, REAL, 1),
     ("is_nan", Builtin::IsNan, REAL, 0),
+    ("is_finite", Builtin::IsFinite, REAL, 0),
+    ("is_infinite", Builtin::IsInfinite, REAL, 0),
 ];
 
 fn method_names(receiver: Classes) -> String {
@@ -79,7 +101,7 @@ impl Checker {
             BinOp::Sub(_) => (Builtin::Sub, NUMBER, false),
             BinOp::Mul(_) => (Builtin::Mul, NUMBER, false),
             BinOp::Div(_) => (Builtin::Div, NUMBER, false),
-            BinOp::Rem(_) => (Builtin::Rem, INT, false),
+            BinOp::Rem(_) => (Builtin::Rem, NUMBER, false),
             BinOp::BitAnd(_) => (Builtin::BitAnd, INT | BOOL, false),
             BinOp::BitOr(_) => (Builtin::BitOr, INT | BOOL, false),
             BinOp::BitXor(_) => (Builtin::BitXor, INT | BOOL, false),
@@ -111,23 +133,27 @@ impl Checker {
         let target = self.elem_named(&name);
         let (builtin, from, ty) = match target {
             Some(Elem::Real) => (Builtin::ToReal, NUMBER | BOOL, Ty::Real),
+            Some(Elem::Fixed(DType::Bool)) => {
+                return fail(&cast.ty, "a comparison gives a bool, as in `x != 0`");
+            }
             Some(Elem::Fixed(DType::I64)) => (Builtin::ToInt(DType::I64), NUMBER | BOOL, Ty::Int),
             Some(Elem::Fixed(dtype)) if !dtype.is_float() => {
                 (Builtin::ToInt(dtype), INT | BOOL, Ty::Int)
             }
-            Some(elem) => {
-                let instead = match self.element_ty(elem) {
-                    Ty::Int => "`as i64`",
-                    _ => "`as real`",
-                };
-                let message =
-                    format!("write {instead}: a value becomes `{name}` when it is stored");
-                return fail(&cast.ty, message);
-            }
+            Some(elem) => match self.element_ty(elem) {
+                Ty::Real => (Builtin::Through(elem), NUMBER | BOOL, Ty::Real),
+                Ty::Int => (Builtin::Through(elem), INT | BOOL, Ty::Int),
+                _ => {
+                    let message = format!(
+                        "an `Element` can only be moved; bound `{name}` by `Float` or `Int`"
+                    );
+                    return fail(&cast.ty, message);
+                }
+            },
             None => {
                 return fail(
                     &cast.ty,
-                    "casts are to `real`, `i64`, `i32`, `u32`, `i8` and `u8`",
+                    "casts are to `real` and to element types, such as `i64`",
                 );
             }
         };
@@ -178,10 +204,9 @@ impl Checker {
         for arg in &call.args {
             args.push(self.typed(arg, &arg_ty)?);
         }
-        let ty = if builtin == Builtin::IsNan {
-            Ty::Bool
-        } else {
-            ty
+        let ty = match builtin {
+            Builtin::IsNan | Builtin::IsFinite | Builtin::IsInfinite => Ty::Bool,
+            _ => ty,
         };
         Ok((self.apply(builtin, args), ty))
     }

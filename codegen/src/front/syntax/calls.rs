@@ -49,8 +49,14 @@ impl Checker {
             }
             if name == "from_bits" {
                 let of = self.elem_named(&last_name(&of));
-                let Some(Elem::Fixed(dtype @ (DType::F16 | DType::BF16 | DType::F32))) = of else {
-                    return fail(path, "`from_bits` is for `f16`, `bf16` and `f32`");
+                let Some(Elem::Fixed(
+                    dtype @ (DType::F16 | DType::BF16 | DType::F32 | DType::F8E4M3 | DType::F8E5M2),
+                )) = of
+                else {
+                    return fail(
+                        path,
+                        "`from_bits` is for `f16`, `bf16`, `f32` and the 8-bit floats",
+                    );
                 };
                 require_args(call, 1)?;
                 let bits = self.typed(&call.args[0], &Ty::Int)?;
@@ -81,7 +87,11 @@ impl Checker {
     }
 
     fn builtin_call(&mut self, name: &Ident, call: &syn::ExprCall) -> Result<Option<Typed>> {
+        // No op takes a closure, so one that is called `any` or `all` keeps its name.
+        let has_closure = matches!(call.args.last().map(ungroup), Some(syn::Expr::Closure(_)));
         Ok(Some(match name_of(name).as_str() {
+            "any" if has_closure => self.quantifier(false, call)?,
+            "all" if has_closure => self.quantifier(true, call)?,
             "sum" => self.reduction(Reduction::Sum, call)?,
             "max" => self.reduction(Reduction::Max, call)?,
             "min" => self.reduction(Reduction::Min, call)?,
@@ -224,8 +234,7 @@ impl Checker {
             let subject = format!("argument {} of `{name}`", place + 1);
             args.push(match ungroup(arg) {
                 syn::Expr::Call(inner) if self.is_tensor_call(inner) => {
-                    let classes = Kind::FLOAT_TENSOR | Kind::INT_TENSOR;
-                    let kind = Kind::new(classes, Kind::PLAIN, 0, usize::MAX);
+                    let kind = Kind::new(Kind::ANY_TENSOR, Kind::PLAIN, 0, usize::MAX);
                     let message = format!("{subject} is not a tensor");
                     self.assume(link, Part::Param(place), kind, &inner.func, message);
                     self.tensor_call(inner, None)?
@@ -388,7 +397,8 @@ impl Checker {
                 let classes = match self.element_ty(tensor.elem) {
                     Ty::Real => Kind::FLOAT_TENSOR,
                     Ty::Int => Kind::INT_TENSOR,
-                    _ => Kind::FLOAT_TENSOR | Kind::INT_TENSOR,
+                    Ty::Bool => Kind::BOOL_TENSOR,
+                    _ => Kind::ANY_TENSOR,
                 };
                 let rank = Rank::of(&tensor.axes);
                 let most = if rank.groups.is_empty() {

@@ -11,6 +11,7 @@ use syn::{Error, Ident, Path, Result};
 use super::calls::Assumption;
 use super::types::{self, Classes, Rank, Ty, Unifier};
 use super::{EnumUse, Match};
+use crate::DType;
 use crate::front::decl::tree::{Body, Expr, ExprId, Item, Link, Slot};
 use crate::front::decl::{Bound, Elem, Enum, Variant};
 
@@ -249,6 +250,7 @@ impl Checker {
         match elem {
             Elem::Real => Ty::Real,
             Elem::Fixed(dtype) if dtype.is_float() => Ty::Real,
+            Elem::Fixed(DType::Bool) => Ty::Bool,
             Elem::Fixed(_) => Ty::Int,
             Elem::Param(place) => match self.item.type_params[place].bound {
                 Bound::Float => Ty::Real,

@@ -86,7 +86,8 @@ impl Checker {
             Some(elem) => Ok(elem),
             None => fail(
                 ty,
-                "expected a type parameter, or one of f16, bf16, f32, f64, i8, u8, i32, u32, i64",
+                "expected a type parameter, or one of f16, bf16, f32, f64, f8e4m3, f8e5m2, i8, u8, \
+                 i16, u16, i32, u32, i64, bool",
             ),
         }
     }

@@ -260,7 +260,7 @@ impl Checker {
                 let message = format!("`{name}` is an element type; a scalar is `f64` or `i64`");
                 return fail(ty, message);
             }
-            ("isize" | "u16" | "i16" | "u64" | "u128" | "i128" | "char" | "str" | "String", _) => {
+            ("isize" | "u64" | "u128" | "i128" | "char" | "str" | "String", _) => {
                 return fail(ty, FORMS);
             }
             _ => match ungroup_type(ty) {

@@ -11,6 +11,8 @@ use super::checker::{
 use super::control::Want;
 use super::shapes::after_dots;
 use super::types::{AxisTy, INT, OPAQUE, REAL, Rank, TensorTy, Ty};
+use crate::DType;
+use crate::front::decl::Elem;
 use crate::front::decl::tree::{AxisParam, Builtin, Expr, ExprId, Index, Loop, Reduction, Slot};
 
 pub(super) fn is_scatter(call: &syn::ExprCall) -> bool {
@@ -135,7 +137,7 @@ impl Checker {
                     _ => AxisParam::Whole(checker.name(pat, Ty::Int, true, first)?),
                 });
             }
-            let value = checker.typed(&closure.body, &checker.element_ty(ty.elem))?;
+            let value = checker.element(&closure.body, ty.elem)?;
             Ok(checker.push(Expr::Map(params, value)))
         })
     }
@@ -212,11 +214,24 @@ impl Checker {
         let (slot, ty) = self.tensor(tensor)?;
         self.varying.get_or_insert(tensor.span());
         let index = self.indices(index, &ty, &format!("`{}`", self.item.locals[slot]))?;
-        let element = self.element_ty(ty.elem);
         let outside = outside
-            .map(|value| self.typed(value, &element))
+            .map(|value| self.element(value, ty.elem))
             .transpose()?;
-        Ok((self.push(Expr::Read(slot, index, outside)), element))
+        let mut read = self.push(Expr::Read(slot, index, outside));
+        if ty.elem == Elem::Fixed(DType::Bool) {
+            let zero = self.push(Expr::Int(0));
+            read = self.apply(Builtin::Ne, vec![read, zero]);
+        }
+        Ok((read, self.element_ty(ty.elem)))
+    }
+
+    /// A value as a tensor of `elem` holds it, in which a bool is an integer.
+    fn element(&mut self, expr: &syn::Expr, elem: Elem) -> Result<ExprId> {
+        let value = self.typed(expr, &self.element_ty(elem))?;
+        Ok(match elem {
+            Elem::Fixed(DType::Bool) => self.apply(Builtin::ToInt(DType::I64), vec![value]),
+            _ => value,
+        })
     }
 
     fn indices(&mut self, index: &syn::Expr, ty: &TensorTy, whose: &str) -> Result<Vec<Index>> {
@@ -339,9 +354,30 @@ impl Checker {
         Ok((self.push(Expr::Reduce(reduction, loops, value)), ty))
     }
 
+    /// `any` counts the terms that hold, and `all` those that fail.
+    pub fn quantifier(&mut self, is_all: bool, call: &syn::ExprCall) -> Result<Typed> {
+        let (loops, mut counts) = self.loops(call, |c, body| c.typed(body, &Ty::Bool))?;
+        if is_all {
+            counts = self.apply(Builtin::Not, vec![counts]);
+        }
+        let term = self.apply(Builtin::ToInt(DType::I64), vec![counts]);
+        let count = self.push(Expr::Reduce(Reduction::Sum, loops, term));
+        let (zero, test) = (
+            self.push(Expr::Int(0)),
+            if is_all { Builtin::Eq } else { Builtin::Gt },
+        );
+        Ok((self.apply(test, vec![count, zero]), Ty::Bool))
+    }
+
     fn scatter(&mut self, call: &syn::ExprCall, ty: &TensorTy) -> Result<ExprId> {
         if self.types.classes(&self.element_ty(ty.elem)) == OPAQUE {
             return fail(&call.func, "`scatter_sum` adds, which an `Element` cannot");
+        }
+        if ty.elem == Elem::Fixed(DType::Bool) {
+            return fail(
+                &call.func,
+                "`scatter_sum` adds, which bools cannot; count in integers",
+            );
         }
         let (loops, (entry, _)) = self.loops(call, |c, body| c.lower(body, Want::Entry(ty)))?;
         Ok(self.push(Expr::Scatter(loops, entry)))

@@ -292,7 +292,8 @@ pub fn instructions(graph: &Graph, id: Id) -> f64 {
         Node::ToInt(_) | Node::ToReal(_) => 3.0,
         Node::RealOp(RealOp::Div, ..) | Node::Unary(Unary::Exp | Unary::Sqrt, _) => 7.0,
         Node::Unary(Unary::Floor | Unary::Ceil | Unary::RoundTiesEven, _) => 3.0,
-        Node::RealOp(RealOp::Pow, ..) | Node::Unary(..) => 20.0,
+        Node::RealOp(RealOp::Pow | RealOp::Rem | RealOp::Atan2 | RealOp::Hypot, ..)
+        | Node::Unary(..) => 20.0,
         _ => 1.0,
     };
     if is_wide(graph, id) {

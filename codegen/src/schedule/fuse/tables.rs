@@ -8,15 +8,14 @@ const LONGEST_TABLE: i64 = 4096;
 const LEAST_USES: i64 = 1024;
 
 fn is_costly(graph: &Graph, id: Id) -> bool {
-    use Unary::{Cos, Erf, Exp, ExpM1, Ln, Ln1p, Sigmoid, Sin, Tanh};
-    matches!(
-        graph.node(id),
-        Node::RealOp(RealOp::Pow, ..)
-            | Node::Unary(
-                Cos | Erf | Exp | ExpM1 | Ln | Ln1p | Sigmoid | Sin | Tanh,
-                _
-            )
-    )
+    use Unary::{Abs, Ceil, Detach, Floor, Neg, Round, RoundTiesEven, Sqrt};
+    match graph.node(id) {
+        Node::Unary(Abs | Ceil | Detach | Floor | Neg | Round | RoundTiesEven | Sqrt, _) => false,
+        node => matches!(
+            node,
+            Node::Unary(..) | Node::RealOp(RealOp::Pow | RealOp::Atan2, ..)
+        ),
+    }
 }
 
 impl Fuser<'_> {

@@ -3,7 +3,7 @@
 //! A rule works out the slope first and multiplies the adjoint by it last, as PyTorch's do, so that
 //! no step leaves the range where theirs keep it. Nothing is divided by way of a reciprocal.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, Unary};
 use crate::transform::build::{plus, times};
@@ -111,6 +111,34 @@ fn unary(graph: &mut Graph, op: Unary, x: Id, y: Id, adjoint: Adjoint) -> Adjoin
             let argument = plus(graph, one, x);
             return adjoint.over(graph, argument);
         }
+        Unary::Log2 | Unary::Log10 => {
+            let of_base = graph.real(if op == Unary::Log2 { LN_2 } else { LN_10 });
+            let scaled = times(graph, x, of_base);
+            return adjoint.over(graph, scaled);
+        }
+        Unary::Asin | Unary::Acos => {
+            // 1 - x² as a product, which keeps its digits next to ±1.
+            let (below, above) = (graph.real_op(RealOp::Sub, one, x), plus(graph, one, x));
+            let square = times(graph, below, above);
+            let root = graph.unary(Unary::Sqrt, square);
+            let rising = adjoint.over(graph, root);
+            return if op == Unary::Asin {
+                rising
+            } else {
+                rising.negated(graph)
+            };
+        }
+        Unary::Atan => {
+            let square = times(graph, x, x);
+            let divisor = plus(graph, one, square);
+            return adjoint.over(graph, divisor);
+        }
+        Unary::Tan => {
+            let square = times(graph, y, y);
+            plus(graph, one, square)
+        }
+        Unary::Sinh => graph.unary(Unary::Cosh, x),
+        Unary::Cosh => graph.unary(Unary::Sinh, x),
         Unary::Exp => y,
         Unary::ExpM1 => graph.unary(Unary::Exp, x),
         Unary::Sin => graph.unary(Unary::Cos, x),
@@ -150,7 +178,7 @@ fn binary(
 ) -> Adjoint {
     let zero = graph.real(0.0);
     match (op, is_left) {
-        (RealOp::Add, _) | (RealOp::Sub, true) => adjoint,
+        (RealOp::Add, _) | (RealOp::Sub | RealOp::Rem, true) => adjoint,
         (RealOp::Sub, false) => adjoint.negated(graph),
         (RealOp::Mul, _) => adjoint.times(graph, other),
         (RealOp::Div, true) => adjoint.over(graph, other),
@@ -172,6 +200,31 @@ fn binary(
             let half = adjoint.scaled(graph, 0.5).value;
             let value = graph.select(tied, half, adjoint.value);
             Adjoint { value, ..adjoint }.unless(graph, loses)
+        }
+        // The quotient comes from the remainder, as `other / x` could round up to the next.
+        (RealOp::Rem, false) => {
+            let multiple = graph.real_op(RealOp::Sub, y, other);
+            let quotient = graph.real_op(RealOp::Div, multiple, x);
+            let slope = graph.unary(Unary::RoundTiesEven, quotient);
+            adjoint.times(graph, slope)
+        }
+        // Like `abs`, these two pass nothing at the origin.
+        (RealOp::Hypot, _) => {
+            let slope = graph.real_op(RealOp::Div, x, y);
+            let at_origin = graph.compare(Comparison::Equal, y, zero);
+            adjoint.times(graph, slope).unless(graph, at_origin)
+        }
+        (RealOp::Atan2, _) => {
+            let radius = graph.real_op(RealOp::Hypot, x.min(other), x.max(other));
+            let share = graph.real_op(RealOp::Div, other, radius);
+            let slope = graph.real_op(RealOp::Div, share, radius);
+            let at_origin = graph.compare(Comparison::Equal, radius, zero);
+            let turning = adjoint.times(graph, slope).unless(graph, at_origin);
+            if is_left {
+                turning
+            } else {
+                turning.negated(graph)
+            }
         }
         // x^0 is constant, even at x = 0.
         (RealOp::Pow, true) => {

@@ -195,10 +195,12 @@ pub(super) fn exact_dtype(graph: &Graph, item: Item) -> DType {
             _ => holding_dtype(graph, id),
         },
     };
-    if dtype == DType::I8 {
-        DType::I32
-    } else {
-        dtype
+    // Every framework has tensors of these.
+    match dtype {
+        DType::I8 | DType::U16 => DType::I32,
+        DType::Bool => DType::U8,
+        DType::F8E4M3 | DType::F8E5M2 => DType::F16,
+        _ => dtype,
     }
 }
 

@@ -27,7 +27,6 @@ fn in_a_formula() {
         ("»i * x[[i]]", "convert with `as real`"),
         ("»i", "expected a real, found an integer"),
         ("»x + 1.0", "read an element"),
-        ("i as »T", "write `as real`"),
         ("i as »usize", "casts are to"),
         ("x.»get([i])", "unwrap_or"),
         ("x[[i]].»cbrt()", "a real has no method `cbrt`; it has abs"),

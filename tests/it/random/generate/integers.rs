@@ -309,7 +309,7 @@ impl Writer<'_> {
             10 => a
                 .min(self.rng.pick(&[b.clone(), i64::MAX.into()]))
                 .max(self.rng.pick(&[b.shifted_right(1), i64::MIN.into()])),
-            11 | 12 => cast(a, self.rng.pick(&INTEGERS[..4])),
+            11 | 12 => cast(a, self.rng.pick(&INTEGERS[..6])),
             13 => cast(a, DType::I32)
                 .times(cast(b, DType::I32))
                 .minus(constant)

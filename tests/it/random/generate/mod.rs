@@ -20,7 +20,15 @@ pub const IDS: [i64; 2] = [-1, 9];
 /// The most points that the loops around an expression may have, which keeps the tests quick.
 const MOST_POINTS: i64 = 1200;
 
-const INTEGERS: [DType; 5] = [DType::I8, DType::U8, DType::I32, DType::U32, DType::I64];
+const INTEGERS: [DType; 7] = [
+    DType::I8,
+    DType::U8,
+    DType::I16,
+    DType::U16,
+    DType::I32,
+    DType::U32,
+    DType::I64,
+];
 
 /// An op `f`. Its tensors are the floats `x` and `w`, the small integers `ids`, the integers `wide`
 /// of any size, and perhaps the floats `bias`.

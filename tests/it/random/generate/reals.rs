@@ -9,7 +9,7 @@ use super::{MOST_POINTS, Place, Tensor, Writer, list};
 use crate::random::reference::{Elements, Function, Id, Int, Interval, Real, Tape, Term};
 
 /// Functions of any real.
-const TOTAL: [(&str, Function); 7] = [
+const TOTAL: [(&str, Function); 8] = [
     ("exp", Function::Exp),
     ("exp_m1", Function::ExpM1),
     ("sin", Function::Sin),
@@ -17,17 +17,30 @@ const TOTAL: [(&str, Function); 7] = [
     ("tanh", Function::Tanh),
     ("erf", Function::Erf),
     ("sigmoid", Function::Sigmoid),
+    ("atan", Function::Atan),
 ];
 
-const OF_POSITIVES: [(&str, Function); 3] = [
+const OF_POSITIVES: [(&str, Function); 5] = [
     ("sqrt", Function::Sqrt),
     ("ln", Function::Ln),
     ("ln_1p", Function::Ln1p),
+    ("log2", Function::Log2),
+    ("log10", Function::Log10),
+];
+
+/// Functions that have poles, ends or overflows, but none within 1 of zero.
+const OF_FRACTIONS: [(&str, Function); 5] = [
+    ("sinh", Function::Sinh),
+    ("cosh", Function::Cosh),
+    ("tan", Function::Tan),
+    ("asin", Function::Asin),
+    ("acos", Function::Acos),
 ];
 
 type Rounding = fn(f64) -> f64;
 
-const ROUNDINGS: [(&str, Rounding); 4] = [
+const ROUNDINGS: [(&str, Rounding); 5] = [
+    ("trunc", f64::trunc),
     ("floor", f64::floor),
     ("ceil", f64::ceil),
     ("round", f64::round),
@@ -251,7 +264,7 @@ impl Writer<'_> {
     }
 
     fn function(&mut self, place: &Place, a: Real) -> Real {
-        match self.rng.int(0, 15) {
+        match self.rng.int(0, 20) {
             0..=6 => a.apply(self.rng.pick(&TOTAL)),
             7 | 8 => a
                 .abs()
@@ -276,6 +289,19 @@ impl Writer<'_> {
                 );
                 let text = format!("{a}.clamp({low}, {high})");
                 a.max(low).min(high).spelt(text)
+            }
+            15..=17 => a
+                .apply(TOTAL[2])
+                .times(literal(0.75))
+                .apply(self.rng.pick(&OF_FRACTIONS)),
+            18 => {
+                let text = format!("{a}.exp2()");
+                literal(2.0).with(text, a, Tape::power)
+            }
+            19 => {
+                let divisor = self.divisor(place);
+                let text = format!("{divisor}.recip()");
+                a.plus(literal(1.0).over(divisor).spelt(text))
             }
             _ => a.abs().negated(),
         }

@@ -24,6 +24,14 @@ pub enum Function {
     Ln1p,
     Sin,
     Cos,
+    Log2,
+    Log10,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
     Tanh,
     Erf,
     Sigmoid,
@@ -335,6 +343,14 @@ impl Arithmetic {
             Function::Ln1p => f64::ln_1p,
             Function::Sin => f64::sin,
             Function::Cos => f64::cos,
+            Function::Log2 => f64::log2,
+            Function::Log10 => f64::log10,
+            Function::Tan => f64::tan,
+            Function::Asin => f64::asin,
+            Function::Acos => f64::acos,
+            Function::Atan => f64::atan,
+            Function::Sinh => f64::sinh,
+            Function::Cosh => f64::cosh,
             Function::Tanh => f64::tanh,
             Function::Erf => libm::erf,
             Function::Sigmoid => |x| x.min(0.0).exp() / (1.0 + (-x.abs()).exp()),
@@ -351,6 +367,9 @@ impl Arithmetic {
                 let (low, high) = (ends[0].min(ends[1]), ends[0].max(ends[1]));
                 ends = [(low - bulge).max(-1.0), (high + bulge).min(1.0)];
             }
+            Function::Cosh if x.low < 0.0 && x.high > 0.0 => ends = [1.0, ends[0].max(ends[1])],
+            // It is known to rise only between the poles next to zero.
+            Function::Tan if x.magnitude() > 1.5 && !x.is_exact() => return Interval::UNKNOWN,
             // The quick exponential is 2^(x log₂ e), and the product is rounded.
             Function::Exp | Function::Sigmoid if self.is_quick => {
                 error += 1.2 * x.magnitude().min(104.0);

@@ -190,6 +190,8 @@ pub fn limits(dtype: DType) -> [i64; 2] {
     match dtype {
         DType::I8 => [-128, 127],
         DType::U8 => [0, 255],
+        DType::I16 => [-32768, 32767],
+        DType::U16 => [0, 65535],
         DType::I32 => [i32::MIN.into(), i32::MAX.into()],
         DType::U32 => [0, u32::MAX.into()],
         _ => [i64::MIN, i64::MAX],

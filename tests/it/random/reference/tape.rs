@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation over intervals, by the textbook's rules. A gradient is computed on
 //! the tape too, so it has an error bound of its own and can be differentiated again.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use opforge_codegen::DType;
 
@@ -280,6 +280,37 @@ impl Tape {
                 let argument = self.add(one, x);
                 return self.divide(adjoint, argument);
             }
+            Function::Log2 | Function::Log10 => {
+                let of_base = self.literal(if function == Function::Log2 {
+                    LN_2
+                } else {
+                    LN_10
+                });
+                let scaled = self.multiply(x, of_base);
+                return self.divide(adjoint, scaled);
+            }
+            Function::Asin | Function::Acos => {
+                let square = self.multiply(x, x);
+                let rest = self.subtract(one, square);
+                let root = self.apply(Function::Sqrt, rest);
+                let divisor = if function == Function::Asin {
+                    root
+                } else {
+                    self.negate(root)
+                };
+                return self.divide(adjoint, divisor);
+            }
+            Function::Atan => {
+                let square = self.multiply(x, x);
+                let divisor = self.add(one, square);
+                return self.divide(adjoint, divisor);
+            }
+            Function::Tan => {
+                let square = self.multiply(y, y);
+                self.add(one, square)
+            }
+            Function::Sinh => self.apply(Function::Cosh, x),
+            Function::Cosh => self.apply(Function::Sinh, x),
             Function::Exp => y,
             Function::ExpM1 => self.apply(Function::Exp, x),
             Function::Sin => self.apply(Function::Cos, x),
