@@ -35,7 +35,7 @@ pub mod text;
 ///
 /// | Item | Gives |
 /// |---|---|
-/// | `f(..)` | The result. A tensor argument is a reference to a [`Tensor`] or a [`View`]. |
+/// | `f(..)` | The result. A tensor argument is a reference to a [`Tensor`] or a [`View`], and a `&mut` one to a [`Tensor`] or a [`ViewMut`]. |
 /// | `f::call(..)` | A lazy [`Call`]. |
 /// | `f::vjp(.., cotangent)` | A struct with one lazy [`Call`] for each float input, named as it is. A tuple of outputs takes one cotangent for each that is not of integers. |
 ///
@@ -47,7 +47,7 @@ pub mod text;
 /// parameter marked `#[options]`.
 ///
 /// `#[op(dynamic(offset, L))]` passes those integers and sizes at launch, so that many values
-/// share one plan. `#[op(crate = path)]` serves a renamed dependency.
+/// share one plan. `#[op(vjp = backward)]` names the op that gives the gradients. `#[op(crate = path)]` serves a renamed dependency.
 pub use opforge_macros::op;
 pub use opforge_runtime::call::{Call, Destination, Outputs, Saved, Together, together};
 pub use opforge_runtime::{

@@ -34,14 +34,14 @@ pub trait TensorOp: Op {
     fn results<X>(next: &mut dyn FnMut() -> X) -> Self::Results<X>;
 }
 
-/// The tuple of the arguments of the op `O`, with an `X` for each tensor.
+/// The tuple of the arguments of the op `O`, with an `X` for each tensor, or an `M` if it is `&mut`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not the tuple of the arguments of `{O}`",
-    label = "give every argument in order, with a `{X}` for each tensor"
+    label = "give every argument in order, with a `{X}` for each tensor, or a `{M}` if it is `&mut`"
 )]
-pub trait Arguments<O, X> {
+pub trait Arguments<O, X, M> {
     /// Appends the arguments with every tensor absent, and gives the tensors with their places.
-    fn spread(self, args: &mut Vec<Argument<'static>>) -> Vec<(usize, X)>;
+    fn spread(self, args: &mut Vec<Argument<'static>>, read: fn(M) -> X) -> Vec<(usize, X)>;
 }
 
 /// Appends an absent tensor, and gives `tensor` with that place.

@@ -110,7 +110,7 @@ impl Source {
 
     /// The tensor ops, each with a [`path`](Op::path) of its own.
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
-        self.0.iter().filter(|op| !op.decl().outputs().is_empty())
+        self.0.iter().filter(|op| op.decl().is_tensor_op())
     }
 
     /// How many items were checked, scalar helpers and option structs included.
@@ -132,8 +132,9 @@ fn with_library(root: Root<'_>) -> source::Source<'_> {
     }
     let library = files!(
         "mod.rs" "adaptive_pool.rs" "attend.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs"
-        "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "noise.rs" "resize.rs"
-        "sample.rs" "sequence.rs" "unfold.rs" "windows.rs"
+        "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "noise.rs"
+        "order.rs" "resize.rs" "sample.rs" "scan.rs" "sequence.rs" "unfold.rs" "update.rs"
+        "windows.rs"
     );
     source::Source { root, library }
 }

@@ -12,6 +12,7 @@ mod element;
 mod error;
 mod f8;
 mod layout;
+mod lent;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 pub mod raw;

@@ -11,6 +11,7 @@ use opforge_codegen::DType;
 use crate::cuda::Buffer;
 use crate::device::CPU;
 use crate::layout::Layout;
+use crate::lent::{Lent, Turn};
 use crate::{Device, Error, Result};
 
 /// A `CudaSlice` of any type. Its guards, dropped after a launch, keep cudarc's events right.
@@ -42,6 +43,8 @@ pub(crate) enum Memory<'a> {
     Foreign(&'a (dyn ForeignMemory + 'static)),
     /// An address on the view's device; see [`RawView::hosted`].
     Hosted(u64),
+    /// See [`RawViewMut::lend`].
+    Lent(Lent<'a>),
     /// See [`RawView::placeholder`].
     Absent,
 }
@@ -104,11 +107,14 @@ impl RawView<'_> {
     pub(crate) fn host_bytes(&self) -> Result<&[u8]> {
         match self.memory {
             Memory::Host(bytes) => Ok(&bytes[self.layout.offset() * self.dtype.size()..]),
-            Memory::Hosted(_) if self.layout.is_empty() => Ok(bytemuck::cast_slice::<u64, _>(&[])),
-            Memory::Hosted(start) => {
+            Memory::Hosted(_) | Memory::Lent(_) if self.layout.is_empty() => {
+                Ok(bytemuck::cast_slice::<u64, _>(&[]))
+            }
+            Memory::Hosted(start) | Memory::Lent(Lent::Address(start)) => {
                 let size = self.dtype.size();
                 let first = start as usize + self.layout.offset() * size;
-                // SAFETY: the maker of the view has vouched for these bytes.
+                // SAFETY: the maker of the view has vouched for these bytes, or lent them to
+                // the caller, which has their turn.
                 Ok(unsafe { std::slice::from_raw_parts(first as _, self.layout.span() * size) })
             }
             Memory::Absent => Err(Error::Layout("a placeholder has no elements".into())),
@@ -122,6 +128,7 @@ impl RawView<'_> {
             Memory::Pooled(buffer) => buffer.address(),
             Memory::Foreign(memory) => keep_guard(memory.read(), guards),
             Memory::Hosted(start) => start,
+            Memory::Lent(ref lent) => lent.address(guards),
             Memory::Host(_) | Memory::Absent => unreachable!("{ON_THE_CPU}"),
         };
         base + (self.layout.offset() * self.dtype.size()) as u64
@@ -129,7 +136,7 @@ impl RawView<'_> {
 
     /// The elements in row-major order, as `T`s of any size that divides theirs.
     pub fn read<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
-        let size = self.dtype.size();
+        let (size, _turn) = (self.dtype.size(), Turn::take([self].into_iter())?);
         let mut values = zeroed::<T>(self.layout.len().saturating_mul(size))?;
         let into: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
         let Some(stream) = &self.device.stream else {
@@ -200,7 +207,7 @@ impl MemoryMut<'_> {
     }
 }
 
-fn keep_guard<'s>(
+pub(crate) fn keep_guard<'s>(
     (address, guard): (u64, SyncOnDrop<'s>),
     guards: &mut Vec<SyncOnDrop<'s>>,
 ) -> u64 {

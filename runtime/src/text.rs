@@ -8,7 +8,7 @@ use opforge_codegen::front::decl::{Decl, Param, ParamKind, ScalarType, Value, Va
 
 use crate::call::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::RawView;
-use crate::{AsView, Element, Error, Result};
+use crate::{AsView, AsViewMut, Element, Error, Result};
 
 /// The arguments of an `Op`, by name. They are checked when the call is made. An `Option` that
 /// is not given is `None`, and the field of an option struct takes its default.
@@ -31,6 +31,11 @@ impl<'a> Arguments<'a> {
     /// Gives a tensor.
     pub fn tensor<T: Element>(self, name: &str, tensor: &'a dyn AsView<T>) -> Self {
         self.raw_tensor(name, tensor.view().raw)
+    }
+
+    /// Gives the tensor for a `&mut` parameter.
+    pub fn tensor_mut<T: Element>(self, name: &str, tensor: &'a mut dyn AsViewMut<T>) -> Self {
+        self.raw_tensor(name, tensor.view_mut().raw.lend())
     }
 
     /// Gives anything else, as it displays: `3`, `0.1`, `true`, `"Reflect"`, or `"2,1"` for an array.
@@ -123,6 +128,9 @@ impl<'a> Arguments<'a> {
     }
 
     pub fn raw_gradients(&self, of: &[&str]) -> Result<RawCall<'a>> {
+        if let Some(name) = self.decl.first_mutable() {
+            return Err(self.refuse(format!("`{name}` is `&mut`, so this op has no gradient")));
+        }
         let mut call = self.raw_call()?;
         let inputs = of.iter().map(|name| {
             let param = self
@@ -217,6 +225,9 @@ fn argument<'a>(param: &Param, given: Option<&Given<'a>>) -> Result<Argument<'a>
         (_, None) => (param.default.clone())
             .or(param.optional.then_some(Value::None))
             .ok_or("is missing")?,
+        (ParamKind::Tensor(_), Some(Given::Tensor(view))) if view.is_lent() && !param.mutable => {
+            return Err("is not `&mut`; give it with `tensor`".into());
+        }
         (ParamKind::Tensor(_), Some(Given::Tensor(view))) => {
             return Ok(Argument::Tensor(view.clone()));
         }

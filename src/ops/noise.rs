@@ -11,18 +11,16 @@ use crate::op;
 /// use opforge::ops::random;
 /// use opforge::{Device, Tensor, op};
 ///
-/// /// The seed is a tensor, so a captured graph can be given a new one.
+/// /// Draws a class for each row, by the greatest of the logits plus Gumbel noise.
 /// #[op]
-/// fn drop_out<T: Float>(x: [T; [R, D]], seed: [i64; []], p: f64) -> [T; [R, D]] {
-///     |r, d| if random(seed[[]], r * D + d) < p { 0.0 } else { x[[r, d]] / (1.0 - p) }
+/// fn draw<T: Float>(logits: [T; [R, V]], seed: [i64; []]) -> [i64; [R]] {
+///     |r| argmax(0..V, |v| logits[[r, v]] - (-random(seed[[]], r * V + v).ln()).ln())
 /// }
 ///
 /// let cpu = Device::cpu();
-/// let x = Tensor::<f32>::from_slice(&cpu, &[1.0; 1000], &[10, 100])?;
-/// let seed = Tensor::from_slice(&cpu, &[7], &[])?;
-/// let y = drop_out(&x, &seed, 0.5)?.to_vec()?;
-/// assert!((900.0..1100.0).contains(&y.iter().sum::<f32>()));
-/// assert_eq!(drop_out::vjp(&x, &seed, 0.5, &x).x.run()?.to_vec()?, y);
+/// let logits = Tensor::<f32>::zeros(&cpu, &[1000, 2])?;
+/// let drawn = draw(&logits, &Tensor::from_slice(&cpu, &[7], &[])?)?.to_vec()?;
+/// assert!((450..550).contains(&drawn.iter().sum::<i64>()));
 /// # Ok::<(), opforge::Error>(())
 /// ```
 #[op]
@@ -37,4 +35,33 @@ pub fn random(seed: i64, counter: i64) -> real {
     let step = -0x61c8_8646_80b5_83eb;
     let state = mix(seed.wrapping_add(step)).wrapping_add(counter.wrapping_mul(step));
     ((mix(state) >> 40) & 0xff_ffff) as real / 16_777_216.0
+}
+
+/// Zeroes each element with probability `p`, which is from 0 to 1, and divides the others by `1 − p`.
+///
+/// No mask is stored: the gradient draws the same numbers again. The seed is a tensor, so a
+/// captured graph can be given a new one. A `p` outside its range is a fault.
+///
+/// ```
+/// use opforge::ops::dropout;
+/// # use opforge::{Device, Tensor};
+/// # let cpu = Device::cpu();
+///
+/// let x = Tensor::<f32>::from_slice(&cpu, &[1.0; 1000], &[10, 100])?;
+/// let seed = Tensor::from_slice(&cpu, &[7], &[])?;
+/// let y = dropout(&x, &seed, 0.5)?.to_vec()?;
+/// assert!((900.0..1100.0).contains(&y.iter().sum::<f32>()));
+/// assert_eq!(dropout::vjp(&x, &seed, 0.5, &x).x.run()?.to_vec()?, y);
+/// # Ok::<(), opforge::Error>(())
+/// ```
+#[op]
+pub fn dropout<T: Float>(x: [T; [..B]], seed: [i64; []], p: f64) -> [T; [..B]] {
+    assert!(p >= 0.0 && p <= 1.0, "`p` must lie from 0 to 1");
+    |..b| {
+        if random(seed[[]], position(..b)) < p {
+            0.0
+        } else {
+            x[[..b]] / (1.0 - p)
+        }
+    }
 }

@@ -34,10 +34,14 @@ pub fn check(call: &RawCall) -> Result<Option<Device>, Failure> {
 /// The named outputs and gradients. On the call's own device its views keep their layouts.
 fn results(call: &RawCall, device: &Device) -> Result<Vec<(String, Host)>> {
     let mut copies = Vec::new();
-    if call.device(&[])? != device {
+    let writes = call.decl.first_mutable().is_some();
+    if writes || call.device(&[])? != device {
         for input in call.inputs() {
             copies.push(Host::read(input)?.to_device(device)?);
         }
+    }
+    if writes {
+        return host::run_in_place(call, device, &mut copies);
     }
     let call = host::with_inputs(call, device, &copies);
     let outputs = host::run(&call)?;

@@ -70,6 +70,37 @@ pub fn with_inputs<'a>(
     device: &'a Device,
     inputs: &'a [RawTensor],
 ) -> RawCall<'a> {
+    with_views(call, device, inputs.iter().map(RawTensor::view))
+}
+
+/// The named outputs of an op with `&mut` parameters, and what it leaves in those, given `inputs`.
+pub fn run_in_place(
+    call: &RawCall,
+    device: &Device,
+    inputs: &mut [RawTensor],
+) -> Result<Vec<(String, Host)>> {
+    let params = call.decl.params().iter().enumerate();
+    let params = Vec::from_iter(params.filter_map(|(at, param)| call.input_of(at).map(|_| param)));
+    let views = inputs
+        .iter_mut()
+        .zip(&params)
+        .map(|(input, param)| match param.mutable {
+            true => input.view_mut().lend(),
+            false => input.view(),
+        });
+    let outputs = run(&with_views(call, device, views))?.into_iter().zip(0..);
+    let mut results = Vec::from_iter(outputs.map(|(output, at)| (format!("output {at}"), output)));
+    for (input, param) in inputs.iter().zip(params).filter(|(_, param)| param.mutable) {
+        results.push((format!("`{}`", param.name), Host::read(&input.view())?));
+    }
+    Ok(results)
+}
+
+fn with_views<'a>(
+    call: &RawCall<'a>,
+    device: &'a Device,
+    inputs: impl Iterator<Item = RawView<'a>>,
+) -> RawCall<'a> {
     let mut call = call.clone();
     call.device = Some(device);
     let args = call.args.iter_mut().filter_map(|arg| match arg {
@@ -81,7 +112,7 @@ pub fn with_inputs<'a>(
         .iter_mut()
         .flat_map(|step| step.cotangents.iter_mut().flatten());
     for (view, input) in args.chain(cotangents).zip(inputs) {
-        *view = input.view();
+        *view = input;
     }
     call
 }

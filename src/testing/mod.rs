@@ -73,7 +73,8 @@ pub fn check<O>(call: &Call<'_, O>) -> Result<Report, Failure> {
 /// those of the CPU: integers exactly, floats within the rounding of their type.
 ///
 /// The call's tensors may be on either; they are copied to the other. With no GPU, the CPU alone
-/// runs and [`Report::gpu`] is `None`.
+/// runs and [`Report::gpu`] is `None`. An op with `&mut` parameters runs on copies, which are
+/// compared too, and the call's own tensors stay as they are.
 ///
 /// # Errors
 /// The first mismatch, with its index and both values; or the call's own error.

@@ -13,6 +13,9 @@ const ELEMENTS_PER_INPUT: usize = 64;
 
 /// Gives the number of gradient elements that were compared.
 pub fn check(call: &RawCall) -> Result<usize, Failure> {
+    if call.decl.first_mutable().is_some() {
+        return Ok(0);
+    }
     let cpu = Device::cpu();
     let (call, inputs) = widened(call)?;
     let mut tensors = inputs

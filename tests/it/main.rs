@@ -14,6 +14,7 @@ mod scatter;
 mod schedules;
 mod slow;
 mod snapshots;
+mod state;
 mod subject;
 mod training;
 mod values;

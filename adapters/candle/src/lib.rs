@@ -3,22 +3,26 @@
 
 mod autograd;
 mod chain;
+mod in_place;
 mod recipe;
 mod reuse;
 mod storage;
 
-use candle_core::{DType, Error, Result, Tensor};
+use candle_core::{DType, Error, Result, Tensor, Var};
 use opforge::__private::{Arguments, TensorOp};
 
 /// Runs the op `O`, and gives a candle tensor, or a tuple of them.
 ///
 /// `args` is the tuple of the op's arguments, with a `&Tensor` for each tensor. The results take
-/// part in `backward`, with the op's derived gradients. For higher orders, see the crate's page.
+/// part in `backward`, with the op's derived gradients. For higher orders, see the crate's page. A `&mut`
+/// parameter takes a `&Var`, and no gradient flows through an op that has one.
 ///
 /// # Errors
 /// If a dtype, shape, device or argument does not fit; the message names the op. On the CPU, also
 /// if the op meets a fault.
-pub fn apply<'a, O: TensorOp>(args: impl Arguments<O, &'a Tensor>) -> Result<O::Results<Tensor>> {
+pub fn apply<'a, O: TensorOp>(
+    args: impl Arguments<O, &'a Tensor, &'a Var>,
+) -> Result<O::Results<Tensor>> {
     apply_with::<O>(args, Settings::default())
 }
 
@@ -27,14 +31,19 @@ pub fn apply<'a, O: TensorOp>(args: impl Arguments<O, &'a Tensor>) -> Result<O::
 /// # Errors
 /// As [`apply`].
 pub fn apply_with<'a, O: TensorOp>(
-    args: impl Arguments<O, &'a Tensor>,
+    args: impl Arguments<O, &'a Tensor, &'a Var>,
     settings: Settings,
 ) -> Result<O::Results<Tensor>> {
     let mut scalars = Vec::new();
-    let given = args.spread(&mut scalars).into_iter();
-    let (places, tensors) = given.map(|(place, tensor)| (place, tensor.clone())).unzip();
-    let recipe = recipe::new(O::decl(), scalars, places, settings)?;
-    let mut results = autograd::apply(recipe, tensors)?.into_iter();
+    let given = args.spread(&mut scalars, Var::as_tensor).into_iter();
+    let (places, tensors): (Vec<_>, Vec<_>) =
+        given.map(|(place, tensor)| (place, tensor.clone())).unzip();
+    let recipe = recipe::new(O::decl(), scalars, places.clone(), settings)?;
+    let results = match O::decl().first_mutable() {
+        Some(_) => in_place::apply(&recipe, &places, &tensors)?,
+        None => autograd::apply(recipe, tensors)?,
+    };
+    let mut results = results.into_iter();
     Ok(O::results(&mut || {
         results
             .next()

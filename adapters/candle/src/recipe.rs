@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{Error, Result, Shape, Tensor};
+use candle_core::{Device, Error, Layout, Result, Shape, Tensor};
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::{Decl, Elem, ParamKind};
-use opforge::__private::runtime::call::{Argument, Recipe, Summary};
+use opforge::__private::runtime::call::{Argument, RawCall, Recipe, Summary};
 use opforge::__private::runtime::raw::RawView;
 
 use crate::Settings;
-use crate::storage::{self, Locks, Value};
+use crate::storage::{self, Locks, Value, Writable};
 
 /// `places` says where among `args` the tensors go.
 pub fn new(
@@ -44,37 +44,57 @@ pub fn summary(recipe: &Recipe, tensors: &[Tensor]) -> Option<Arc<Summary>> {
     recipe.call(views?).summary().ok()
 }
 
-/// Runs on the device of `tensors`.
-pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<(Vec<Value>, Arc<Summary>)> {
-    let refuse = |error: Error| Error::msg(format!("{}: {error}", recipe.decl.name()));
-    let home = tensors
-        .first()
-        .map_or(&candle_core::Device::Cpu, Tensor::device);
+pub fn refusal(recipe: &Recipe, error: Error) -> Error {
+    Error::msg(format!("{}: {error}", recipe.decl.name()))
+}
+
+/// The one device of `tensors`, as candle's and as opforge's.
+pub fn home<'a>(recipe: &Recipe, tensors: &'a [Tensor]) -> Result<(&'a Device, opforge::Device)> {
+    let home = tensors.first().map_or(&Device::Cpu, Tensor::device);
     if let Some(stray) = tensors
         .iter()
         .find(|tensor| !tensor.device().same_device(home))
     {
-        let stray = stray.device();
-        return Err(refuse(Error::Msg(format!(
-            "one tensor is on {home:?}, and another on {stray:?}"
-        ))));
+        let message = format!(
+            "one tensor is on {home:?}, and another on {:?}",
+            stray.device()
+        );
+        return Err(refusal(recipe, Error::Msg(message)));
     }
-    let device = crate::device(home).map_err(refuse)?;
-    let locks = Locks::new(tensors);
+    Ok((
+        home,
+        crate::device(home).map_err(|error| refusal(recipe, error))?,
+    ))
+}
+
+/// Runs on the device of `tensors`.
+pub fn run(recipe: &Recipe, tensors: &[Tensor]) -> Result<(Vec<Value>, Arc<Summary>)> {
+    let ((home, device), locks) = (home(recipe, tensors)?, Locks::new(tensors));
     let views = (tensors.iter().enumerate())
         .map(|(place, tensor)| storage::view(&device, locks.storage(place), tensor.layout()));
-    let call = recipe.call(views.collect::<Result<Vec<_>>>().map_err(refuse)?);
-
+    let call = recipe.call(
+        views
+            .collect::<Result<Vec<_>>>()
+            .map_err(|error| refusal(recipe, error))?,
+    );
     let summary = call.summary().map_err(Error::wrap)?;
+    Ok((results(&call, home, &device)?, summary))
+}
+
+/// Runs `call` into memory of candle's.
+pub fn results(call: &RawCall<'_>, home: &Device, device: &opforge::Device) -> Result<Vec<Value>> {
     let mut results = Vec::new();
     for output in &call.output_types().map_err(Error::wrap)? {
-        let storage = storage::allocate(home, output.dtype, &output.shape).map_err(refuse)?;
-        results.push((storage, Shape::from_dims(&output.shape)));
+        let storage = storage::allocate(home, output.dtype, &output.shape);
+        results.push((
+            storage.map_err(|error| Error::wrap(call.refuse(error)))?,
+            Shape::from_dims(&output.shape),
+        ));
     }
-    let outputs = results
-        .iter_mut()
-        .map(|(storage, shape)| storage::view_mut(&device, storage, shape.dims()));
+    let outputs = results.iter_mut().map(|(storage, shape)| {
+        storage::view_mut(device, Writable::of(storage), &Layout::contiguous(&*shape))
+    });
     call.run_into(&mut outputs.collect::<Result<Vec<_>>>()?, false)
         .map_err(Error::wrap)?;
-    Ok((results, summary))
+    Ok(results)
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-#[cfg(feature = "cuda")]
-use candle_core::CudaStorage;
+use candle_core::backend::BackendStorage;
 #[cfg(feature = "cuda")]
 use candle_core::cuda::CudaStorageSlice;
-use candle_core::{CpuStorage, Device, Error, Layout, Result, Shape, Storage, StorageRef, Tensor};
+use candle_core::{
+    CpuStorage, CudaStorage, Device, Error, Layout, Result, Shape, Storage, StorageRef, Tensor,
+};
 use opforge::__private::codegen::DType;
 use opforge::__private::runtime::raw::{RawView, RawViewMut};
 use opforge::__private::{untyped, untyped_mut};
@@ -86,37 +87,71 @@ pub fn view<'a>(
         ),
         _ => None,
     };
-    view.ok_or_else(|| unsupported(storage))?
+    view.ok_or_else(|| unsupported(storage.dtype()))?
         .map_err(Error::wrap)
 }
 
-/// A contiguous view of the whole of `storage`.
+/// A storage as candle lends it for writing.
+pub enum Writable<'a> {
+    Cpu(&'a mut CpuStorage),
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    Cuda(&'a mut CudaStorage),
+}
+
+impl<'a> Writable<'a> {
+    /// `storage` is from [`allocate`].
+    pub fn of(storage: &'a mut Storage) -> Self {
+        match storage {
+            Storage::Cpu(cpu) => Self::Cpu(cpu),
+            Storage::Cuda(gpu) => Self::Cuda(gpu),
+            Storage::Metal(_) => unreachable!("results are on the CPU or on CUDA"),
+        }
+    }
+}
+
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 pub fn view_mut<'a>(
     device: &'a opforge::Device,
-    storage: &'a mut Storage,
-    shape: &[usize],
+    storage: Writable<'a>,
+    layout: &Layout,
 ) -> Result<RawViewMut<'a>> {
+    fn place<'a, T: opforge::Element>(
+        whole: opforge::Result<ViewMut<'a, T>>,
+        layout: &Layout,
+    ) -> opforge::Result<RawViewMut<'a>> {
+        whole?
+            .as_strided(layout.dims(), layout.stride(), layout.start_offset())
+            .map(untyped_mut)
+    }
     let view = match storage {
-        Storage::Cpu(cpu) => each_type!(cpu,
-            CpuStorage(values) => Some(ViewMut::from_slice(values, shape).map(untyped_mut)),
-            _ => None
+        Writable::Cpu(cpu) => each_type!(cpu,
+            CpuStorage(values) => {
+                let len = values.len();
+                place(ViewMut::from_slice(values, &[len]), layout)
+            },
+            _ => return Err(unsupported(cpu.dtype()))
         ),
         #[cfg(feature = "cuda")]
-        Storage::Cuda(gpu) => each_type!(&mut gpu.slice,
-            CudaStorageSlice(values) => Some(ViewMut::from_cuda(device, values, shape).map(untyped_mut)),
-            _ => None
-        ),
-        _ => None,
+        Writable::Cuda(gpu) => {
+            let dtype = gpu.dtype();
+            each_type!(&mut gpu.slice,
+                CudaStorageSlice(values) => {
+                    let len = values.len();
+                    place(ViewMut::from_cuda(device, values, &[len]), layout)
+                },
+                _ => return Err(unsupported(dtype))
+            )
+        }
+        #[cfg(not(feature = "cuda"))]
+        Writable::Cuda(_) => unreachable!("without the feature, a GPU has been refused"),
     };
-    view.expect("the storage is from `allocate`")
-        .map_err(Error::wrap)
+    view.map_err(Error::wrap)
 }
 
-fn unsupported(storage: &Storage) -> Error {
+fn unsupported(dtype: candle_core::DType) -> Error {
     Error::Msg(format!(
         "an op on candle's tensors cannot take {}",
-        storage.dtype().as_str()
+        dtype.as_str()
     ))
 }
 

@@ -162,6 +162,7 @@ fn describe<'py>(py: Python<'py>, param: &Param) -> PyResult<Bound<'py, PyDict>>
     match &param.kind {
         ParamKind::Tensor(tensor) => {
             entries.set_item("kind", "tensor")?;
+            entries.set_item("mutable", param.mutable)?;
             match tensor.elem {
                 Elem::Param(place) => entries.set_item("element", place)?,
                 Elem::Fixed(dtype) => entries.set_item("element", torch::from_dtype(py, dtype)?)?,

@@ -27,6 +27,9 @@ pub fn run<'py>(operands: &Operands<'_, 'py>, steps: &[usize]) -> Result<Vec<Obj
             .extract()?;
         match address == offset * view.dtype().size() as u64 && !view.shape().contains(&0) {
             true => Err(unreadable(operands, name, "has no memory behind it")),
+            // SAFETY: the call refuses a tensor that shares memory with another of its own. As with
+            // PyTorch's ops, it is for the program to keep its other threads away.
+            false if operands.is_written(name) => Ok(unsafe { view.lent_by_host() }),
             false => Ok(view),
         }
     });

@@ -59,6 +59,10 @@ impl<'a, 'py> Operands<'a, 'py> {
         (given.map(|(param, tensor)| (param.name.as_str(), tensor))).chain(cotangents)
     }
 
+    pub fn is_written(&self, name: &str) -> bool {
+        (self.decl.params().iter()).any(|param| param.mutable && param.name == name)
+    }
+
     pub fn dtype(&self, name: &str, dtype: &Object<'py>) -> PyResult<DType> {
         torch::to_dtype(dtype)?.ok_or_else(|| {
             let known = DType::ALL.map(DType::name).join(", ");

@@ -3,7 +3,7 @@
 //! The Rust signature is read from the syntax alone, so that an op with an error keeps it.
 
 use opforge_codegen::DType;
-use opforge_codegen::front::syntax::{TensorSyntax, strip_option, type_ident};
+use opforge_codegen::front::syntax::{TensorSyntax, strip_mut, strip_option, type_ident};
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote};
 use syn::{Ident, Type};
@@ -24,6 +24,7 @@ struct Param<'a> {
     name: Ident,
     ty: &'a Type,
     optional: bool,
+    mutable: bool,
     /// `None` unless it is a tensor.
     element: Option<Element<'a>>,
 }
@@ -41,7 +42,7 @@ pub(crate) fn expand(context: &Context<'_>, function: &syn::ItemFn) -> TokenStre
     let lints = quote! {
         #[allow(dead_code, non_camel_case_types, non_snake_case, clippy::all, clippy::pedantic)]
     };
-    if signature.outputs.is_empty() {
+    if signature.outputs.is_empty() && !signature.writes() {
         return quote! {
             #(#attrs)* #lints #vis enum #name {}
             #lints const _: () = { #linkage };
@@ -88,6 +89,7 @@ impl<'a> Signature<'a> {
                 continue;
             };
             let (inner, optional) = strip_option(&input.ty);
+            let (inner, mutable) = strip_mut(inner);
             let is_new = |name: &Ident| signature.params.iter().all(|other| other.name != *name);
             signature.params.push(Param {
                 name: match &*input.pat {
@@ -96,6 +98,7 @@ impl<'a> Signature<'a> {
                 },
                 ty: &input.ty,
                 optional,
+                mutable,
                 element: TensorSyntax::parse(inner).map(|tensor| signature.element(tensor.elem)),
             });
         }
@@ -134,6 +137,12 @@ impl<'a> Signature<'a> {
         }
     }
 
+    fn writes(&self) -> bool {
+        self.params
+            .iter()
+            .any(|param| param.mutable && param.element.is_some())
+    }
+
     fn generics(&self) -> TokenStream {
         let root = &self.context.root;
         let bounded = self.types.iter().map(|(param, bound)| {
@@ -155,7 +164,10 @@ impl<'a> Signature<'a> {
     fn inputs(&self, lifetime: &TokenStream) -> TokenStream {
         let root = &self.context.root;
         let each = self.params.iter().map(|param| {
-            let view = |Element { ty, .. }: &Element<'_>| quote!(&#lifetime dyn #root::AsView<#ty>);
+            let view = |Element { ty, .. }: &Element<'_>| match param.mutable {
+                true => quote!(&#lifetime mut dyn #root::AsViewMut<#ty>),
+                false => quote!(&#lifetime dyn #root::AsView<#ty>),
+            };
             let (name, ty) = (&param.name, Self::param_type(param, view));
             quote!(#name: #ty,)
         });
@@ -282,7 +294,7 @@ impl<'a> Signature<'a> {
                 false => quote!(::core::option::Option::None),
             });
         }
-        if fields.is_empty() || cotangent_inputs.is_empty() {
+        if fields.is_empty() || cotangent_inputs.is_empty() || self.writes() {
             return None;
         }
         let (generics, inputs, call) = (
@@ -316,15 +328,27 @@ impl<'a> Signature<'a> {
         })
     }
 
-    /// The `TensorOp` and `Arguments` impls, by which another library's tensors, `__X`, fill a call.
+    /// The `TensorOp` and `Arguments` impls, by which another library's tensors, `__X`, and its
+    /// variables, `__M`, fill a call.
     fn for_adapters(&self) -> TokenStream {
         let (glue, name) = (&self.context.glue, &self.function.sig.ident);
         let names = self.params.iter().map(|param| &param.name);
-        let types = (self.params.iter()).map(|param| Self::param_type(param, |_| quote!(__X)));
+        let types = self.params.iter().map(|param| {
+            Self::param_type(param, |_| {
+                if param.mutable {
+                    quote!(__M)
+                } else {
+                    quote!(__X)
+                }
+            })
+        });
         let formals = (self.context.checked.iter()).flat_map(|checked| &checked.item.formals);
         let args = formals.zip(&self.params).map(|(formal, param)| {
             let value = &param.name;
             match param.element {
+                Some(_) if param.mutable => {
+                    quote!(__tensors.extend(#glue::set_aside::<__X>(__read(#value), __args));)
+                }
                 Some(_) => quote!(__tensors.extend(#glue::set_aside::<__X>(#value, __args));),
                 None => push_argument(glue, formal, value),
             }
@@ -344,10 +368,11 @@ impl<'a> Signature<'a> {
                     (#(#results),*)
                 }
             }
-            impl<__X> #glue::Arguments<#name, __X> for (#(#types,)*) {
+            impl<__X, __M> #glue::Arguments<#name, __X, __M> for (#(#types,)*) {
                 fn spread(
                     self,
                     __args: &mut ::std::vec::Vec<#glue::Argument<'static>>,
+                    __read: fn(__M) -> __X,
                 ) -> ::std::vec::Vec<(::core::primitive::usize, __X)> {
                     let (#(#names,)*) = self;
                     #body

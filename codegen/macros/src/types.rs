@@ -32,6 +32,7 @@ pub(crate) fn push_argument(
     let argument = match formal.ty {
         FormalType::Options(_) => return quote!(#glue::Options::push_fields(#value, __args);),
         FormalType::Tensor(_) if formal.optional => quote!(#glue::optional_tensor(#value)),
+        FormalType::Tensor(_) if formal.mutable => quote!(#glue::mutable_tensor(#value)),
         FormalType::Tensor(_) => quote!(#glue::tensor(#value)),
         FormalType::Scalar(ScalarType::Enum(_), array_len) => {
             // An array and an `Option` both have `map`.

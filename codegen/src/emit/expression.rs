@@ -79,6 +79,8 @@ impl Printer<'_> {
             Node::IntOp(op, a, b) => self.int_op(id, op, a, b),
             Node::Wrap(dtype, x) => format!("({}){}", element_type(dtype), self.text(x)),
             Node::ToInt(x) => self.call("to_int", "to_int", &[x]),
+            Node::ToBits(x) if self.is_wide(id) => self.apply("__double_as_longlong", &[x]),
+            Node::ToBits(x) => self.apply("__float_as_int", &[x]),
             Node::Unary(op, x) => self.unary(id, op, x),
             Node::RealOp(op, a, b) => self.real_op(id, op, a, b),
             Node::MulAdd(a, b, c) => self.library("fma", &[a, b, c]),

@@ -63,6 +63,11 @@ pub fn needs_of_tensors(program: &Program, accumulate: bool) -> FxHashMap<Tensor
         needs.insert(output, need);
         wanted.extend(value_of(output).map(|value| (value, need)));
     }
+    for write in &program.writes {
+        needs.insert(write.target, Need::Close);
+        wanted.push((write.value, Need::Close));
+        roots.extend(write.roots());
+    }
     let nodes = graph.reachable(&roots);
     let rounded = rounded_factors(graph, &tensors);
     let read_by = |id: Id| match *graph.node(id) {

@@ -121,6 +121,7 @@ impl Graph {
             Node::IntOp(op, a, b) => Value::Int(op.apply(operand(a).int(), operand(b).int())),
             Node::Wrap(dtype, x) => operand(x).stored(dtype),
             Node::ToInt(x) => Value::Int(operand(x).int()),
+            Node::ToBits(x) => Value::Int(scalar::to_bits(precision, operand(x).real())),
             Node::Unary(op, x) => real(op.apply(operand(x).real())),
             Node::RealOp(op, a, b) => real(op.apply(operand(a).real(), operand(b).real())),
             Node::MulAdd(a, b, c) => {

@@ -33,6 +33,6 @@ pub use graph::Graph;
 pub use interval::Interval;
 pub use lengths::{ALIGNMENT, Class, Dynamic, Formulas, Held, Length};
 pub use node::{Comparison, Id, IntOp, Linear, Node, RealOp, ReduceOp, TensorId, Type, Unary, Var};
-pub use program::{Check, Program, Requirement, Source, Tensor, dependency_order};
+pub use program::{Check, Program, Requirement, Source, Tensor, Write, dependency_order};
 pub use rewrite::Substitution;
 pub use scalar::{ceil_div, floor_div, floor_mod, gcd};

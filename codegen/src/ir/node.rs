@@ -78,6 +78,8 @@ pub enum Node {
     /// Toward zero, saturating; NaN gives 0.
     ToInt(Id),
 
+    /// The encoding of a real at the graph's precision, as a signed integer. A NaN has any.
+    ToBits(Id),
     Unary(Unary, Id),
     RealOp(RealOp, Id, Id),
     /// `a * b + c`, rounded once.
@@ -217,6 +219,7 @@ impl Node {
             Node::Linear(sum) => sum.terms.iter().for_each(|&(term, _)| visit(term)),
             &Node::Wrap(_, a)
             | &Node::ToInt(a)
+            | &Node::ToBits(a)
             | &Node::Unary(_, a)
             | &Node::Round(_, a)
             | &Node::ToReal(a)

@@ -15,7 +15,7 @@ pub struct Arguments {
 
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// The row-major elements of each output.
+    /// The row-major elements of each output, and then of each input that is written.
     pub outputs: Vec<Vec<Value>>,
     /// The messages of the requirements and checks that failed.
     pub faults: Vec<String>,
@@ -43,6 +43,16 @@ pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
             faults.push(check.message.clone());
         }
     }
+    let mut changes = Vec::new();
+    for write in &program.writes {
+        oracle.for_each_source(&write.over, write.guard, &mut |oracle| {
+            let at = oracle.position(write.target, &write.index);
+            changes.extend(at.map(|at| (write.target, at, oracle.value(write.value))));
+        });
+    }
+    for (target, at, value) in changes {
+        oracle.tensors[target.index()][at] = value.stored(graph.tensor(target).dtype);
+    }
     let elements = |&output: &TensorId| {
         let places = graph.places(output, &arguments.ints).into_iter();
         places
@@ -50,7 +60,12 @@ pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
             .collect()
     };
     Outcome {
-        outputs: program.outputs.iter().map(elements).collect(),
+        outputs: program
+            .outputs
+            .iter()
+            .chain(&program.targets())
+            .map(elements)
+            .collect(),
         faults,
     }
 }

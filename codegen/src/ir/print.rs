@@ -68,6 +68,7 @@ impl Graph {
             Node::Wrap(dtype, _) | Node::Round(dtype, _) => call(dtype.to_string()),
             Node::FromBits(dtype, _) => call(format!("{dtype}_from_bits")),
             Node::ToInt(_) => call("int".into()),
+            Node::ToBits(_) => call("bits".into()),
             Node::ToReal(_) => call("real".into()),
             Node::MulAdd(..) => call("mul_add".into()),
             Node::Select(..) => call("select".into()),
@@ -142,6 +143,22 @@ impl Display for Program {
                 "fault {:?} if\n    {}",
                 check.message,
                 graph.show(check.bad)
+            )?;
+        }
+        for write in &self.writes {
+            let index = Vec::from_iter(write.index.iter().map(|&at| graph.show(at)));
+            writeln!(
+                f,
+                "write {} |{}|",
+                write.target,
+                graph.show_vars(&write.over)
+            )?;
+            writeln!(f, "    if {}", graph.show(write.guard))?;
+            writeln!(
+                f,
+                "    [{}] = {}",
+                index.join(", "),
+                graph.show(write.value)
             )?;
         }
         let outputs: Vec<String> = self.outputs.iter().map(TensorId::to_string).collect();

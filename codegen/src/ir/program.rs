@@ -1,5 +1,6 @@
 //! Tensors, and the program that asks for some of them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
@@ -88,6 +89,26 @@ pub struct Check {
     pub message: String,
 }
 
+/// Gives `value` to the element of an input at `index`, at each point of `over` where `guard` holds.
+/// No two such points have one index. It reads what the inputs held before the call.
+#[derive(Clone, Debug, Hash)]
+pub struct Write {
+    pub target: TensorId,
+    pub over: Vec<Var>,
+    pub guard: Id,
+    pub index: Vec<Id>,
+    pub value: Id,
+    /// Whether it is a map of the whole target, whose axes `over` runs along in order.
+    pub is_whole: bool,
+}
+
+impl Write {
+    /// In the order of a scatter's.
+    pub fn roots(&self) -> Vec<Id> {
+        [&[self.guard, self.value], &self.index[..]].concat()
+    }
+}
+
 /// A condition on launch-time integers alone, tested on the host before each call.
 #[derive(Clone, Debug, Hash)]
 pub struct Requirement {
@@ -103,6 +124,9 @@ pub struct Program {
     /// The results, in order. Once prepared, these are distinct maps.
     pub outputs: Vec<TensorId>,
     pub checks: Vec<Check>,
+    /// They take effect in order, after all else. Once prepared, none reads what an earlier one
+    /// writes, nor its own target at another index.
+    pub writes: Vec<Write>,
     pub requirements: Vec<Requirement>,
     pub dynamic: Dynamic,
     /// The `f32` cotangents and saved values that stem from 16-bit data, with the type of those.
@@ -112,6 +136,8 @@ pub struct Program {
     /// Whether it has the form that only [chains](crate::transform::chain) run well, and so must be
     /// run by those.
     pub is_chained: bool,
+    /// Whether some `Detach` stands for a gradient that another op gives.
+    pub has_named_gradients: bool,
 }
 
 impl Program {
@@ -120,19 +146,57 @@ impl Program {
             graph,
             outputs,
             checks: Vec::new(),
+            writes: Vec::new(),
             requirements: Vec::new(),
             dynamic: Dynamic::default(),
             narrow_inputs: Vec::new(),
             saved: Vec::new(),
             is_chained: false,
+            has_named_gradients: false,
         }
     }
 
-    /// The tensors that the outputs and checks need, each after those that it reads.
+    /// Those of the inputs and the outputs.
+    pub fn own_bytes(&self) -> f64 {
+        let graph = &self.graph;
+        let is_input = |&id: &TensorId| matches!(graph.tensor(id).source, Source::Input(_));
+        let own = graph
+            .tensor_ids()
+            .filter(is_input)
+            .chain(self.outputs.iter().copied());
+        own.map(|id| graph.tensor(id).bytes() as f64).sum()
+    }
+
+    /// The tensors that the outputs, checks and writes need, each after those that it reads.
     pub fn live_tensors(&self) -> Vec<TensorId> {
         let checked: Vec<Id> = self.checks.iter().map(|check| check.bad).collect();
-        let wanted = [self.graph.tensors_read(&checked), self.outputs.clone()].concat();
+        let (checked, outputs) = (self.graph.tensors_read(&checked), self.outputs.clone());
+        let wanted = [checked, outputs, self.read_by_writes(), self.targets()].concat();
         self.graph.dependency_order(&wanted)
+    }
+
+    fn read_by_writes(&self) -> Vec<TensorId> {
+        (self.graph).tensors_read(&Vec::from_iter(self.writes.iter().flat_map(Write::roots)))
+    }
+
+    /// Adds to the outputs what the writes read, for passes that know of no writes and must leave
+    /// those tensors whole. Gives how many outputs there were.
+    pub fn keep_for_writes(&mut self) -> usize {
+        let (count, mut kept) = (self.outputs.len(), self.read_by_writes());
+        kept.retain(|&id| {
+            !matches!(
+                self.graph.tensor(id).source,
+                Source::Input(_) | Source::Table(_)
+            )
+        });
+        self.outputs.extend(kept);
+        count
+    }
+
+    /// The inputs that are written, by position.
+    pub fn targets(&self) -> Vec<TensorId> {
+        let targets = BTreeSet::from_iter(self.writes.iter().map(|write| write.target));
+        targets.into_iter().collect()
     }
 }
 

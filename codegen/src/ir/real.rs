@@ -8,9 +8,10 @@ impl Graph {
     pub fn jumps_on(&self, id: Id) -> Vec<Id> {
         use Unary::{Ceil, Cos, Floor, Round, RoundTiesEven, Sin, Tan};
         match self.node(id) {
-            node @ (Node::ToInt(_) | Node::Compare(..) | Node::RealOp(RealOp::Rem, ..)) => {
-                node.operands()
-            }
+            node @ (Node::ToInt(_)
+            | Node::ToBits(_)
+            | Node::Compare(..)
+            | Node::RealOp(RealOp::Rem, ..)) => node.operands(),
             // A winner compares its terms, and what any other step does with its state is not followed.
             Node::Fold(fold, _) if fold.op().is_none() => fold.body.to_vec(),
             &Node::Unary(Floor | Ceil | Round | RoundTiesEven | Sin | Cos | Tan, x) => vec![x],
@@ -102,6 +103,18 @@ impl Graph {
         match self.as_real(x) {
             Some(value) => self.int(value as i64),
             None => self.intern(Node::ToInt(x), Type::Int, Interval::FULL),
+        }
+    }
+
+    pub fn to_bits(&mut self, x: Id) -> Id {
+        let holds = if self.precision() == DType::F32 {
+            DType::I32
+        } else {
+            DType::I64
+        };
+        match self.as_real(x) {
+            Some(value) => self.int(scalar::to_bits(self.precision(), value)),
+            None => self.intern(Node::ToBits(x), Type::Int, Interval::of(holds)),
         }
     }
 

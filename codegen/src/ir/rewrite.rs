@@ -126,6 +126,7 @@ impl Graph {
             Node::IntOp(op, ..) => self.int_op(op, at(0), at(1)),
             Node::Wrap(dtype, _) => self.wrap(dtype, at(0)),
             Node::ToInt(_) => self.to_int(at(0)),
+            Node::ToBits(_) => self.to_bits(at(0)),
             Node::Unary(op, _) => self.unary(op, at(0)),
             Node::RealOp(op, ..) => self.real_op(op, at(0), at(1)),
             Node::MulAdd(..) => self.mul_add(at(0), at(1), at(2)),

@@ -202,3 +202,10 @@ pub(super) fn mul_add(precision: DType, a: f64, b: f64, c: f64) -> f64 {
         _ => a.mul_add(b, c),
     }
 }
+
+pub fn to_bits(precision: DType, value: f64) -> i64 {
+    match precision {
+        DType::F32 => (value as f32).to_bits().cast_signed().into(),
+        _ => value.to_bits().cast_signed(),
+    }
+}

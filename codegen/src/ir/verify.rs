@@ -18,6 +18,18 @@ impl Program {
         if roots.iter().any(|&bad| graph.ty(bad) != Type::Bool) {
             return Err("a check is not a condition".into());
         }
+        for write in &self.writes {
+            let target = graph.tensor(write.target);
+            let is_bound =
+                |&root: &Id| graph.free_vars(root).iter().all(|v| write.over.contains(v));
+            let fits = matches!(target.source, Source::Input(_))
+                && write.index.len() == target.shape.len()
+                && graph.ty(write.value) == Type::of(target.dtype);
+            if !fits || !write.roots().iter().all(is_bound) {
+                return Err(format!("a write does not suit {}", write.target));
+            }
+            roots.extend(write.roots());
+        }
         let mut defined = FxHashSet::default();
         for tensor in self.live_tensors() {
             if !graph.producers(tensor).iter().all(|p| defined.contains(p)) {
@@ -69,7 +81,7 @@ fn well_typed(graph: &Graph, id: Id) -> bool {
     match node {
         Node::External(_) => false,
         Node::Unary(..) | Node::RealOp(..) | Node::MulAdd(..) => all(Type::Real),
-        Node::Round(..) | Node::ToInt(_) => all(Type::Real),
+        Node::Round(..) | Node::ToInt(_) | Node::ToBits(_) => all(Type::Real),
         Node::Not(_) | Node::All(_) => all(Type::Bool),
         Node::Compare(..) => all(Type::Real) || all(Type::Int),
         Node::Select(..) => types[0] == Type::Bool && types[1] == types[2],

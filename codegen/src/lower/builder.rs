@@ -123,6 +123,12 @@ impl<'a> Builder<'a> {
         self.lowering.value(&mut self.g, id)
     }
 
+    /// Likewise several, at a `point` that gives each of their variables a value.
+    pub fn at(&mut self, point: &[(Var, Id)], ids: &[Id]) -> Vec<Id> {
+        let g = &mut self.g;
+        self.lowering.at(point, |lowering| lowering.values(g, ids))
+    }
+
     pub fn reals(&mut self, count: i64) -> Vec<Id> {
         let new = |_| self.g.external(Type::Real, Interval::FULL);
         (0..count).map(new).collect()

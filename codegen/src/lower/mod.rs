@@ -3,7 +3,7 @@
 //! Expressions are first rebuilt in terms of block, thread and loop variables, so that the
 //! simplifier drops guards and shares work across a thread's tile. Reads, writes and loops become
 //! externals of the graph, and `order` turns that graph into statements. A group's kernel is ordered
-//! so as a whole. Products, chains and sorts say what comes when, through `builder`.
+//! so as a whole. Products, chains, scans and sorts say what comes when, through `builder`.
 
 mod blocks;
 mod builder;
@@ -15,6 +15,7 @@ mod points;
 mod product;
 mod reduce;
 mod ring;
+mod scan;
 mod shorten;
 mod sort;
 mod teams;
@@ -28,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 pub use chain::lower as chain;
 pub use product::lower as product;
+pub use scan::lower as scan;
 pub use shorten::shorten;
 pub use sort::lower as sort;
 

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::vectors::{Vector, join};
 use super::{Definition, Lowering};
-use crate::ir::{Graph, Id, Node, Var};
+use crate::ir::{Graph, Id, Node, Source, Var};
 use crate::kernel::{Lane, Place, Space, Statement, flattened};
 
 /// How many registers' worth of reads are issued before their values are used.
@@ -73,6 +73,7 @@ impl<'a> Scope<'a> {
             statements: Vec::new(),
         };
         let nodes = scope.collect(roots);
+        scope.write_inputs_last(&nodes);
         scope.bundle(&nodes);
         scope.emit_in_order(&nodes);
         roots.iter().for_each(|&root| scope.emit(root));
@@ -113,6 +114,20 @@ impl<'a> Scope<'a> {
         let mut nodes: Vec<Id> = self.needs.keys().copied().collect();
         nodes.sort_unstable();
         nodes
+    }
+
+    /// A write in place waits for the reads of its tensor, which must find the old elements.
+    fn write_inputs_last(&mut self, nodes: &[Id]) {
+        for &id in nodes {
+            if let Some(Definition::Write(Place { space, .. }, _)) = self.definition(id)
+                && let Space::Global(tensor) = *space
+                && let Source::Input(_) = self.g.tensor(tensor).source
+            {
+                let reads_it = |&other: &Id| matches!(self.definition(other), Some(Definition::Read(place, _)) if place.space == *space);
+                let reads = Vec::from_iter(nodes.iter().copied().filter(reads_it));
+                self.needs.entry(id).or_default().extend(reads);
+            }
+        }
     }
 
     /// The largest parts of a loop that depend neither on its variable nor on an inner loop's.

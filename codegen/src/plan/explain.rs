@@ -92,6 +92,11 @@ pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForeca
             let names = pass.writes().into_iter().map(|id| &*graph.tensor(id).name);
             format!("{}: {pass}", Vec::from_iter(names).join(" and "))
         }
+        Schedule::Scan(scanning) => {
+            let (blocks, threads) = step.kernel.geometry();
+            let result = tensor(graph, scanning.scan.tensor);
+            format!("Computes {result}.\nLaunches {blocks} × {threads} threads. {scanning}")
+        }
         Schedule::Sort(sorting) => sort(sorting),
     };
     let arithmetic = [
@@ -114,8 +119,8 @@ fn sort(sorting: &Sorting) -> String {
         Pass::Scan { .. } => "adds up the counts".into(),
         Pass::Distribute { shift, .. } => format!("orders them by {}", bits(shift)),
     };
-    let sources = sorting.stretches * sorting.length;
-    format!("A stable radix sort groups {sources} sources by their target. This launch {work}.")
+    let keys = sorting.stretches * sorting.length;
+    format!("A stable radix sort orders {keys} keys. This launch {work}.")
 }
 
 fn by_loops(graph: &Graph, memory: &Memory, group: &Group, loops: &Loops, step: &Step) -> String {

@@ -40,9 +40,21 @@ impl Forecast {
     ) -> Forecast {
         let (own, tensors) = (&prepared.graph, prepared.live_tensors());
         let roots = tensors.iter().flat_map(|&id| own.tensor(id).source.roots());
+        let roots = roots.chain(prepared.writes.iter().map(|write| write.value));
         let arithmetic = Arithmetic::of(own, &roots.collect::<Vec<Id>>());
         let is_input = |&id: &TensorId| matches!(own.tensor(id).source, Source::Input(_));
-        let inputs: Vec<TensorId> = tensors.into_iter().filter(is_input).collect();
+        let mut inputs: Vec<TensorId> = tensors.into_iter().filter(is_input).collect();
+        let is_rewritten = |id: TensorId| {
+            prepared
+                .writes
+                .iter()
+                .any(|write| write.target == id && write.is_whole)
+        };
+        inputs.retain(|&id| is_rewritten(id) || !prepared.targets().contains(&id));
+        let written = prepared.writes.iter().map(|write| {
+            (own.points(&write.over) as u64)
+                .saturating_mul(own.tensor(write.target).dtype.size() as u64)
+        });
 
         let traffic = |&id: &TensorId| {
             let elements = own.tensor(id).elements().min(memory.span(own, id)) as u64;
@@ -50,7 +62,7 @@ impl Forecast {
             elements.saturating_mul(own.tensor(id).dtype.size() as u64 * passes)
         };
         let floor_bytes = inputs.iter().chain(&prepared.outputs).map(traffic);
-        let floor_bytes = floor_bytes.fold(0, u64::saturating_add);
+        let floor_bytes = floor_bytes.chain(written).fold(0, u64::saturating_add);
         let matrix = fastest_matrix(own, &inputs, request);
         let kernels = Vec::from_iter(steps.iter().map(|step| of_kernel(graph, step)));
         // The largest input may mislead about the type in which the products are taken.
@@ -104,6 +116,7 @@ fn of_kernel(graph: &Graph, step: &Step) -> KernelForecast {
             multiply_adds: pass.multiply_adds,
             operations: 0.0,
         },
+        Schedule::Scan(scanning) => Arithmetic::of(graph, &[scanning.scan.value]),
         Schedule::Sort(_) => Arithmetic::default(),
     };
     KernelForecast {

@@ -33,7 +33,7 @@ pub fn interpret_edited(
     let graph = &program.graph;
     let mut machine = Machine::new(&memory, arguments);
     let touched = steps.iter().flat_map(|step| step.kernel.tensors());
-    for tensor in BTreeSet::from_iter(touched.map(|(tensor, _)| tensor)) {
+    for tensor in BTreeSet::from_iter(touched.map(|(tensor, _)| tensor).chain(program.targets())) {
         let values = match graph.tensor(tensor).source {
             Source::Input(_) | Source::Table(_) => {
                 let alone = Program::new(graph.clone(), vec![tensor]);
@@ -50,7 +50,8 @@ pub fn interpret_edited(
         step.kernel.verify(request.target)?;
         machine.run(&step.kernel)?;
     }
-    let outputs = program.outputs.iter();
+    let targets = program.targets();
+    let outputs = program.outputs.iter().chain(&targets);
     let outputs = outputs.map(|&tensor| machine.elements(graph, tensor));
     let faults = (0..program.checks.len()).filter(|check| machine.faults.contains(check));
     Ok(Outcome {

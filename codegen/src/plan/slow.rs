@@ -8,6 +8,7 @@ use crate::schedule::product::{Route, Tiles};
 use crate::schedule::{Memory, Schedule, Step};
 use crate::target::{Engine, LINE_BYTES, Target, WARP};
 use crate::transform::contraction::fits;
+use crate::transform::scan::{Scan, Summary};
 
 /// A plan is slow if it takes this many times the least that it could, and this long.
 const SLOW_RATIO: f64 = 5.0;
@@ -112,10 +113,13 @@ impl Suspect<'_> {
                 self.gathered_factor(tiles).or(self.idle_tiles(tiles)),
             ),
             Schedule::Chain(_) => (None, None),
+            Schedule::Scan(scanning) => (self.steps_in_order(&scanning.scan), None),
             Schedule::Sort(_) => (
                 cause(
-                    "data decides where values are added, so they are sorted by their target first",
-                    "indices that follow from the sizes, or ranges of rows given by offsets",
+                    "a sort takes several passes, be it for `argsort` or because data decides \
+                     where values are added",
+                    "fewer places of the order; indices that follow from the sizes, or ranges of \
+                     rows given by offsets",
                 ),
                 None,
             ),
@@ -177,6 +181,18 @@ impl Suspect<'_> {
         )
     }
 
+    fn steps_in_order(&self, scan: &Scan) -> Option<Cause> {
+        let (mut graph, folds) = (self.graph.clone(), scan.folds(self.graph));
+        let is_serial = folds
+            .iter()
+            .any(|fold| Summary::of(&mut graph, fold).is_none());
+        self.few_threads().filter(|_| is_serial)?;
+        cause(
+            "the state of a fold does not enter its step affinely, so one thread takes a whole row",
+            "more rows in one call, or a step of the form `a * state + b`",
+        )
+    }
+
     fn folds(&self, values: &[Id]) -> impl Iterator<Item = (Id, &Fold)> {
         let nodes = self.graph.reachable(values).into_iter();
         nodes.filter_map(|id| Some((id, &**self.graph.as_fold(id)?)))
@@ -213,8 +229,7 @@ impl Suspect<'_> {
                      same terms",
                     fold.name()
                 ),
-                "two stages: the totals of blocks of terms, and then for each result the earlier \
-                 totals and the rest of its own block",
+                "a range that has one fixed end, and no other condition on the result's index",
             )
         })
     }

@@ -112,6 +112,12 @@ impl Group {
         self.sinks.iter().filter_map(Sink::tensor).collect()
     }
 
+    /// Whether it changes the call's inputs.
+    pub fn is_in_place(&self, graph: &Graph) -> bool {
+        let is_input = |tensor| matches!(graph.tensor(tensor).source, Source::Input(_));
+        self.sinks.iter().filter_map(Sink::tensor).any(is_input)
+    }
+
     /// Whether `id` is a component of a fold that a row's team shares out.
     pub fn shares(&self, graph: &Graph, id: Id) -> bool {
         let per_row = |var: &Var| self.rows.contains(var) || self.serial == Some(*var);

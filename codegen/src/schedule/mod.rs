@@ -11,7 +11,9 @@ mod joins;
 mod memory;
 pub mod product;
 mod request;
+pub mod scan;
 pub mod sort;
+mod writes;
 
 pub use choose::Choice;
 pub use cost::Rating;
@@ -39,6 +41,7 @@ pub enum Schedule {
     Tiles(Box<Tiles>),
     /// Reductions of a product that stays on chip.
     Chain(Box<chain::Pass>),
+    Scan(Box<scan::Scanning>),
     Sort(Sorting),
 }
 
@@ -64,6 +67,12 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     }
     transform::lengths::guard_counts(&mut program);
     let mut memory = Memory::new(&program, request);
+    let results = program.keep_for_writes();
+    let mut in_place = writes::groups(&mut program.graph, &program.writes);
+    in_place
+        .iter_mut()
+        .for_each(|group| writes::take_checks(&mut program, group));
+    let mut scans = scan::claims(&mut program, &memory, request.target);
     let is_untiled = request.choice == Some(Request::UNTILED);
     let passes = (!is_untiled).then(|| chain::claims(&mut program, &mut memory, request));
     let mut passes = passes.unwrap_or_default();
@@ -77,7 +86,9 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     for tensors in claims.values().map(|claim| &claim.tensors).chain(&chained) {
         claimed.extend(tensors.iter().map(|&tensor| (tensor, tensors.clone())));
     }
-    let works = fuse::fuse(&mut program, &mut memory, request.target, &claimed);
+    let mut special = claimed.clone();
+    special.extend(scans.keys().map(|&tensor| (tensor, vec![tensor])));
+    let works = fuse::fuse(&mut program, &mut memory, request.target, &special);
     debug_assert_eq!(program.verify(), Ok(()));
     program.graph.share();
     // A choice among matrix products leaves the kernels around them at their best.
@@ -99,6 +110,9 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
             {
                 steps.push(passes.swap_remove(at).step(graph, &memory, request.target));
             }
+            Work::Whole(tensors) if let Some(scan) = scans.remove(&tensors[0]) => {
+                steps.push(scan.step(graph, &memory, request.target));
+            }
             Work::Whole(tensors) => match claims.remove(&tensors[0]) {
                 Some(claim) => steps.extend(claim.steps(graph, &memory, request.target)),
                 None => steps.extend(sort_steps(graph, &memory, tensors[0], request.target)),
@@ -106,6 +120,12 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         }
     }
     joins::join_where_faster(&mut program.graph, &memory, request, &mut steps, winners);
+    program.outputs.truncate(results);
+    for group in in_place {
+        let choice = choose::choose(&program.graph, &memory, &group, request, winners);
+        let choice = choice.ok_or("a write is too large for one kernel's grid")?;
+        steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
+    }
     for step in &mut steps {
         if matches!(step.schedule, Schedule::Loops(..)) && !program.dynamic.lengths.is_empty() {
             lower::shorten(&mut step.kernel);

@@ -20,6 +20,17 @@ pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
     copy
 }
 
+/// A copy through which no gradient passes.
+pub fn detached(graph: &mut Graph, tensor: TensorId) -> TensorId {
+    let copy = convert(graph, tensor, graph.tensor(tensor).dtype);
+    let value = graph.tensor(copy).source.roots()[0];
+    if graph.ty(value) == Type::Real {
+        let value = graph.unary(Unary::Detach, value);
+        set_roots(graph, copy, &[value]);
+    }
+    copy
+}
+
 /// Variables for a map of the tensor's shape, one for each part of an axis.
 pub fn new_axes(graph: &mut Graph, tensor: TensorId) -> Vec<Vec<Var>> {
     let rank = graph.tensor(tensor).shape.len();

@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{extents, mentions_any, new_vars};
 use super::cost::{contraction_operands, instructions};
+use super::scan::is_running;
 use super::scope::{Scope, scopes};
 use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, work};
 
@@ -25,12 +26,8 @@ const MOST_RECOMPUTATIONS: usize = 6;
 const TYPICAL_COUNT: i64 = 4;
 
 pub(super) fn inline(program: &mut Program) {
-    let tensors = program.live_tensors();
+    let (tensors, own_bytes) = (program.live_tensors(), program.own_bytes());
     let graph = &mut program.graph;
-    let is_input = |&tensor: &TensorId| matches!(graph.tensor(tensor).source, Source::Input(_));
-    let inputs = graph.tensor_ids().filter(is_input);
-    let own_tensors = inputs.chain(program.outputs.iter().copied());
-    let own_bytes = own_tensors.map(|id| graph.tensor(id).bytes() as f64).sum();
 
     let mut stages = Vec::new();
     for check in work::while_allowed(&program.checks) {
@@ -89,6 +86,8 @@ struct Stage {
     nodes: Vec<Id>,
     reads: Vec<Read>,
     has_reduction: bool,
+    /// The variable of each running fold. A scan takes each of its steps once.
+    running: Vec<Var>,
     /// The operands of its matrix products.
     operands: Vec<Id>,
 }
@@ -105,6 +104,7 @@ impl Stage {
         let nodes = graph.reachable(&[value]);
         let scopes = scopes(graph, &[value]);
         let (mut reads, mut operands, mut has_reduction) = (Vec::new(), Vec::new(), false);
+        let mut running = Vec::new();
         for &id in &nodes {
             match graph.node(id) {
                 Node::Load(tensor, index) => reads.push(Read {
@@ -113,6 +113,7 @@ impl Stage {
                     index: index.to_vec(),
                     scope: scopes[&id].clone(),
                 }),
+                Node::Fold(fold, _) if is_running(graph, fold) => running.push(fold.over[0].0),
                 Node::Fold(..) => {
                     has_reduction = true;
                     let found = contraction_operands(graph, id, &axes.concat());
@@ -128,6 +129,7 @@ impl Stage {
             nodes,
             reads,
             has_reduction,
+            running,
             operands,
         }
     }
@@ -149,7 +151,9 @@ impl Stage {
         let count = |&(var, count): &(Var, Id)| {
             let typical = graph.extent(var).min(TYPICAL_COUNT);
             let is_bounded = graph.is_known_at_launch(count);
-            (if is_bounded {
+            (if self.running.contains(&var) {
+                1
+            } else if is_bounded {
                 graph.extent(var)
             } else {
                 typical
@@ -222,6 +226,10 @@ fn should_fuse(
     consumers: &[&Stage],
     is_oversized: bool,
 ) -> bool {
+    // A scan takes in its reader instead.
+    if !producer.running.is_empty() {
+        return consumers.is_empty();
+    }
     if producer.is_remapping(graph, tensor) && producer.nodes.len() < LARGEST_FUSION / 16 {
         return true;
     }
@@ -251,6 +259,7 @@ fn should_fuse(
             repeats <= elements && around.iter().all(|&var| graph.mentions(read.id, var));
         // A matrix product has a kernel of its own, with room only for pointwise work after it.
         let crowds = !consumer.operands.is_empty()
+            || !consumer.running.is_empty()
             || (consumer.has_reduction && !producer.operands.is_empty());
         return is_read_once && !crowds && (read.scope.loops.is_empty() || is_oversized);
     }

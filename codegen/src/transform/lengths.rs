@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::build::{as_index, rewrite_program};
+use super::scan::has_running;
 use crate::ir::{Comparison, Fold, Graph, Id, IntOp, Length, Node, Program, Source, TensorId, Var};
 
 /// Gives the maps that passes have added the lengths up to which they are read, so that executors
@@ -21,7 +22,12 @@ pub(super) fn shorten_maps(program: &mut Program) {
     for tensor in tensors.into_iter().rev() {
         match graph.tensor(tensor).source.clone() {
             Source::Map { axes, value } => {
-                let demand = demands.0.remove(&tensor).unwrap_or_default();
+                // A scan may start at either end, so it keeps all its room.
+                let demand = demands
+                    .0
+                    .remove(&tensor)
+                    .filter(|_| !has_running(graph, value));
+                let demand = demand.unwrap_or_default();
                 for (axis, value) in demand.into_iter().enumerate() {
                     let capacity = graph.tensor(tensor).shape[axis];
                     if graph.tensor(tensor).parts(axis).is_empty() && graph.has_lengths(value) {

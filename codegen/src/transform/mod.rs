@@ -8,6 +8,7 @@ pub mod contraction;
 mod cost;
 mod differentiate;
 mod endless;
+mod entries;
 mod hoist;
 mod inline;
 mod invert;
@@ -17,14 +18,18 @@ mod narrow;
 mod powers;
 mod product;
 pub mod saved;
+pub mod scan;
 mod scope;
 mod separate;
 mod share;
+pub mod sort;
 mod tabulate;
+pub mod writes;
 
-pub use build::{convert, new_axes, replaced};
+pub use build::{convert, detached, new_axes, replaced};
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
+pub use entries::Entries;
 pub use narrow::narrow_origin;
 
 use crate::ir::{Node, Program, Source, Unary, work};
@@ -46,6 +51,7 @@ pub fn prepare(program: Program) -> Result<Program, PrepareError> {
 }
 
 fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
+    let writes = writes::as_outputs(&mut program);
     let mut run = |name: &str, pass: &dyn Fn(&mut Program) -> Result<(), PrepareError>| {
         pass(&mut program)?;
         if !work::is_exhausted() {
@@ -62,6 +68,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
     run("expanding powers", &total(powers::expand_powers))?;
+    run("outlining scans", &total(scan::outline))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
@@ -73,9 +80,12 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("sharing", &total(share::share))?;
     run("inlining", &total(inline::inline))?;
     run("narrowing", &total(narrow_factors))?;
+    run("outlining scans again", &total(scan::outline))?;
+    run("settling scans", &total(scan::settle))?;
     run("unrounding outputs", &total(unround_outputs))?;
     run("shortening", &total(lengths::shorten_maps))?;
     endless::refuse_endless_loops(&program)?;
+    writes::from_outputs(&mut program, writes);
     Ok(program)
 }
 

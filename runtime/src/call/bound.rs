@@ -62,7 +62,10 @@ impl Summary {
         Ok(Summary {
             _decl: Arc::clone(call.decl),
             gradient_sources: (program.outputs.iter())
-                .map(|&output| transform::gradient_sources(graph, output))
+                .map(|&output| match program.has_named_gradients {
+                    true => (0..call.inputs().count()).collect(),
+                    false => transform::gradient_sources(graph, output),
+                })
                 .collect(),
             inputs: graph.tensor_ids().filter(is_input).collect(),
             formulas: Formulas::new(graph, &roots),

@@ -37,7 +37,7 @@ use opforge_codegen::front::decl::{Decl, Value};
 
 use super::{Argument, Call, GradientStep, Outputs, RawCall};
 use crate::raw::{RawView, RawViewMut};
-use crate::{AsView, Element, Tensor, View, ViewMut};
+use crate::{AsView, AsViewMut, Element, Tensor, View, ViewMut};
 
 pub fn view<'a, T: Element>(tensor: &'a dyn AsView<T>) -> RawView<'a> {
     tensor.view().raw
@@ -53,6 +53,10 @@ pub fn untyped_mut<T>(view: ViewMut<'_, T>) -> RawViewMut<'_> {
 
 pub fn tensor<'a, T: Element>(tensor: &'a dyn AsView<T>) -> Argument<'a> {
     Argument::Tensor(view(tensor))
+}
+
+pub fn mutable_tensor<'a, T: Element>(tensor: &'a mut dyn AsViewMut<T>) -> Argument<'a> {
+    Argument::Tensor(tensor.view_mut().raw.lend())
 }
 
 pub fn optional_tensor<'a, T: Element>(given: Option<&'a dyn AsView<T>>) -> Argument<'a> {

@@ -8,6 +8,7 @@ use super::raw::Addresses;
 use super::{RawCall, cold, key};
 use crate::device::CPU;
 use crate::layout::Layout;
+use crate::lent::Lent;
 use crate::raw::{Memory, MemoryMut, RawView, RawViewMut};
 use crate::{Device, Error, Result};
 
@@ -40,6 +41,17 @@ impl<'a> RawView<'a> {
             memory: Memory::Hosted(address - excess),
         })
     }
+
+    /// A [hosted](Self::hosted) view as the argument for a `&mut` parameter.
+    ///
+    /// # Safety
+    /// Its elements must be writable, and nothing but the call may use them while that runs.
+    pub unsafe fn lent_by_host(mut self) -> Self {
+        if let Memory::Hosted(start) = self.memory {
+            self.memory = Memory::Lent(Lent::Address(start));
+        }
+        self
+    }
 }
 
 impl RawCall<'_> {
@@ -54,7 +66,7 @@ impl RawCall<'_> {
         &self,
         mut allocate: impl FnMut(DType, &[usize], &[usize]) -> Result<u64, E>,
     ) -> Result<usize, E> {
-        let device = self.device(&[])?;
+        let (device, _turn) = (self.device(&[])?, self.turn()?);
         let mut key = key::for_plan(self, device, &[], false)?;
         let Some(stream) = &device.stream else {
             let ready = cold::ready(self, key, device, &[], false)?;

@@ -12,6 +12,7 @@ use super::cold::{self, Executor, Ready};
 use super::key::{self, Placement};
 use crate::cpu::Failure;
 use crate::device::CPU;
+use crate::lent::Turn;
 use crate::raw::{RawTensor, RawView, RawViewMut, Storage};
 use crate::{Device, Error, Result};
 
@@ -115,7 +116,7 @@ impl<'a> RawCall<'a> {
     }
 
     pub fn run(&self) -> Result<Vec<RawTensor>> {
-        let device = self.device(&[])?;
+        let (device, _turn) = (self.device(&[])?, self.turn()?);
         let mut key = key::for_plan(self, device, &[], false)?;
         let Some(stream) = &device.stream else {
             let ready = cold::ready(self, key, device, &[], false)?;
@@ -163,7 +164,7 @@ impl<'a> RawCall<'a> {
 
     /// Stores the results in `outputs`, or with `accumulate` adds them to what is there.
     pub fn run_into(&self, outputs: &mut [RawViewMut<'_>], accumulate: bool) -> Result<()> {
-        if outputs.is_empty() {
+        if outputs.is_empty() && !self.decl.outputs().is_empty() {
             return Err(self.refuse("no output was given"));
         }
         if accumulate && outputs.iter().any(|output| output.dtype == DType::Bool) {
@@ -171,7 +172,7 @@ impl<'a> RawCall<'a> {
         }
         let placements: Vec<_> = outputs.iter().map(Placement::of).collect();
         let devices: Vec<_> = outputs.iter().map(|output| output.device).collect();
-        let device = self.device(&devices)?;
+        let (device, _turn) = (self.device(&devices)?, self.turn()?);
         let mut key = key::for_plan(self, device, &placements, accumulate)?;
         let Some(stream) = &device.stream else {
             let ready = cold::ready(self, key, device, &placements, accumulate)?;
@@ -211,15 +212,54 @@ impl<'a> RawCall<'a> {
         }
     }
 
+    /// Checks the tensors that are written in place, and keeps other calls from them.
+    pub(super) fn turn(&self) -> Result<Turn> {
+        if self.decl.first_mutable().is_none() {
+            return Ok(Turn::default());
+        }
+        let params = self.decl.params().iter().zip(&self.args);
+        let tensors = params.filter_map(|(param, arg)| match arg {
+            Argument::Tensor(view) => Some((param, view)),
+            Argument::Value(_) => None,
+        });
+        for (param, view) in tensors.clone().filter(|(param, _)| param.mutable) {
+            let mut others = tensors
+                .clone()
+                .filter(|(other, _)| other.name != param.name);
+            let why = if !view.is_lent() {
+                "it is given read-only".into()
+            } else if view.layout.may_overlap() {
+                format!(
+                    "it may overlap itself: its shape is {:?} and its strides are {:?}",
+                    view.shape(),
+                    view.layout.strides()
+                )
+            } else if let Some((other, _)) = others.find(|(_, other)| view.may_overlap(other)) {
+                format!("it shares memory with `{}`", other.name)
+            } else {
+                continue;
+            };
+            return Err(self.refuse(format!("`{}` is `&mut`, but {why}", param.name)));
+        }
+        Turn::take(self.inputs()).map_err(|error| self.refuse(error))
+    }
+
+    /// The caller has the call's [turn](Self::turn).
     pub(super) fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
         let Executor::Cpu { executable, faults } = ready.executor() else {
             unreachable!("a plan's key holds its device");
         };
-        let inputs = self
-            .inputs()
-            .map(RawView::host_bytes)
-            .collect::<Result<Vec<_>>>()?;
         let mut outputs: Vec<_> = outputs.iter_mut().map(RawViewMut::host_bytes).collect();
+        let mut inputs = Vec::new();
+        for (position, input) in self.inputs().enumerate() {
+            if executable.targets().contains(&position) {
+                // SAFETY: the turn is ours, and it was given only if no other tensor shares these bytes.
+                outputs.push(unsafe { input.lent_bytes() });
+                inputs.push(&[][..]);
+            } else {
+                inputs.push(input.host_bytes()?);
+            }
+        }
         let reals: Vec<_> = self.reals().collect();
         (executable.run(&inputs, &mut outputs, ready.ints(), &reals)).map_err(|failure| {
             match failure {
@@ -237,7 +277,7 @@ impl<'a> RawCall<'a> {
         let Some(stream) = &device.stream else {
             return Ok(Vec::new());
         };
-        let _entered = stream.enter()?;
+        let (_entered, _turn) = (stream.enter()?, Turn::take(self.inputs())?);
         Ok(self
             .inputs()
             .map(|input| input.address(&mut Vec::new()))

@@ -11,7 +11,8 @@ use crate::{AsViewMut, Device, Element, Result, Tensor};
 
 /// An op with its arguments, or a gradient of one, that has not yet run.
 ///
-/// `O` is what it gives: a [`Tensor`], or a tuple of them. A call may be run any number of times.
+/// `O` is what it gives: a [`Tensor`], a tuple of them, or `()`. A call may be run any number of times,
+/// and each run writes the op's `&mut` parameters anew.
 /// Every method checks the arguments first, and returns [`Error::Call`](crate::Error::Call) before
 /// anything runs if they do not fit the op.
 #[must_use = "a call does nothing until it is run"]
@@ -171,7 +172,7 @@ mod sealed {
 }
 use sealed::{Sealed, SealedFor};
 
-/// What a call gives: a [`Tensor`], or a tuple of up to twelve. This trait is sealed.
+/// What a call gives: a [`Tensor`], a tuple of up to twelve, or `()`. This trait is sealed.
 pub trait Outputs: Sealed + Sized {
     /// A `Vec<usize>`, or a tuple of them.
     type Shape;
@@ -203,6 +204,21 @@ pub trait Together<'a>: Sealed {
 }
 
 const ONE_EACH: &str = "a call's type has one tensor for each of its results";
+
+impl Sealed for () {}
+
+impl Outputs for () {
+    type Shape = ();
+    const DTYPES: &[opforge_codegen::DType] = &[];
+
+    fn shape(_: &mut dyn Iterator<Item = Vec<usize>>) {}
+
+    fn from_raw(_: &mut dyn Iterator<Item = RawTensor>) {}
+
+    fn views(&self) -> Vec<RawView<'_>> {
+        Vec::new()
+    }
+}
 
 impl<T: Element> Sealed for Tensor<T> {}
 

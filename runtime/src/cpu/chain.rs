@@ -41,7 +41,9 @@ pub fn take_over(program: &Program) -> Option<(Program, FxHashMap<TensorId, Bloc
     };
     chain::has_inner_products(&mut program, fewest).then_some(())?;
     lengths::guard_counts(&mut program);
+    let results = program.keep_for_writes();
     let found = chain::find(&mut program);
+    program.outputs.truncate(results);
     let is_large = |&id: &TensorId| program.graph.tensor(id).bytes() >= UNCACHED_BYTES;
     let has_rows = |chain: &Chain| program.graph.points(&chain.rows) >= BLOCK_ROWS;
     let pays = found.hidden.iter().any(is_large) && found.chains.iter().all(has_rows);

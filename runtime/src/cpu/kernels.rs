@@ -158,6 +158,13 @@ pub fn to_int(precision: DType) -> Kernel {
     with_real!(precision, F => unary(|x: F| x as i64))
 }
 
+pub fn to_bits(precision: DType) -> Kernel {
+    match precision {
+        DType::F32 => unary(|x: i32| i64::from(x)),
+        _ => unary(|x: i64| x),
+    }
+}
+
 pub fn to_real(precision: DType) -> Kernel {
     with_real!(precision, F => unary(|x: i64| x as F))
 }
@@ -200,9 +207,10 @@ pub fn encode(precision: DType, dtype: DType) -> Option<Kernel> {
     Some(match (dtype, precision) {
         _ if !dtype.is_float() => return truncate(dtype.size()),
         _ if dtype == precision => return None,
-        (DType::F8E4M3 | DType::F8E5M2, _) => {
-            with_real!(precision, F => scalar(move |[x, ..]: [F; 3]| dtype.encode_f8(x as f64)))
+        (DType::F8E4M3 | DType::F8E5M2, DType::F32) => {
+            scalar(move |[x, ..]: [f32; 3]| dtype.encode_f8(x.into()))
         }
+        (DType::F8E4M3 | DType::F8E5M2, _) => scalar(move |[x, ..]: [f64; 3]| dtype.encode_f8(x)),
         (DType::F16, DType::F32) => inlined!(float::encode_f16),
         (DType::BF16, DType::F32) => inlined!(float::encode_bf16),
         (DType::F16, _) => scalar(|[x, ..]: [f64; 3]| float::encode_f16(shortened(DType::F16, x))),

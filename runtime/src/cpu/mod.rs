@@ -8,6 +8,7 @@ mod buffer;
 mod chain;
 mod code;
 mod columns;
+mod entries;
 mod flatten;
 mod float;
 mod kernels;
@@ -19,6 +20,7 @@ mod moves;
 mod plan;
 mod product;
 mod registers;
+mod scan;
 mod sort;
 mod split;
 mod stage;
@@ -68,7 +70,13 @@ impl Executable {
         }
     }
 
-    /// Runs the program. Each slice starts at its tensor's first element, is aligned for its
+    /// The positions of the inputs that it writes.
+    pub fn targets(&self) -> &[usize] {
+        &self.plan.targets
+    }
+
+    /// Runs the program. The [targets](Self::targets) follow the outputs, and are not read from
+    /// among the inputs. Each slice starts at its tensor's first element, is aligned for its
     /// dtype, and reaches at least to its last element. An input that is not read may be empty.
     pub fn run(
         &self,
@@ -79,26 +87,29 @@ impl Executable {
     ) -> Result<(), Failure> {
         let plan = &self.plan;
         let mut temporaries: Vec<Option<Buffer>> = plan.temporaries.iter().map(|_| None).collect();
+        let mut fault = Ok(());
         for (step, dead) in &plan.steps {
-            // A temporary leaves its list while it is written, so that the others can be read.
-            let mut written = None;
+            // A tensor leaves its list while it is written, so that the others can be read.
+            let (mut written, mut output) = (None, None);
             let target = match step.target() {
                 Some(Place::Temporary(at)) => {
                     let fresh = || Buffer::zeroed(plan.temporaries[at]);
                     let buffer = temporaries[at].take().map_or_else(fresh, Ok)?;
                     written.insert((at, buffer)).1.bytes_mut()
                 }
-                Some(Place::Output(at)) => &mut *outputs[at],
+                Some(Place::Output(at)) => {
+                    &mut *output.insert((at, std::mem::take(&mut outputs[at]))).1
+                }
                 _ => &mut [],
             };
             let memory_of = |tensor: &TensorId| match plan.places[tensor] {
                 Place::Input(at) => inputs[at],
                 Place::Table(at) => bytemuck::cast_slice(&plan.tables[at]),
                 Place::Temporary(at) => temporaries[at].as_ref().map_or(&[][..], Buffer::bytes),
-                Place::Output(_) => unreachable!("no step of a prepared program reads an output"),
+                Place::Output(at) => &*outputs[at],
             };
             let tensors: &Vec<&[u8]> = &step.reads().iter().map(memory_of).collect();
-            run_step(
+            match run_step(
                 step,
                 Arguments {
                     tensors,
@@ -106,13 +117,22 @@ impl Executable {
                     reals,
                 },
                 target,
-            )?;
+            ) {
+                // The entries that have no fault are written all the same, as on a GPU.
+                Err(met @ Failure::Fault(_)) if !plan.targets.is_empty() => {
+                    fault = fault.and(Err(met))
+                }
+                outcome => outcome?,
+            }
+            if let Some((at, bytes)) = output {
+                outputs[at] = bytes;
+            }
             if let Some((at, buffer)) = written {
                 temporaries[at] = Some(buffer);
             }
             dead.iter().for_each(|&at| temporaries[at] = None);
         }
-        Ok(())
+        fault
     }
 }
 
@@ -122,6 +142,10 @@ fn run_step(step: &Step, arguments: Arguments, target: &mut [u8]) -> Result<(), 
         Step::Product(product, _) => product.run(arguments, target),
         Step::Chain(blocks, _) => blocks.run(arguments, target),
         Step::Sort(sort, _) => sort.run(arguments.tensors[0], target),
+        Step::Entries(entries, _) => {
+            entries.run(arguments.tensors, target);
+            Ok(())
+        }
         Step::Check(stage, position) => match stage.run(arguments, target)? {
             true => Err(Failure::Fault(*position)),
             false => Ok(()),

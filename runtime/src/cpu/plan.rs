@@ -1,16 +1,17 @@
 //! Orders the steps of a program, and says where each of its tensors lives.
 
 use bytemuck::cast_slice_mut;
-use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var};
-use opforge_codegen::transform;
+use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var, Write};
+use opforge_codegen::transform::{self, scan::Scan};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::chain::{self, Blocked, Blocks};
+use super::entries::Entries;
 use super::flatten::Strides;
 use super::product::Product;
 use super::sort::Sort;
 use super::stage::{Sink, Stage};
-use super::{Request, launch, lower, split};
+use super::{Request, launch, lower, scan, split};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -30,6 +31,7 @@ pub enum Step {
     /// Runs the program's check at this position.
     Check(Stage, usize),
     Sort(Sort, Place),
+    Entries(Entries, Place),
 }
 
 impl Step {
@@ -38,6 +40,7 @@ impl Step {
             Step::Map(stage, _) | Step::Check(stage, _) => &stage.reads,
             Step::Product(product, _) => &product.reads,
             Step::Chain(blocks, _) => &blocks.reads,
+            Step::Entries(entries, _) => &entries.reads,
             Step::Sort(sort, _) => std::slice::from_ref(&sort.keys),
         }
     }
@@ -47,7 +50,8 @@ impl Step {
             Step::Map(_, place)
             | Step::Product(_, place)
             | Step::Chain(_, place)
-            | Step::Sort(_, place) => Some(*place),
+            | Step::Sort(_, place)
+            | Step::Entries(_, place) => Some(*place),
             Step::Check(..) => None,
         }
     }
@@ -61,6 +65,8 @@ pub struct Plan {
     pub temporaries: Vec<usize>,
     /// The bytes of each table, in words for their alignment.
     pub tables: Vec<Vec<u64>>,
+    /// The inputs that are written, whose places follow those of the outputs.
+    pub targets: Vec<usize>,
 }
 
 struct Planner<'a> {
@@ -89,8 +95,19 @@ impl Plan {
                 places: FxHashMap::default(),
                 temporaries: Vec::new(),
                 tables: Vec::new(),
+                targets: Vec::new(),
             },
         };
+        for target in program.targets() {
+            if let Source::Input(position) = program.graph.tensor(target).source {
+                let place = Place::Output(program.outputs.len() + planner.plan.targets.len());
+                planner.plan.places.insert(target, place);
+                planner.plan.targets.push(position);
+                planner
+                    .strides
+                    .insert(target, request.inputs[position].clone());
+            }
+        }
         // Checks go first, so that a fault costs no long loop and touches no output.
         for (position, check) in program.checks.iter().enumerate() {
             planner.provide(&program.graph.tensors_read(&[check.bad]));
@@ -103,6 +120,7 @@ impl Plan {
             planner.provide(&program.graph.producers(output));
             planner.write_output(output, position);
         }
+        planner.write_in_place(&program.writes);
         planner.plan.mark_last_uses();
         planner.plan
     }
@@ -124,6 +142,7 @@ impl Plan {
 fn decisive_tensors(program: &Program) -> FxHashSet<TensorId> {
     let graph = &program.graph;
     let mut roots: Vec<Id> = program.checks.iter().map(|check| check.bad).collect();
+    roots.extend(program.writes.iter().flat_map(Write::roots));
     for tensor in program.live_tensors() {
         roots.extend(graph.tensor(tensor).source.roots());
     }
@@ -175,6 +194,36 @@ impl Planner<'_> {
         self.compute(tensor, false, self.request.accumulate);
     }
 
+    /// All that needs memory comes before the first write, so that a call that fails has made none.
+    fn write_in_place(&mut self, writes: &[Write]) {
+        let mut steps = Vec::new();
+        for write in writes {
+            let (tensor, place) = (write.target, self.plan.places[&write.target]);
+            if write.is_whole {
+                self.provide(&self.graph.tensors_read(&[write.value]));
+                let sink = Sink::Store {
+                    tensor,
+                    index: &write.index,
+                    accumulate: false,
+                };
+                let stage = Stage::new(
+                    &mut self.graph,
+                    &self.strides,
+                    &write.over,
+                    write.value,
+                    sink,
+                    false,
+                );
+                steps.push(Step::Map(stage, place));
+            } else {
+                let entries = Entries::new(&mut self.graph, &self.strides, write);
+                self.provide(&entries.reads);
+                steps.push(Step::Entries(entries, place));
+            }
+        }
+        steps.into_iter().for_each(|step| self.push(step));
+    }
+
     /// Gives a tensor a place that is not an output, and fills it.
     fn define(&mut self, id: TensorId) {
         let tensor = self.graph.tensor(id);
@@ -219,6 +268,9 @@ impl Planner<'_> {
                 };
                 self.push(Step::Sort(sort, place));
             }
+            Source::Map { .. } if let Some(scan) = Scan::of(&mut self.graph, id) => {
+                self.scan(scan, exact, accumulate);
+            }
             Source::Map { axes, value } => {
                 match Product::of_map(&mut self.graph, &self.strides, id, exact, accumulate) {
                     Some(phases) => {
@@ -229,6 +281,19 @@ impl Planner<'_> {
                     None => self.map(id, &axes, value, exact, accumulate),
                 }
             }
+        }
+    }
+
+    fn scan(&mut self, scan: Scan, exact: bool, accumulate: bool) {
+        let known = self.graph.tensor_count();
+        let pieces = scan::pieces(&mut self.graph, scan);
+        if exact {
+            self.exact.extend(self.graph.tensor_ids().skip(known));
+        }
+        for piece in pieces {
+            self.provide(&self.graph.tensors_read(&[piece.value]));
+            let stage = Stage::of_scan(&mut self.graph, &self.strides, &piece, accumulate, exact);
+            self.push(Step::Map(stage, self.plan.places[&piece.tensor]));
         }
     }
 

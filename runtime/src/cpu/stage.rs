@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use opforge_codegen::ir::{Comparison, Fold, Graph, Id, Node, RealOp, TensorId, Type, Var};
 use opforge_codegen::transform::lengths::assuming;
+use opforge_codegen::transform::scan::Scan;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -26,6 +27,8 @@ const TRANSPOSING: usize = 128;
 const FEW_BANDS: usize = 8;
 /// Bands that run on the same columns before the tile moves on.
 const BANDS_TOGETHER: usize = 8;
+/// Rows of a scan in one tile. Each keeps cache lines of its own in use.
+const WALKS: usize = 64;
 /// Lanes of work that are worth handing to another thread.
 const TASK: f64 = 32768.0;
 
@@ -89,6 +92,8 @@ pub struct Stage {
     /// That of each element written; 0 if none is.
     element_size: usize,
     bands_together: usize,
+    /// Whether the tiles of one band interleave in memory, so that they must stay together.
+    interleaves: bool,
     /// Roughly how many lanes the stage computes for each point.
     steps: f64,
 }
@@ -100,6 +105,41 @@ impl Stage {
         graph: &mut Graph,
         strides: &Strides,
         vars: &[Var],
+        value: Id,
+        sink: Sink,
+        exact: bool,
+    ) -> Stage {
+        Stage::compile(graph, strides, (vars, None), value, sink, exact)
+    }
+
+    /// Likewise a scan with no guard. Each tile takes all the steps of its rows.
+    pub fn of_scan(
+        graph: &mut Graph,
+        strides: &Strides,
+        scan: &Scan,
+        accumulate: bool,
+        exact: bool,
+    ) -> Stage {
+        let sink = Sink::Store {
+            tensor: scan.tensor,
+            index: &scan.index,
+            accumulate,
+        };
+        let walk = Some(scan).filter(|scan| graph.extent(scan.position) > 1);
+        Stage::compile(
+            graph,
+            strides,
+            (&scan.rows(), walk),
+            scan.value,
+            sink,
+            exact,
+        )
+    }
+
+    fn compile(
+        graph: &mut Graph,
+        strides: &Strides,
+        (vars, scan): (&[Var], Option<&Scan>),
         value: Id,
         sink: Sink,
         exact: bool,
@@ -135,12 +175,32 @@ impl Stage {
         // Columns follow each other at one stride only if no length cuts their runs short.
         let last_cut = vars.iter().rposition(|&var| graph.mentions(inside, var));
         let first_column = vars.len() - columns::of_stage(graph, value, &vars);
-        let (rows, columns) = vars.split_at(first_column.max(last_cut.unwrap_or(0)));
+        let (mut first_column, mut lowest) = (first_column.max(last_cut.unwrap_or(0)), position);
+        if let Some(&Scan { position: step, .. }) = scan {
+            // The columns are what lies within one step, so each row has a stretch to itself.
+            let pace = stride(graph, position, step);
+            let pace = graph.range(pace).high;
+            first_column = vars.partition_point(|&var| {
+                let own = stride(graph, position, var);
+                graph.range(own).high > pace.abs()
+            });
+            let end = graph.int(if pace < 0 { graph.extent(step) - 1 } else { 0 });
+            lowest = graph.substitute(position, &[(step, end)]);
+        }
+        let (rows, columns) = vars.split_at(first_column);
 
         let mut memories = FxHashMap::default();
-        for (slot, &(_, memory)) in read.iter().enumerate() {
+        for (slot, &(source, memory)) in read.iter().enumerate() {
             let bytes = graph.tensor(memory).bytes() as usize;
-            memories.insert(memory, Memory::Read { slot, bytes });
+            let is_in_place = matches!(sink, Sink::Store { tensor, .. } if tensor == source);
+            memories.insert(
+                memory,
+                if is_in_place {
+                    Memory::Target
+                } else {
+                    Memory::Read { slot, bytes }
+                },
+            );
         }
         let mut stored = None;
         if let Sink::Store {
@@ -158,16 +218,39 @@ impl Stage {
                 };
             }
         }
-        let mut lowering = Lowering::new(graph, memories, value, exact);
+        let walk = scan.map(|scan| {
+            let vars = [&vars[..], &[scan.position]].concat();
+            (
+                scan.position,
+                Scan {
+                    vars,
+                    value,
+                    ..scan.clone()
+                }
+                .strands(graph),
+            )
+        });
+        let roots = walk.as_ref().map_or(vec![value], |(_, (strands, value))| {
+            let ends = strands
+                .iter()
+                .flat_map(|each| each.first.iter().chain(&each.next));
+            ends.chain([value]).copied().collect()
+        });
+        let mut lowering = Lowering::new(graph, memories, &roots, exact);
         lowering.bind_axis(Shape::ROWS, rows);
         lowering.bind_axis(Shape::COLUMNS, columns);
-        match stored {
-            Some(dtype) => lowering.store(dtype, position, value),
-            None => lowering.raise_if(value),
+        match (stored, walk) {
+            (Some(dtype), Some((step, (strands, value)))) => {
+                lowering.walk(step, &strands, |lowering| {
+                    lowering.store(dtype, position, value)
+                });
+            }
+            (Some(dtype), None) => lowering.store(dtype, position, value),
+            (None, _) => lowering.raise_if(value),
         }
         let (blocks, reduced_width) = lowering.finish();
 
-        let mut numbers = vec![position_at(graph, position, None)];
+        let mut numbers = vec![position_at(graph, lowest, None)];
         for &var in &vars {
             numbers.extend([
                 launch::count(graph, inside, var),
@@ -186,6 +269,12 @@ impl Stage {
         let (mut rows, mut columns) = (axis(rows), axis(columns));
         let steps = steps_per_point(graph, value);
         fit_tile(&mut rows, &mut columns, reduced_width, transposes, steps);
+        if scan.is_some() {
+            rows.tile = even_part(
+                rows.len,
+                (TILE / columns.tile.max(reduced_width)).clamp(1, WALKS),
+            );
+        }
         let is_loop = |instruction: &Instruction| matches!(instruction, Instruction::Loop { .. });
         let columns_first =
             !blocks[PER_COLUMNS].is_empty() && !blocks[PER_ROWS].iter().any(is_loop);
@@ -197,6 +286,7 @@ impl Stage {
             tile: [rows.tile, columns.tile],
             element_size: stored.map_or(0, |dtype| dtype.size()),
             bands_together: if columns_first { BANDS_TOGETHER } else { 1 },
+            interleaves: rows.tile > 1 || scan.is_some(),
             steps,
         }
     }
@@ -224,8 +314,7 @@ impl Stage {
         if work == 0.0 {
             return Ok(false);
         }
-        // The tiles of a band of several rows interleave in memory, so they stay together.
-        let unit = if rows.tile == 1 { 1 } else { chunks };
+        let unit = if self.interleaves { chunks } else { 1 };
         let units = rows.tiles().saturating_mul(chunks / unit);
         let worthwhile = units.min((work / TASK) as usize);
         if worthwhile < 2 {

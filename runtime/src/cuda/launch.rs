@@ -52,7 +52,7 @@ impl LoadedPlan {
     /// # Safety
     /// `entered` must be a stream of the plan's context. The addresses must be of memory
     /// ordered on it, with the types, shapes, strides and alignments that the plan was made for,
-    /// and no output may overlap another tensor. `ints` must meet the program's requirements.
+    /// and no output, nor an input that is written, may overlap another tensor. `ints` must meet the program's requirements.
     pub unsafe fn launch(
         self: &Arc<Self>,
         entered: &Entered,

@@ -22,7 +22,7 @@ pub struct Options {
     /// The tensors, by parameter name; with --grad, also `cotangent` (or `cotangent0`, ...)
     #[arg(long = "in", value_name = "FILE")]
     input: PathBuf,
-    /// Where to write `out` (or `out0`, ...), and `grad_NAME` for each --grad
+    /// Where to write `out` (or `out0`, ...), each `&mut` parameter by its name, and `grad_NAME` for each --grad
     #[arg(long = "out", value_name = "FILE")]
     output: PathBuf,
     /// Where to run [default: GPU 0 if there is one, else the CPU]
@@ -60,12 +60,24 @@ pub fn run(options: &Options) -> Result<()> {
     let mut inputs = Vec::new();
     for param in op.decl().params() {
         if matches!(param.kind, ParamKind::Tensor(_)) {
-            inputs.extend(load(&param.name)?.map(|tensor| (&param.name, tensor)));
+            inputs.extend(load(&param.name)?.map(|tensor| (param, tensor)));
         }
     }
     let mut arguments = options.invocation.arguments(&op);
-    for (name, tensor) in &inputs {
-        arguments = arguments.raw_tensor(name, tensor.view());
+    for (param, tensor) in &mut inputs {
+        let view = if param.mutable {
+            tensor.view_mut().lend()
+        } else {
+            tensor.view()
+        };
+        arguments = arguments.raw_tensor(&param.name, view);
+    }
+    if let (Some(name), [_, ..]) = (op.decl().first_mutable(), &grads[..]) {
+        return Err(format!(
+            "{}: `{name}` is `&mut`, so this op has no gradient",
+            op.decl().name()
+        )
+        .into());
     }
     let outputs = run_on(&device, arguments.raw_call()?)?;
 
@@ -84,11 +96,20 @@ pub fn run(options: &Options) -> Result<()> {
 
     let names = (0..count).map(|place| numbered("out", place));
     let names = names.chain(grads.iter().map(|name| format!("grad_{name}")));
-    save(
-        options,
-        names,
-        &outputs.iter().chain(&gradients).collect::<Vec<_>>(),
-    )
+    let written = inputs.iter().filter(|(param, _)| param.mutable);
+    let names = Vec::from_iter(names.chain(written.clone().map(|(param, _)| param.name.clone())));
+    if let Some(at) = (0..names.len()).find(|&at| names[..at].contains(&names[at])) {
+        return Err(format!(
+            "a result and a `&mut` parameter are both called `{}`",
+            names[at]
+        )
+        .into());
+    }
+    let tensors = outputs
+        .iter()
+        .chain(&gradients)
+        .chain(written.map(|(_, tensor)| tensor));
+    save(options, names.into_iter(), &tensors.collect::<Vec<_>>())
 }
 
 fn in_file(path: &Path, error: &std::io::Error) -> String {

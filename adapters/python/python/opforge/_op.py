@@ -31,9 +31,9 @@ class Op:
         self.__signature__ = self._parameters.signature(declaration.output_count)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives a tensor, or a tuple if the op has several outputs."""
+        """Gives a tensor, a tuple if the op has several outputs, or None if it has none."""
         results = self._operator.call((), self._parameters.bind(args, kwargs))
-        return results[0] if self._single else results
+        return results[0] if self._single else results or None
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Describes the GPU kernels of this call, and of its gradients if any tensor requires one. Nothing runs."""
@@ -59,6 +59,7 @@ class Op:
             operands[self._parameters.device] = None
         places = self._parameters.tensor_places(operands)
         wanted = [at for at, place in enumerate(places) if operands[place].requires_grad and torch.is_grad_enabled()]
+        wanted = [] if self._parameters.written else wanted
         saved = declaration.saved_places(operands, saving(wanted)) if wanted else []
         steps = saving(wanted) if saved else ()
         texts, types = [declaration.describe(operands, steps, as_source)], declaration.result_types(operands, steps)

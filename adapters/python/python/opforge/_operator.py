@@ -63,12 +63,15 @@ class Operator:
         with_defaults = formals[:first_type] + [f"{a}={b}" for a, b in zip(formals[first_type:], self._settings)]
         results = ", ".join(["Tensor"] * declaration.output_count)
         self.forward = self._register(name, f"({', '.join(with_defaults)}) -> ({results})", self._as_forward)
-        schema = f"({', '.join(formals)}, Tensor[] cotangents, int[] steps) -> Tensor[]"
-        self.gradient = self._register(f"{name}_gradient", schema, self._as_gradient)
+        if not self.parameters.written:
+            schema = f"({', '.join(formals)}, Tensor[] cotangents, int[] steps) -> Tensor[]"
+            self.gradient = self._register(f"{name}_gradient", schema, self._as_gradient)
 
     def call(self, steps: Steps, operands: Sequence[Any]) -> Results:
         if is_dynamo_compiling():
             return self._dispatch(steps, operands)
+        if self.parameters.written:
+            return self._call_in_place(operands)
         if _are_functorch_transforms_active():
             return Transformed.apply(self, self.call, steps, *operands)
         if _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
@@ -85,6 +88,26 @@ class Operator:
         if tracked and is_grad_enabled():
             return Tracked.apply(self, self._run, steps, *operands)
         return self._run(steps, operands)
+
+    def _call_in_place(self, operands: Sequence[Any]) -> Results:
+        tensors = [operands[place] for place in self.parameters.tensor_places(operands)]
+        if (_len_torch_dispatch_stack() or _len_torch_function_stack() or _is_tracing()
+                or _are_functorch_transforms_active()
+                or any(type(tensor) not in _PLAIN or tensor.is_neg() for tensor in tensors)):
+            return self._checked_dispatch((), operands)
+        self._note_writes(operands)
+        return self._run((), operands)
+
+    def _note_writes(self, operands: Sequence[Any]) -> None:
+        """Refuses a call that autograd would have to follow, and lets it notice what a graph has lost."""
+        written = self.parameters.written
+        for parameter in self.parameters.tensors:
+            tensor = operands[parameter.place]
+            if tensor is not None and (tensor.requires_grad and is_grad_enabled() or forward_ad._current_level >= 0
+                                       and forward_ad.unpack_dual(tensor).tangent is not None):
+                raise ValueError(f"{parameter.subject} needs a gradient, but `{written[0].name}` is `&mut`, so this op "
+                                 "has none; call it under `torch.no_grad()`")
+        torch.autograd.graph.increment_version([operands[parameter.place] for parameter in written])
 
     def saved_for(self, operands: Sequence[Any], needed: Sequence[bool]) -> tuple[Steps, Sequence[int]]:
         """The step that saves values for the gradients of the `needed` operands, and their places among its results."""
@@ -124,7 +147,7 @@ class Operator:
         if steps:
             return tuple(self.gradient(*operands[:self._count], list(operands[self._count:]), list(steps)))
         results = self.forward(*operands)
-        return (results,) if self._single else results
+        return (results,) if self._single else results or ()
 
     def _register(self, name: str, schema: str, adapt: Any) -> Any:
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
@@ -136,7 +159,7 @@ class Operator:
     def _as_forward(self, kernel: Any, *args: Any) -> Any:
         # The dispatcher leaves off the last arguments where they equal their defaults.
         results = kernel((), (*args, *self._settings[len(args) - self.parameters.first_type:]))
-        return results[0] if self._single else results
+        return results[0] if self._single else results or None
 
     def _as_gradient(self, kernel: Any, *args: Any) -> Any:
         *operands, cotangents, steps = args
@@ -149,7 +172,9 @@ class Operator:
         return self.declaration.run(operands, steps)
 
     def _track(self, steps: Steps, operands: Sequence[Any]) -> Results:
-        if forward_ad._current_level >= 0 or is_grad_enabled() and torch._C._any_requires_grad(*operands):
+        if self.parameters.written:
+            self._note_writes(operands)
+        elif forward_ad._current_level >= 0 or is_grad_enabled() and torch._C._any_requires_grad(*operands):
             return Tracked.apply(self, self._below_autograd, steps, *operands)
         return self._below_autograd(steps, operands)
 

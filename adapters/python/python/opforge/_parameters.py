@@ -25,11 +25,11 @@ KINDS: dict[str, tuple[type, str, str]] = {
 class Parameter:
     def __init__(self, op: str, place: int, name: str, kind: str, optional: bool = True, keyword_only: bool = True,
                  default: Any = None, length: int | None = None, variants: tuple[str, ...] = (),
-                 element: int | torch.dtype | None = None) -> None:
+                 element: int | torch.dtype | None = None, mutable: bool = False) -> None:
         """A tensor's `element` is a dtype, or the place of a type parameter."""
         self.place, self.name, self.kind, self.optional = place, name, kind, optional
         self.keyword_only, self.default, self.length = keyword_only, default, length
-        self.variants, self.element = variants, element
+        self.variants, self.element, self.mutable = variants, element, mutable
         self.subject = f"{op}: `{name}`"
         self.required = default is None and not optional
         # A value of exactly this type needs no `convert`.
@@ -74,6 +74,8 @@ class Parameter:
         raise TypeError(f"{self.subject} {verb} {KINDS[kind][2]}, not {type(value).__name__}")
 
     def schema_type(self) -> str:
+        if self.mutable:
+            return f"Tensor(a{self.place}!)"
         return KINDS[self.kind][1] + "[]" * (self.length is not None) + "?" * self.optional
 
     def annotation(self) -> str:
@@ -98,6 +100,7 @@ class Parameters:
         self.first_type = len(declaration.parameters)
         self.device = len(entries) - 2
         self.tensors = [parameter for parameter in self.all if parameter.kind == "tensor"]
+        self.written = [parameter for parameter in self.tensors if parameter.mutable]
         self._positional = [parameter for parameter in self.all if not parameter.keyword_only]
         self._required = [parameter for parameter in self.all if parameter.required]
         # The op's own names win over the two that every op has.
@@ -126,7 +129,8 @@ class Parameters:
                 raise TypeError(f"{parameter.subject} is missing")
         if self._may_lack_tensors and operands[self.device] is None and not self.tensor_places(operands):
             operands[self.device] = torch.empty(0).device
-        if torch._C._is_any_autocast_enabled():
+        # A cast would leave the write to a copy.
+        if torch._C._is_any_autocast_enabled() and not self.written:
             self._promote(operands)
         return operands
 
@@ -161,7 +165,7 @@ class Parameters:
             has_default = not any(other.required for other in [parameter, *later])
             kind = inspect.Parameter.KEYWORD_ONLY if parameter.keyword_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
             shown.append(_Shown(parameter, kind, parameter.default if has_default else inspect.Parameter.empty))
-        results = "Tensor" if output_count == 1 else f"tuple[{', '.join(['Tensor'] * output_count)}]"
+        results = {0: "None", 1: "Tensor"}.get(output_count, f"tuple[{', '.join(['Tensor'] * output_count)}]")
         return inspect.Signature(shown, return_annotation=_Unquoted(results))
 
 

@@ -7,7 +7,7 @@ use super::{Arg, Binding, TensorType};
 use crate::DType;
 use crate::front::decl::tree::FormalType;
 use crate::front::decl::{Elem, MAX_RANK, Param, ParamKind, ScalarType, Value};
-use crate::ir::{Comparison, Held, Interval, Program, Source, TensorId};
+use crate::ir::{Comparison, Held, Interval, Program, Source, TensorId, Write};
 
 /// The largest `usize` passed at launch. The room above it lets sums of indices stay exact.
 const MAX_LAUNCH_USIZE: i64 = 1 << 61;
@@ -27,7 +27,14 @@ impl Binder<'_> {
             Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
             restart => restart,
         })?;
-        self.settle_form(&results, binding)?;
+        if let Some(name) = self.frame.decl.first_mutable()
+            && !(binding.vjps.is_empty() && binding.saving.is_none())
+        {
+            return self.refuse(format!("`{name}` is `&mut`, so this op has no gradient"));
+        }
+        let written = Vec::from_iter(self.writes.iter().flat_map(Write::roots));
+        let needed = [results.clone(), self.graph.tensors_read(&written)].concat();
+        self.settle_form(&needed, binding)?;
         if let Some(saving) = &binding.saving {
             return self.with_saved_values(&results, saving, &binding.vjps);
         }
@@ -42,6 +49,8 @@ impl Binder<'_> {
             graph: self.graph,
             outputs,
             checks: self.checks,
+            writes: self.writes,
+            has_named_gradients: !self.named_gradients.is_empty(),
             requirements: self.requirements,
             dynamic: self.lengths.dynamic,
             narrow_inputs: self.narrow_inputs,
@@ -52,7 +61,7 @@ impl Binder<'_> {
 
     fn forward(&mut self, binding: &Binding) -> Result<Vec<TensorId>> {
         let decl = self.frame.decl;
-        if decl.outputs().is_empty() {
+        if !decl.is_tensor_op() {
             return self.refuse("this gives no tensor, so only another op can use it");
         }
         let (params, types) = (decl.params(), decl.type_params());

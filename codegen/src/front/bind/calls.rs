@@ -27,6 +27,10 @@ impl<'a> Helper<'a> {
             calls: FxHashMap::default(),
         }
     }
+
+    pub fn forget(&mut self) {
+        self.calls.clear();
+    }
 }
 
 /// The callee, its arguments, and the types given for its parameters and then its results.
@@ -95,7 +99,17 @@ impl<'a> Binder<'a> {
         let types = types
             .iter()
             .map(|elem| elem.map(|elem| self.dtype(elem)).transpose());
-        let mut types: Vec<_> = types.collect::<Result<_>>()?;
+        let types = types.collect::<Result<_>>()?;
+        self.call_with(callee, args, types, hints)
+    }
+
+    pub fn call_with(
+        &mut self,
+        callee: &'a Decl,
+        args: Vec<Val>,
+        mut types: Vec<Option<DType>>,
+        hints: &[Option<DType>],
+    ) -> Result<Val> {
         types.resize(callee.type_params().len(), None);
         let key = (
             std::ptr::from_ref(callee),
@@ -121,6 +135,11 @@ impl<'a> Binder<'a> {
         if let Body::Scalar(value, _) = self.frame.decl.item.body {
             self.pass(args)?;
             return self.eval(value);
+        }
+        if let Some(name) = self.frame.decl.first_mutable() {
+            return self.refuse(format!(
+                "`{name}` is `&mut`, so no other op can call this one"
+            ));
         }
         if self.sizes_only {
             return self.run_for_sizes(args);
@@ -198,7 +217,7 @@ impl<'a> Binder<'a> {
         let Body::Tensors(statements, result, outputs) = &item.body else {
             return self.refuse("this is not an op");
         };
-        self.pass(args)?;
+        self.pass(args.clone())?;
         let (mut formals, mut declared) = (Vec::new(), Vec::new());
         for formal in &item.formals {
             let FormalType::Tensor(spec) = &formal.ty else {
@@ -237,7 +256,11 @@ impl<'a> Binder<'a> {
             .iter()
             .map(|spec| Wanted { spec, name: None })
             .collect();
-        self.declared_tensors(*result, &wanted)
+        let mut results = self.declared_tensors(*result, &wanted)?;
+        if let Some(link) = item.gradient {
+            self.name_gradient(link, args, outputs, &mut results);
+        }
+        Ok(results)
     }
 
     pub fn new_options(&mut self, link: Link, required: &[ExprId]) -> Result<Val> {

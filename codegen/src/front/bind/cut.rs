@@ -21,6 +21,8 @@ pub(super) enum Terms {
     Compared,
     /// The place of the greatest or the least is taken, so no term may move.
     Counted,
+    /// Each counts, in its place.
+    Ordered,
     /// They are a guard, a value and an index.
     Scattered,
 }
@@ -30,7 +32,10 @@ impl Binder<'_> {
         for place in 0..nest.over.len() {
             let (var, count) = nest.over[place];
             let extent = self.graph.extent(var);
-            if extent < SHORTEST_CUT || (terms == Terms::Counted && place > 0) {
+            if extent < SHORTEST_CUT
+                || terms == Terms::Ordered
+                || (terms == Terms::Counted && place > 0)
+            {
                 continue;
             }
             let graph = &mut self.graph;
@@ -89,6 +94,7 @@ fn is_idle(
     };
     let first = steady(graph, values[0]);
     let adds_nothing = match terms {
+        Terms::Ordered => false,
         Terms::Compared | Terms::Counted => first.is_some(),
         Terms::Summed => first.is_some_and(|term| has_zero_factor(graph, term, DEEPEST_FACTOR)),
         Terms::Scattered => {

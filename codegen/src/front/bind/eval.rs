@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::calls::Helper;
 use super::state::{Binder, Result, Val};
-use crate::front::decl::tree::{Arm, Builtin, Expr, ExprId, Pattern, Statement};
+use crate::front::decl::tree::{Arm, Builtin, Expr, ExprId, Pattern, Slot, Statement};
 use crate::ir::{Comparison, Id, Node, Type, work};
 
 pub(super) const MAX_DEPTH: usize = 8192;
@@ -84,12 +84,19 @@ impl<'a> Binder<'a> {
                     .try_for_each(|each| self.statement(each))?;
                 self.eval(value)?
             }
+            Expr::Position(group) => Val::Scalar(self.position(group)?),
             Expr::Split(index, ref sizes) => self.split(index, sizes)?,
             Expr::Read(tensor, ref index, outside) => {
                 Val::Scalar(self.read(tensor, index, outside)?)
             }
             Expr::Reduce(reduction, ref loops, body) => {
                 Val::Scalar(self.reduce(reduction, loops, body)?)
+            }
+            Expr::Fold(ref range, is_reversed, first, ref state, next) => {
+                self.fold(range, is_reversed, first, (state, next))?
+            }
+            Expr::Sort(ref loops, key, rank, is_descending) => {
+                Val::Scalar(self.sort(loops, key, rank, is_descending)?)
             }
             Expr::CallHelper(helper, ref args) => self.call_helper(helper, args)?,
             Expr::Call(link, ref types, ref args) => self.call(link, types, args, &[])?,
@@ -108,6 +115,10 @@ impl<'a> Binder<'a> {
             }
             Statement::Tensors(ref names, ref specs, value) => {
                 self.name_tensors(names, specs, value)?
+            }
+            Statement::Store(slot, ref spec, value) => self.store(slot, spec, value)?,
+            Statement::Update(slot, ref loops, entry, adds) => {
+                self.update(slot, loops, entry, adds)?
             }
             Statement::Helper(slot, ref params, body) => {
                 self.frame.slots[slot] = Some(Val::Helper(self.helpers.len()));
@@ -281,6 +292,18 @@ impl<'a> Binder<'a> {
             let here = self.graph.compare(Comparison::Equal, at, place);
             self.select(here, item, &later)
         })
+    }
+
+    fn position(&mut self, group: Slot) -> Result<Id> {
+        let (mut indices, mut sizes) = (Vec::new(), Vec::new());
+        // The index of an axis of one element is no variable, and counts for nothing.
+        for at in self.group(group)? {
+            if let Node::Var(var) = *self.graph.node(at) {
+                indices.push(at);
+                sizes.push(self.count_of(var));
+            }
+        }
+        Ok(self.graph.flatten_by(&indices, &sizes))
     }
 
     fn split(&mut self, index: ExprId, sizes: &[Option<ExprId>]) -> Result<Val> {

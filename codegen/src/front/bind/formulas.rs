@@ -132,7 +132,9 @@ impl<'a> Binder<'a> {
     fn attempt(&mut self, statements: &'a [Statement]) {
         for statement in statements {
             let Statement::Tensors(names, specs, value) = statement else {
-                _ = self.statement(statement);
+                if !matches!(statement, Statement::Store(..) | Statement::Update(..)) {
+                    _ = self.statement(statement);
+                }
                 continue;
             };
             let shapes = self.declared_sizes(*value, specs).unwrap_or_default();

@@ -177,7 +177,7 @@ impl Binder<'_> {
 
     /// Empties ranges from data where the enclosing `if`s fail, since both sides of a `Select` may
     /// be evaluated. A condition on further indices is left out: it would repeat the reduction.
-    fn guard_counts(&mut self, over: &mut [(Var, Id)], body: Id) {
+    pub fn guard_counts(&mut self, over: &mut [(Var, Id)], body: &[Id]) {
         let graph = &mut self.graph;
         if over
             .iter()
@@ -186,7 +186,11 @@ impl Binder<'_> {
             return;
         }
         self.path_uses += 1;
-        let parts: Vec<_> = over.iter().map(|&(_, count)| count).chain([body]).collect();
+        let parts: Vec<_> = over
+            .iter()
+            .map(|&(_, count)| count)
+            .chain(body.iter().copied())
+            .collect();
         let mentioned = |var: &Var| parts.iter().any(|&part| graph.mentions(part, *var));
         let conditions = self
             .path
@@ -207,17 +211,13 @@ impl Binder<'_> {
         let mut nest = self.open_loops(loops)?;
         let body = self.eval(body)?;
         let mut body = [self.scalar(&body)?];
-        let terms = match reduction {
-            Reduction::Sum => Terms::Summed,
-            Reduction::Max | Reduction::Min => Terms::Compared,
-            Reduction::ArgMax | Reduction::ArgMin => Terms::Counted,
-        };
-        let (op, name) = match reduction {
-            Reduction::Sum => (ReduceOp::Sum, "sum"),
-            Reduction::Max => (ReduceOp::Max, "max"),
-            Reduction::Min => (ReduceOp::Min, "min"),
-            Reduction::ArgMax => (ReduceOp::Max, "argmax"),
-            Reduction::ArgMin => (ReduceOp::Min, "argmin"),
+        let (op, name, terms) = match reduction {
+            Reduction::Product => return self.product(nest, body[0]),
+            Reduction::Sum => (ReduceOp::Sum, "sum", Terms::Summed),
+            Reduction::Max => (ReduceOp::Max, "max", Terms::Compared),
+            Reduction::Min => (ReduceOp::Min, "min", Terms::Compared),
+            Reduction::ArgMax => (ReduceOp::Max, "argmax", Terms::Counted),
+            Reduction::ArgMin => (ReduceOp::Min, "argmin", Terms::Counted),
         };
         let wants_place = matches!(reduction, Reduction::ArgMax | Reduction::ArgMin);
         if !wants_place && let Some(wide) = self.widened(op, &nest, body[0]) {
@@ -239,7 +239,7 @@ impl Binder<'_> {
                 format!("`{name}` has an empty range, so it has no value")
             });
         }
-        self.guard_counts(&mut over, body);
+        self.guard_counts(&mut over, &[body]);
         if op == ReduceOp::Sum {
             let vars: Vec<Var> = over.iter().map(|&(var, _)| var).collect();
             let terms = self.graph.points(&vars);

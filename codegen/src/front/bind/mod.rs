@@ -14,6 +14,7 @@ mod chains;
 mod cut;
 mod eval;
 mod faults;
+mod folds;
 mod formulas;
 mod gradients;
 mod lengths;
@@ -22,6 +23,7 @@ mod overflow;
 mod shapes;
 mod state;
 mod tensors;
+mod updates;
 
 pub use binding::{Arg, BindError, Binding, Saving, TensorType, Vjp};
 pub use formulas::{Formulas, formulas};

@@ -7,11 +7,13 @@ use rustc_hash::FxHashMap;
 
 use super::calls::{CallKey, Helper, Remembered};
 use super::faults::Fault;
+use super::gradients::Named;
 use super::lengths::Lengths;
+use super::tensors::Target;
 use crate::DType;
 use crate::front::decl::tree::{Expr, ExprId, Slot};
 use crate::front::decl::{Decl, Elem};
-use crate::ir::{Check, Graph, Id, Node, Requirement, TensorId, Type};
+use crate::ir::{Check, Graph, Id, Node, Requirement, TensorId, Type, Write};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Val {
@@ -81,8 +83,10 @@ pub(super) struct Binder<'a> {
     pub requirements: Vec<Requirement>,
     pub helpers: Vec<Helper<'a>>,
     pub calls: FxHashMap<CallKey, Remembered>,
-    /// The shape of the scatter being built.
-    pub target: Shape,
+    pub writes: Vec<Write>,
+    /// The calls whose gradient another op gives, in order.
+    pub named_gradients: Vec<Named<'a>>,
+    pub target: Target,
     pub inputs: Vec<TensorId>,
     pub narrow_inputs: Vec<(TensorId, DType)>,
     pub saved: Vec<usize>,
@@ -109,7 +113,9 @@ impl<'a> Binder<'a> {
             requirements: Vec::new(),
             helpers: Vec::new(),
             calls: FxHashMap::default(),
-            target: Rc::new([]),
+            writes: Vec::new(),
+            named_gradients: Vec::new(),
+            target: Target::default(),
             inputs: Vec::new(),
             narrow_inputs: Vec::new(),
             saved: Vec::new(),

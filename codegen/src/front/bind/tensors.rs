@@ -6,7 +6,7 @@ use super::state::{Binder, Result, Shape, Val};
 use crate::DType;
 use crate::front::decl::tree::{AxisParam, Expr, ExprId, Index, Loop, Slot, Statement, TensorSpec};
 use crate::ir::{Comparison, Id, Length, Source, TensorId, Type, Var};
-use crate::transform;
+use crate::transform::{self, Entries};
 
 /// The declared type of a tensor to be made, and its name.
 #[derive(Clone, Copy)]
@@ -21,6 +21,15 @@ impl Wanted<'_> {
         self.name
             .map_or("the result".to_owned(), |name| format!("`{name}`"))
     }
+}
+
+/// The tensor whose entries are being evaluated.
+#[derive(Clone, Default)]
+pub(super) struct Target {
+    pub shape: Shape,
+    /// The parts in which it holds its axes.
+    pub stored: Vec<Vec<Length>>,
+    pub what: String,
 }
 
 /// One index or part of an index, the size that it must stay within, and its axis.
@@ -228,61 +237,109 @@ impl<'a> Binder<'a> {
 
     fn scatter(&mut self, loops: &[Loop], entry: ExprId, wanted: Wanted<'a>) -> Result<TensorId> {
         let dtype = self.dtype(wanted.spec.elem)?;
-        self.target = self.shape_of(wanted.spec, &wanted.what())?.0;
-        let shape: Vec<_> = self
-            .target
-            .iter()
-            .map(|parts| product(&self.capacities(parts)))
-            .collect();
-        let mut nest = self.open_loops(loops)?;
-        let mut parts = match self.eval(entry)? {
-            Val::Entry(guard, index, value) => [
-                &[guard, self.as_element(value, Type::of(dtype))?],
-                &index[..],
-            ]
-            .concat(),
-            _ => {
-                let nothing = [self.graph.bool(false), self.graph.zero(Type::of(dtype))];
-                [&nothing[..], &vec![self.graph.int(0); shape.len()]].concat()
+        let declared = self.shape_of(wanted.spec, &wanted.what())?.0;
+        let lengths = |parts: &Vec<Id>| parts.iter().map(|&part| self.graph.length(part)).collect();
+        self.target = Target {
+            stored: declared.iter().map(lengths).collect(),
+            shape: declared.clone(),
+            what: "a scatter's result".into(),
+        };
+        let shape = Vec::from_iter(
+            declared
+                .iter()
+                .map(|parts| product(&self.capacities(parts))),
+        );
+        let entries = self.entries(loops, entry, Type::of(dtype), true)?;
+        let sums = |value: Id| {
+            let Entries {
+                over, guard, index, ..
+            } = entries.clone();
+            Source::Scatter {
+                over,
+                guard,
+                index,
+                value,
             }
         };
-        self.close_loops(&mut nest, &mut parts, Terms::Scattered);
+        if !dtype.is_float() && !shape.contains(&0) {
+            let vars: Vec<Var> = shape.iter().map(|&size| self.graph.new_var(size)).collect();
+            let target: Vec<Id> = vars.iter().map(|&var| self.graph.var(var)).collect();
+            self.check_sum(
+                entries.value,
+                self.graph.points(&entries.over),
+                |graph, limb| {
+                    let limbs = graph.new_tensor("limbs", DType::I64, shape.clone(), sums(limb));
+                    graph.load(limbs, &target)
+                },
+            );
+            self.flush_faults()?;
+        }
+        let name = wanted.name.unwrap_or(self.frame.decl.name());
+        let scatter = self
+            .graph
+            .new_tensor(name, dtype, shape, sums(entries.value));
+        Ok(self.with_lengths(scatter, &declared))
+    }
+
+    /// The entries for [`Binder::target`], whose values are of type `ty`.
+    pub fn entries(
+        &mut self,
+        loops: &[Loop],
+        entry: ExprId,
+        ty: Type,
+        are_added: bool,
+    ) -> Result<Entries> {
+        let mut nest = self.open_loops(loops)?;
+        let mut parts = match self.eval(entry)? {
+            Val::Entry(guard, index, value) => {
+                [&[guard, self.as_element(value, ty)?], &index[..]].concat()
+            }
+            _ => {
+                let nothing = [self.graph.bool(false), self.graph.zero(ty)];
+                [
+                    &nothing[..],
+                    &vec![self.graph.int(0); self.target.shape.len()],
+                ]
+                .concat()
+            }
+        };
+        let terms = if are_added {
+            Terms::Scattered
+        } else {
+            Terms::Ordered
+        };
+        self.close_loops(&mut nest, &mut parts, terms);
         self.flush_faults()?;
         let mut conditions = vec![parts[0]];
         for &(var, count) in &nest.over {
             let index = self.graph.var(var);
             conditions.push(self.graph.compare(Comparison::Less, index, count));
         }
-        let over: Vec<Var> = nest.over.iter().map(|&(var, _)| var).collect();
-        let guard = self.graph.all(conditions);
-        let sums = |value: Id| Source::Scatter {
-            over: over.clone(),
-            guard,
+        Ok(Entries {
+            over: nest.over.iter().map(|&(var, _)| var).collect(),
+            guard: self.graph.all(conditions),
             index: parts[2..].to_vec(),
-            value,
-        };
-        if !dtype.is_float() && !shape.contains(&0) {
-            let vars: Vec<Var> = shape.iter().map(|&size| self.graph.new_var(size)).collect();
-            let target: Vec<Id> = vars.iter().map(|&var| self.graph.var(var)).collect();
-            self.check_sum(parts[1], self.graph.points(&over), |graph, limb| {
-                let limbs = graph.new_tensor("limbs", DType::I64, shape.clone(), sums(limb));
-                graph.load(limbs, &target)
-            });
-            self.flush_faults()?;
-        }
-        let name = wanted.name.unwrap_or(self.frame.decl.name());
-        let scatter = self.graph.new_tensor(name, dtype, shape, sums(parts[1]));
-        Ok(self.with_lengths(scatter, &self.target.clone()))
+            value: parts[1],
+        })
     }
 
     pub fn entry(&mut self, index: &[Index], value: ExprId) -> Result<Val> {
-        let shape = self.target.clone();
-        let lengths = |parts: &Vec<Id>| parts.iter().map(|&part| self.graph.length(part)).collect();
-        let stored: Vec<Vec<Length>> = shape.iter().map(lengths).collect();
-        let (index, coordinates) = self.locate(&shape, &stored, index, "a scatter's result")?;
-        let guard = self.require_inside(&coordinates, "a scatter's result");
+        let Target {
+            shape,
+            stored,
+            what,
+        } = self.target.clone();
+        let (index, coordinates) = self.locate(&shape, &stored, index, &what)?;
+        let guard = self.require_inside(&coordinates, &what);
         let value = self.eval(value)?;
         Ok(Val::Entry(guard, index.into(), self.scalar(&value)?))
+    }
+
+    /// Bakes the lengths of two tensors in, unless both hold them alike.
+    pub fn require_same_lengths(&self, a: TensorId, b: TensorId) -> Result<()> {
+        let [a, b] = [a, b].map(|id| &self.graph.tensor(id).lengths);
+        let mut parts = a.iter().chain(b).flatten().filter(|_| a != b);
+        parts.try_for_each(|part| self.bake(part.value))
     }
 
     fn vjp(&mut self, of: Slot, by: Slot, cotangent: Slot) -> Result<TensorId> {
@@ -292,12 +349,7 @@ impl<'a> Binder<'a> {
             self.tensor(cotangent)?.0,
         ];
         let [result, input, given] = ids.map(|id| self.graph.tensor(id));
-        if result.lengths != given.lengths {
-            let parts = result.lengths.iter().chain(&given.lengths).flatten();
-            parts
-                .into_iter()
-                .try_for_each(|part| self.bake(part.value))?;
-        }
+        self.require_same_lengths(ids[0], ids[2])?;
         if result.shape != given.shape {
             let (cotangent, of) = (self.name(cotangent), self.name(of));
             return self.refuse(format!(
@@ -311,7 +363,7 @@ impl<'a> Binder<'a> {
         {
             return self.refuse("`vjp` takes tensors of floats");
         }
-        Ok(transform::vjp(&mut self.graph, &[(ids[0], ids[2])], &[ids[1]])[0])
+        Ok(self.gradients(vec![(ids[0], ids[2])], &[ids[1]])?[0])
     }
 
     pub fn read(&mut self, slot: Slot, index: &[Index], outside: Option<ExprId>) -> Result<Id> {

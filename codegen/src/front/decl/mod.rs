@@ -33,6 +33,8 @@ pub struct Param {
     pub kind: ParamKind,
     /// Whether it is an `Option`, and so takes [`Value::None`].
     pub optional: bool,
+    /// Whether it is a `&mut` tensor.
+    pub mutable: bool,
     /// What a field of an option struct is unless the caller sets it.
     pub default: Option<Value>,
     /// Whether it is the field of an option struct.
@@ -154,6 +156,7 @@ impl Decl {
                 name: formal.name.clone(),
                 kind,
                 optional: formal.optional,
+                mutable: formal.mutable,
                 default: item.default_of(formal),
                 is_field: item.body == Body::Fields,
             });
@@ -186,6 +189,15 @@ impl Decl {
     /// The names in `dynamic(..)`: sizes and integer parameters.
     pub fn dynamic(&self) -> &[String] {
         &self.item.dynamic
+    }
+
+    pub fn is_tensor_op(&self) -> bool {
+        matches!(self.item.body, Body::Tensors(..))
+    }
+
+    /// The name of its first `&mut` parameter.
+    pub fn first_mutable(&self) -> Option<&str> {
+        Some(&self.params.iter().find(|param| param.mutable)?.name)
     }
 
     /// The outputs; more than one make a tuple. Only a tensor op has any.
@@ -224,6 +236,22 @@ impl TensorSpec {
 }
 
 impl Item {
+    /// Whether a tensor of `elem` may hold floats.
+    pub(crate) fn has_gradient(&self, elem: Elem) -> bool {
+        match elem {
+            Elem::Param(place) => self.type_params[place].bound != Bound::Int,
+            Elem::Fixed(dtype) => dtype.is_float(),
+            Elem::Real => true,
+        }
+    }
+
+    /// The places of the parameters that are such tensors.
+    pub(crate) fn differentiable_formals(&self) -> impl Iterator<Item = usize> {
+        (0..self.formals.len()).filter(|&place| {
+            matches!(&self.formals[place].ty, FormalType::Tensor(spec) if self.has_gradient(spec.elem))
+        })
+    }
+
     fn default_of(&self, formal: &Formal) -> Option<Value> {
         match formal.default {
             Some(expr) => self.literal(expr),

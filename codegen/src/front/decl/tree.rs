@@ -20,6 +20,8 @@ pub struct Item {
     pub type_params: Vec<TypeParam>,
     pub formals: Vec<Formal>,
     pub dynamic: Vec<String>,
+    /// The op that gives this one's gradients, in place of the derived ones.
+    pub gradient: Option<Link>,
     pub body: Body,
     pub exprs: Vec<Expr>,
     pub locals: Vec<String>,
@@ -33,6 +35,8 @@ pub struct Formal {
     pub slot: Slot,
     pub ty: FormalType,
     pub optional: bool,
+    /// Whether it is a `&mut` tensor.
+    pub mutable: bool,
     /// A literal, a variant or an array of them.
     pub default: Option<ExprId>,
 }
@@ -90,6 +94,10 @@ pub enum Statement {
     Let(Pattern, ExprId),
     /// Names the tensors that one tensor expression gives.
     Tensors(Vec<Slot>, Vec<TensorSpec>, ExprId),
+    /// `*name = tensor;`, with the name's declared type.
+    Store(Slot, TensorSpec, ExprId),
+    /// `name.assign(ranges, entry);`, or `add` if the flag is set.
+    Update(Slot, Vec<Loop>, ExprId, bool),
     /// `let name = |params| body;`
     Helper(Slot, Vec<Pattern>, ExprId),
     Assert(ExprId, String),
@@ -147,11 +155,17 @@ pub enum Expr {
     IfSome(ExprId, Pattern, ExprId, ExprId),
     Match(ExprId, Vec<Arm>),
     Block(Vec<Statement>, ExprId),
+    /// `position(..b)`
+    Position(Slot),
     /// `split(index, sizes)`
     Split(ExprId, Vec<Option<ExprId>>),
     /// The tensor, the index, and any value to give out of range instead of a fault.
     Read(Slot, Vec<Index>, Option<ExprId>),
     Reduce(Reduction, Vec<Loop>, ExprId),
+    /// The range, whether it runs backward, the first state, the state's pattern and the next state.
+    Fold(Loop, bool, ExprId, Pattern, ExprId),
+    /// `argsort(ranges, key)[rank]`, and whether it starts from the greatest.
+    Sort(Vec<Loop>, ExprId, ExprId, bool),
     CallHelper(Slot, Vec<ExprId>),
     /// `callee::<types>(args)`
     Call(Link, Vec<Option<Elem>>, Vec<ExprId>),
@@ -167,6 +181,7 @@ pub enum Expr {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reduction {
     Sum,
+    Product,
     Max,
     Min,
     ArgMax,

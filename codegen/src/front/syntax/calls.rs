@@ -6,14 +6,16 @@ use proc_macro2::Span;
 use syn::spanned::Spanned;
 use syn::{Ident, Path, Result};
 
-use super::checker::{Checker, Typed, counted, fail, last_name, name_of, ungroup};
+use super::checker::{Checker, Typed, as_ident, counted, fail, last_name, name_of, ungroup};
+use super::folds::ends_in_closure;
+use super::shapes::after_dots;
 use super::types::{self, Rank, TensorTy, Ty};
 use super::values::split_path;
 use super::{Expectation, Offer};
 use crate::DType;
 use crate::front::decl::Elem;
 use crate::front::decl::interface::{Kind, Part};
-use crate::front::decl::tree::{Builtin, Expr, ExprId, Link, Reduction, Slot};
+use crate::front::decl::tree::{Body, Builtin, Expr, ExprId, Link, Reduction, Slot};
 
 /// An [`Expectation`] whose type may still be unknown.
 pub(super) struct Assumption {
@@ -87,11 +89,28 @@ impl Checker {
     }
 
     fn builtin_call(&mut self, name: &Ident, call: &syn::ExprCall) -> Result<Option<Typed>> {
-        // No op takes a closure, so one that is called `any` or `all` keeps its name.
-        let has_closure = matches!(call.args.last().map(ungroup), Some(syn::Expr::Closure(_)));
+        // No op takes a closure, so one that has a name that came later keeps it.
+        let has_closure = ends_in_closure(call);
         Ok(Some(match name_of(name).as_str() {
             "any" if has_closure => self.quantifier(false, call)?,
             "all" if has_closure => self.quantifier(true, call)?,
+            "fold" if has_closure => self.fold(call)?,
+            "product" if has_closure => self.reduction(Reduction::Product, call)?,
+            "argsort" | "argsort_desc" if has_closure => {
+                let message = format!("a sort is read at one rank: `{name}(0..N, |j| key)[i]`");
+                return fail(name, message);
+            }
+            "position"
+                if let (1, Some(group)) = (
+                    call.args.len(),
+                    call.args.first().and_then(after_dots).and_then(as_ident),
+                ) =>
+            {
+                let (slot, Ty::Indices(_)) = self.lookup(group)? else {
+                    return fail(group, format!("`{group}` is not a group of indices"));
+                };
+                (self.push(Expr::Position(slot)), Ty::Int)
+            }
             "sum" => self.reduction(Reduction::Sum, call)?,
             "max" => self.reduction(Reduction::Max, call)?,
             "min" => self.reduction(Reduction::Min, call)?,
@@ -191,6 +210,52 @@ impl Checker {
         Ok(self.push(Expr::Call(link, types, args)))
     }
 
+    /// `#[op(vjp = path)]`, once the op's own signature and body are known.
+    pub fn named_gradient(&mut self, path: &Path) -> Result<()> {
+        let Body::Tensors(_, _, outputs) = &self.item.body else {
+            return fail(path, "`vjp` goes on an op that gives tensors");
+        };
+        if let Some(formal) = self.item.formals.iter().find(|formal| formal.mutable) {
+            return fail(
+                path,
+                format!("`{}` is `&mut`, so this op has no gradient", formal.name),
+            );
+        }
+        let (item, name) = (&self.item, last_name(path));
+        let cotangents = outputs
+            .iter()
+            .filter(|spec| item.has_gradient(spec.elem))
+            .count();
+        let (params, gradients) = (item.formals.len(), item.differentiable_formals().count());
+        let link = self.callee(path)?;
+        let message = format!(
+            "`{name}` must take this op's {}, and then {}",
+            counted(params, "parameter", "parameters"),
+            counted(cotangents, "cotangent", "cotangents"),
+        );
+        self.assume(
+            link,
+            Part::Params,
+            Kind::count(params + cotangents),
+            path,
+            message,
+        );
+        let message = format!(
+            "`{name}` must give {}",
+            counted(gradients, "gradient", "gradients")
+        );
+        self.assume(link, Part::Outputs, Kind::count(gradients), path, message);
+        for place in 0..params {
+            let (ty, subject) = (
+                self.locals[place].ty.clone(),
+                format!("argument {} of `{name}`", place + 1),
+            );
+            self.assume_type(link, Part::Param(place), &ty, path, subject);
+        }
+        self.item.gradient = Some(link);
+        Ok(())
+    }
+
     /// Whether `expr` is a tensor, or a call that takes one.
     fn mentions_tensor(&self, expr: &syn::Expr) -> bool {
         match ungroup(expr) {
@@ -204,7 +269,7 @@ impl Checker {
     }
 
     fn is_tensor_call(&self, call: &syn::ExprCall) -> bool {
-        let name = super::checker::as_ident(&call.func);
+        let name = as_ident(&call.func);
         !name.is_some_and(|name| name == "Some" || name == "vjp" || self.find(name).is_some())
             && call.args.iter().any(|arg| self.mentions_tensor(arg))
     }

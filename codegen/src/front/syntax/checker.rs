@@ -12,7 +12,7 @@ use super::calls::Assumption;
 use super::types::{self, Classes, Rank, Ty, Unifier};
 use super::{EnumUse, Match};
 use crate::DType;
-use crate::front::decl::tree::{Body, Expr, ExprId, Item, Link, Slot};
+use crate::front::decl::tree::{Body, Expr, ExprId, Item, Link, Slot, TensorSpec};
 use crate::front::decl::{Bound, Elem, Enum, Variant};
 
 pub(super) struct Checker {
@@ -39,6 +39,8 @@ pub(super) struct Local {
     pub ty: Ty,
     /// Whether it depends on data, an index or a real argument.
     pub varying: bool,
+    /// The declared type of a tensor that statements may change.
+    pub mutable: Option<TensorSpec>,
 }
 
 /// A lowered expression and its type.
@@ -108,6 +110,7 @@ impl Checker {
                 type_params: Vec::new(),
                 formals: Vec::new(),
                 dynamic: Vec::new(),
+                gradient: None,
                 body: Body::Fields,
                 exprs: Vec::new(),
                 locals: Vec::new(),
@@ -137,7 +140,11 @@ impl Checker {
 
     pub fn declare(&mut self, name: String, ty: Ty, varying: bool) -> Slot {
         let slot = self.locals.len();
-        self.locals.push(Local { ty, varying });
+        self.locals.push(Local {
+            ty,
+            varying,
+            mutable: None,
+        });
         self.names.entry(name.clone()).or_default().push(slot);
         self.item.locals.push(name);
         self.in_scope.push(slot);

@@ -7,6 +7,7 @@ mod builtins;
 mod calls;
 mod checker;
 mod control;
+mod folds;
 mod limits;
 mod shapes;
 mod signature;
@@ -15,6 +16,7 @@ mod splits;
 mod statements;
 mod tensors;
 mod types;
+mod updates;
 mod values;
 
 use proc_macro2::{Span, TokenStream};
@@ -26,7 +28,7 @@ use crate::front::decl::tree::{Item, Link};
 pub use checker::{type_ident, ungroup_type};
 pub use limits::MAX_FILE_BYTES;
 pub use shapes::TensorSyntax;
-pub use signature::strip_option;
+pub use signature::{strip_mut, strip_option};
 pub use source::{SyntaxError, parse_file};
 
 /// One checked item, with the tokens by which it refers to others.
@@ -76,6 +78,7 @@ pub struct Match {
 #[derive(Default)]
 pub struct Attribute {
     pub dynamic: Vec<Ident>,
+    pub vjp: Option<Path>,
     pub crate_path: Option<Path>,
 }
 
@@ -88,13 +91,16 @@ impl Attribute {
             if meta.path.is_ident("crate") {
                 attribute.crate_path = Some(meta.value()?.call(Path::parse_mod_style)?);
                 Ok(())
+            } else if meta.path.is_ident("vjp") {
+                attribute.vjp = Some(meta.value()?.call(Path::parse_mod_style)?);
+                Ok(())
             } else if meta.path.is_ident("dynamic") {
                 meta.parse_nested_meta(|name| {
                     attribute.dynamic.push(name.path.require_ident()?.clone());
                     Ok(())
                 })
             } else {
-                Err(meta.error("expected `dynamic(name, ..)` or `crate = path`"))
+                Err(meta.error("expected `dynamic(name, ..)`, `vjp = op` or `crate = path`"))
             }
         });
         parser.parse2(tokens)?;

@@ -12,7 +12,7 @@ use super::types::{self, Ty};
 use super::{Attribute, Checked, Offer};
 use crate::DType;
 use crate::front::decl::interface::{Kind, Part};
-use crate::front::decl::tree::{Body, Formal, FormalType};
+use crate::front::decl::tree::{Body, Expr, Formal, FormalType};
 use crate::front::decl::{Bound, Elem, ScalarType, TypeParam};
 
 pub(super) fn check_function(attribute: &Attribute, function: &syn::ItemFn) -> Result<Checked> {
@@ -30,10 +30,11 @@ pub(super) fn check_function(attribute: &Attribute, function: &syn::ItemFn) -> R
     checker.formals(signature)?;
     checker.dynamic(&attribute.dynamic)?;
 
-    let ReturnType::Type(_, returns) = &signature.output else {
-        let message = "an op needs a result type, such as `-> [T; [N, C]]`";
+    let writes = checker.item.formals.iter().any(|formal| formal.mutable);
+    if matches!(signature.output, ReturnType::Default) && !writes {
+        let message = "an op needs a result type, such as `-> [T; [N, C]]`, or a `&mut` parameter";
         return fail(&signature.ident, message);
-    };
+    }
     let mut interface = vec![
         count(Part::Params, checker.item.formals.len()),
         count(Part::TypeParams, checker.item.type_params.len()),
@@ -45,9 +46,19 @@ pub(super) fn check_function(attribute: &Attribute, function: &syn::ItemFn) -> R
         }
         interface.push(offer);
     }
-    match TensorSyntax::list(returns)? {
-        Some(outputs) => checker.tensor_op(function, &outputs, &mut interface)?,
-        None => checker.scalar_op(function, returns, &mut interface)?,
+    match &signature.output {
+        ReturnType::Default => {
+            let statements = checker.each_statement(&function.block.stmts, true)?;
+            let nothing = checker.push(Expr::Items(Vec::new()));
+            checker.item.body = Body::Tensors(statements, nothing, Vec::new());
+        }
+        ReturnType::Type(_, returns) => match TensorSyntax::list(returns)? {
+            Some(outputs) => checker.tensor_op(function, &outputs, &mut interface)?,
+            None => checker.scalar_op(function, returns, &mut interface)?,
+        },
+    }
+    if let Some(path) = &attribute.vjp {
+        checker.named_gradient(path)?;
     }
     Ok(checker.finish(interface))
 }
@@ -55,6 +66,9 @@ pub(super) fn check_function(attribute: &Attribute, function: &syn::ItemFn) -> R
 pub(super) fn check_struct(attribute: &Attribute, options: &syn::ItemStruct) -> Result<Checked> {
     if let Some(name) = attribute.dynamic.first() {
         return fail(name, "`dynamic` goes on the op that takes these options");
+    }
+    if let Some(path) = &attribute.vjp {
+        return fail(path, "`vjp` goes on an op that gives tensors");
     }
     if !matches!(options.fields, syn::Fields::Named(_)) || !options.generics.params.is_empty() {
         let message = "an option struct has named fields and no type parameters";
@@ -121,6 +135,16 @@ pub fn strip_option(ty: &Type) -> (&Type, bool) {
     (ungroup_type(ty), false)
 }
 
+/// The `T` of `&mut T` and true, or else the type itself and false.
+pub fn strip_mut(ty: &Type) -> (&Type, bool) {
+    match ungroup_type(ty) {
+        Type::Reference(borrow) if borrow.mutability.is_some() => {
+            (ungroup_type(&borrow.elem), true)
+        }
+        other => (other, false),
+    }
+}
+
 pub(super) fn array_len(len: &syn::Expr) -> Result<usize> {
     if let syn::Expr::Lit(literal) = ungroup(len)
         && let syn::Lit::Int(int) = &literal.lit
@@ -183,6 +207,7 @@ impl Checker {
             slot,
             ty,
             optional,
+            mutable: false,
             default: None,
         });
         Ok(&self.item.formals[slot])
@@ -201,6 +226,13 @@ impl Checker {
                 other => return fail(other, "a parameter is a plain name"),
             };
             let (inner, optional) = strip_option(&input.ty);
+            let (inner, mutable) = strip_mut(inner);
+            if mutable && (optional || TensorSyntax::parse(inner).is_none()) {
+                return fail(
+                    &input.ty,
+                    "only a tensor that is not optional can be `&mut`",
+                );
+            }
             let (ty, inner_ty) = if input.attrs.iter().any(|a| a.path().is_ident("options")) {
                 let (Type::Path(path), false) = (inner, optional) else {
                     return fail(
@@ -218,12 +250,14 @@ impl Checker {
                 self.scalar_formal(inner)?
             };
             self.formal(name, ty, inner_ty, optional)?;
+            self.item.formals[place].mutable = mutable;
         }
         let (places, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let (specs, tys) = self.shapes(&tensors, NewNames::Bind)?;
         for (((place, spec), ty), syntax) in places.into_iter().zip(specs).zip(tys).zip(&tensors) {
             refuse_real(spec.elem, syntax)?;
             let formal = &mut self.item.formals[place];
+            self.locals[place].mutable = formal.mutable.then(|| spec.clone());
             formal.ty = FormalType::Tensor(spec);
             self.locals[place].ty = match formal.optional {
                 true => Ty::Option(Rc::new(Ty::Tensor(ty))),

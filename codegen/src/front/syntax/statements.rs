@@ -9,12 +9,16 @@ use super::checker::{Checker, fail, name_of, ungroup, ungroup_type};
 use super::control::Want;
 use super::shapes::{NewNames, TensorSyntax};
 use super::types::{ANY, Ty};
+use super::updates::is_update;
 use crate::front::decl::tree::{Expr, ExprId, Pattern, Slot, Statement};
 
 pub(super) fn plain_name(pat: &syn::PatIdent) -> Result<&Ident> {
     match (&pat.mutability, &pat.by_ref, &pat.subpat) {
         (None, None, None) => Ok(&pat.ident),
-        (Some(token), ..) => fail(token, "nothing in an op is mutable; use a new `let`"),
+        (Some(token), ..) => fail(
+            token,
+            "only a named tensor is `mut`, as in `let mut y: [T; [N]] = ..`; use a new `let`",
+        ),
         _ => fail(pat, "expected a plain name"),
     }
 }
@@ -37,9 +41,19 @@ impl Checker {
                 return Err(syn::Error::new(block.brace_token.span.close(), message));
             }
         };
+        Ok((self.each_statement(leading, top_level)?, last))
+    }
+
+    pub fn each_statement(&mut self, written: &[Stmt], top_level: bool) -> Result<Vec<Statement>> {
         let mut statements = Vec::new();
-        for statement in leading {
+        for statement in written {
             match statement {
+                Stmt::Item(syn::Item::Const(constant)) => {
+                    statements.push(self.constant_item(constant)?)
+                }
+                Stmt::Expr(expr, _) if is_update(expr) => {
+                    statements.push(self.update(expr, top_level)?)
+                }
                 Stmt::Local(local) => self.local(local, top_level, &mut statements)?,
                 Stmt::Macro(call) if call.mac.path.is_ident("assert") => {
                     statements.push(self.assertion(&call.mac)?);
@@ -56,12 +70,19 @@ impl Checker {
                     self.value(expr)?;
                     return fail(
                         expr,
-                        "this value is unused; statements are `let` and `assert!`",
+                        "this value is unused; statements are `let`, `assert!` and changes to a tensor",
                     );
                 }
             }
         }
-        Ok((statements, last))
+        Ok(statements)
+    }
+
+    fn constant_item(&mut self, constant: &syn::ItemConst) -> Result<Statement> {
+        let ty = self.value_type(&constant.ty)?;
+        let value = self.settled("a `const`", |checker| checker.typed(&constant.expr, &ty))?;
+        let slot = self.declare(name_of(&constant.ident), ty, false);
+        Ok(Statement::Let(Pattern::Name(slot), value))
     }
 
     pub fn block_of(&mut self, statements: Vec<Statement>, value: ExprId) -> ExprId {
@@ -191,9 +212,18 @@ impl Checker {
             }
         }
         let first = self.locals.len();
-        let slots = names.into_iter().zip(tys);
-        let slots = slots.map(|(name, ty)| self.name(name, Ty::Tensor(ty), false, first));
-        Ok(Statement::Tensors(slots.collect::<Result<_>>()?, specs, id))
+        let mut slots = Vec::new();
+        for ((name, ty), spec) in names.into_iter().zip(tys).zip(&specs) {
+            let mut name = name.clone();
+            let is_mutable = match &mut name {
+                Pat::Ident(name) => name.mutability.take().is_some(),
+                _ => false,
+            };
+            let slot = self.name(&name, Ty::Tensor(ty), false, first)?;
+            self.locals[slot].mutable = is_mutable.then(|| spec.clone());
+            slots.push(slot);
+        }
+        Ok(Statement::Tensors(slots, specs, id))
     }
 
     fn helper(&mut self, name: &Ident, closure: &syn::ExprClosure) -> Result<Statement> {

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use quote::ToTokens;
+use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
 use syn::{Pat, Result, Type};
 
@@ -57,7 +59,7 @@ impl Checker {
         }
     }
 
-    fn tensor(&mut self, expr: &syn::Expr) -> Result<(Slot, Rc<TensorTy>)> {
+    pub fn tensor(&mut self, expr: &syn::Expr) -> Result<(Slot, Rc<TensorTy>)> {
         let Some(name) = as_ident(expr) else {
             return fail(expr, "expected a tensor's name");
         };
@@ -279,17 +281,17 @@ impl Checker {
     }
 
     /// Lowers the ranges of `name(ranges.., |indices..| body)`, and `body` by `inside`.
-    fn loops<R>(
+    pub fn ranges<R>(
         &mut self,
-        call: &syn::ExprCall,
+        name: &impl ToTokens,
+        args: &Punctuated<syn::Expr, syn::Token![,]>,
         inside: impl FnOnce(&mut Self, &syn::Expr) -> Result<R>,
     ) -> Result<(Vec<Loop>, R)> {
-        let count = call.args.len().saturating_sub(1);
-        let (Some(syn::Expr::Closure(closure)), 1..) = (call.args.last().map(ungroup), count)
-        else {
+        let count = args.len().saturating_sub(1);
+        let (Some(syn::Expr::Closure(closure)), 1..) = (args.last().map(ungroup), count) else {
             let message = "expected ranges and a closure, as in `(0..N, |i| ..)`; \
                            the larger of two values is `a.max(b)`";
-            return fail(&call.func, message);
+            return fail(name, message);
         };
         if closure.inputs.len() != count {
             let bars = [closure.inputs_begin, closure.inputs_end];
@@ -299,9 +301,9 @@ impl Checker {
             );
             return fail(quote::quote!(#(#bars)*), message);
         }
-        let ranges = call.args.iter().take(count).map(|range| self.range(range));
+        let ranges = args.iter().take(count).map(|range| self.range(range));
         let mut loops: Vec<_> = ranges.collect::<Result<_>>()?;
-        self.varying.get_or_insert(call.func.span());
+        self.varying.get_or_insert(name.span());
         let body = self.closure(closure, |checker| {
             let first = checker.locals.len();
             for (each, pat) in loops.iter_mut().zip(&closure.inputs) {
@@ -322,7 +324,7 @@ impl Checker {
     }
 
     /// The index's slot is left for the caller to fill in.
-    fn range(&mut self, expr: &syn::Expr) -> Result<Loop> {
+    pub fn range(&mut self, expr: &syn::Expr) -> Result<Loop> {
         if let Some(name) = after_dots(expr).and_then(as_ident)
             && let (sizes, Ty::Sizes) = self.lookup(name)?
         {
@@ -346,7 +348,9 @@ impl Checker {
     }
 
     pub fn reduction(&mut self, reduction: Reduction, call: &syn::ExprCall) -> Result<Typed> {
-        let (loops, (value, ty)) = self.loops(call, |c, body| c.of_class(body, INT | REAL))?;
+        let (loops, (value, ty)) = self.ranges(&call.func, &call.args, |c, body| {
+            c.of_class(body, INT | REAL)
+        })?;
         let ty = match reduction {
             Reduction::ArgMax | Reduction::ArgMin => Ty::Int,
             _ => ty,
@@ -356,7 +360,8 @@ impl Checker {
 
     /// `any` counts the terms that hold, and `all` those that fail.
     pub fn quantifier(&mut self, is_all: bool, call: &syn::ExprCall) -> Result<Typed> {
-        let (loops, mut counts) = self.loops(call, |c, body| c.typed(body, &Ty::Bool))?;
+        let (loops, mut counts) =
+            self.ranges(&call.func, &call.args, |c, body| c.typed(body, &Ty::Bool))?;
         if is_all {
             counts = self.apply(Builtin::Not, vec![counts]);
         }
@@ -369,17 +374,24 @@ impl Checker {
         Ok((self.apply(test, vec![count, zero]), Ty::Bool))
     }
 
-    fn scatter(&mut self, call: &syn::ExprCall, ty: &TensorTy) -> Result<ExprId> {
+    pub fn require_sums(&self, at: impl ToTokens, name: &str, ty: &TensorTy) -> Result<()> {
         if self.types.classes(&self.element_ty(ty.elem)) == OPAQUE {
-            return fail(&call.func, "`scatter_sum` adds, which an `Element` cannot");
+            return fail(at, format!("`{name}` adds, which an `Element` cannot"));
         }
         if ty.elem == Elem::Fixed(DType::Bool) {
             return fail(
-                &call.func,
-                "`scatter_sum` adds, which bools cannot; count in integers",
+                at,
+                format!("`{name}` adds, which bools cannot; count in integers"),
             );
         }
-        let (loops, (entry, _)) = self.loops(call, |c, body| c.lower(body, Want::Entry(ty)))?;
+        Ok(())
+    }
+
+    fn scatter(&mut self, call: &syn::ExprCall, ty: &TensorTy) -> Result<ExprId> {
+        self.require_sums(&call.func, "scatter_sum", ty)?;
+        let (loops, (entry, _)) = self.ranges(&call.func, &call.args, |c, body| {
+            c.lower(body, Want::Entry(ty))
+        })?;
         Ok(self.push(Expr::Scatter(loops, entry)))
     }
 
@@ -394,7 +406,7 @@ impl Checker {
             }
             syn::Expr::Tuple(pair) if pair.elems.len() == 2 => {
                 let index = self.indices(&pair.elems[0], ty, "the result")?;
-                let value = self.typed(&pair.elems[1], &self.element_ty(ty.elem))?;
+                let value = self.element(&pair.elems[1], ty.elem)?;
                 Ok(self.push(Expr::Entry(index, value)))
             }
             _ => fail(
@@ -422,7 +434,7 @@ impl Checker {
     }
 }
 
-fn one_inferred(at: impl quote::ToTokens, sizes: &[Option<ExprId>]) -> Result<()> {
+fn one_inferred(at: impl ToTokens, sizes: &[Option<ExprId>]) -> Result<()> {
     if sizes.is_empty() || sizes.iter().filter(|size| size.is_none()).count() > 1 {
         return fail(at, "a split needs its sizes, of which only one may be `_`");
     }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use syn::{Ident, Lit, Path, Result};
 
 use super::checker::{Checker, Typed, as_ident, fail, name_of, ungroup};
+use super::folds::as_sort;
 use super::signature::array_len;
 use super::types::{ANY, INT, OPAQUE, SCALAR, Ty};
 use crate::front::decl::tree::Expr;
@@ -158,6 +159,9 @@ impl Checker {
     }
 
     fn index(&mut self, index: &syn::ExprIndex) -> Result<Typed> {
+        if let Some(sort) = as_sort(&index.expr) {
+            return self.sort(sort, &index.index);
+        }
         let base = as_ident(&index.expr).and_then(|name| self.find(name));
         let base = base.map(|slot| self.types.resolve(&self.locals[slot].ty));
         if matches!(ungroup(&index.index), syn::Expr::Array(_))
@@ -204,5 +208,7 @@ impl Checker {
     }
 }
 
-const NO_LOOPS: &str = "an op has no loops; use a reduction, such as `sum(0..N, |i| ..)`";
-pub(super) const NO_ASSIGNMENT: &str = "nothing in an op is assigned to; use a new `let`";
+const NO_LOOPS: &str =
+    "an op has no loops; use a reduction, such as `sum(0..N, |i| ..)`, or `fold`";
+pub(super) const NO_ASSIGNMENT: &str =
+    "only a whole tensor is assigned to, with `=` and as a statement; use a new `let`";

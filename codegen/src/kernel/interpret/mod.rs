@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::Kernel;
 use crate::ir::oracle::Arguments;
-use crate::ir::{Graph, TensorId, Value};
+use crate::ir::{Graph, Source, TensorId, Value};
 use crate::schedule::Memory;
 use block::Block;
 
@@ -100,16 +100,23 @@ impl<'a> Machine<'a> {
     pub fn elements(&self, graph: &Graph, tensor: TensorId) -> Result<Vec<Value>, String> {
         let written = self.addresses(graph, tensor).map(|address| {
             let element = self.tensors.get(&tensor)?[address];
-            element.value.filter(|_| element.is_written)
+            element
+                .value
+                .filter(|_| element.is_written || is_input(graph, tensor))
         });
         let all: Option<Vec<Value>> = written.collect();
         all.ok_or(format!("{tensor} is not written whole"))
     }
 
     pub fn run(&mut self, kernel: &Kernel) -> Result<(), String> {
-        for (tensor, _) in kernel.tensors() {
+        for (tensor, is_written) in kernel.tensors() {
             if !self.tensors.contains_key(&tensor) {
                 self.fill(&kernel.graph, tensor, Vec::new());
+            }
+            // Each kernel may write an element of an input once.
+            if is_written && is_input(&kernel.graph, tensor) {
+                let elements = self.tensors.entry(tensor).or_default().iter_mut();
+                elements.for_each(|element| element.is_written = false);
             }
         }
         let mut block = Block::new(self, kernel);
@@ -125,4 +132,8 @@ impl<'a> Machine<'a> {
         element.value = Some(value);
         Ok(())
     }
+}
+
+fn is_input(graph: &Graph, tensor: TensorId) -> bool {
+    matches!(graph.tensor(tensor).source, Source::Input(_))
 }

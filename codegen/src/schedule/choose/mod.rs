@@ -72,6 +72,10 @@ pub fn choose(
         false if request.generic => maps::steady(&pattern),
         false => maps::candidates(&pattern),
     };
+    // Only then is the thread that reads an element the one that writes it.
+    if group.is_in_place(graph) {
+        candidates.retain(|candidate| matches!(candidate.schedule.form, Form::Threads { .. }));
+    }
     // Loops give one text for many sizes, and take terms in the same order.
     if small && request.generic {
         candidates

@@ -36,9 +36,24 @@ pub struct Pattern<'a> {
 impl<'a> Pattern<'a> {
     pub fn new(graph: &'a Graph, memory: &Memory, group: &'a Group) -> Pattern<'a> {
         let nodes = graph.reachable(&group.values());
-        let loads = Access::loads(graph, memory, &group.values());
+        let mut loads = Access::loads(graph, memory, &group.values());
         let store = |sink: &Sink| Some(Access::new(graph, memory, sink.tensor()?, sink.index()));
-        let stores: Vec<Access> = group.sinks.iter().filter_map(store).collect();
+        let mut stores: Vec<Access> = group.sinks.iter().filter_map(store).collect();
+        // Entries touch no more of their target than there are of them.
+        let targets = Some(group.writes())
+            .filter(|_| group.is_in_place(graph))
+            .unwrap_or_default();
+        for access in loads
+            .iter_mut()
+            .chain(&mut stores)
+            .filter(|a| targets.contains(&a.tensor))
+        {
+            access.bytes = access.bytes.min(
+                graph
+                    .points(&group.rows)
+                    .saturating_mul(access.element_bytes),
+            );
+        }
         let mut sizes: Vec<(TensorId, i64)> = loads
             .iter()
             .chain(&stores)
@@ -46,9 +61,15 @@ impl<'a> Pattern<'a> {
             .collect();
         sizes.sort_unstable();
         sizes.dedup();
+        let is_read = |store: &&Access| {
+            targets.contains(&store.tensor) && loads.iter().any(|load| load.tensor == store.tensor)
+        };
+        let twice = stores.iter().filter(is_read).map(|store| store.bytes);
         let bytes = sizes
             .iter()
-            .fold(0_i64, |sum, size| sum.saturating_add(size.1));
+            .map(|size| size.1)
+            .chain(twice)
+            .fold(0, i64::saturating_add);
         let is_heavy = |load: &&Access| load.bytes >= loads[0].bytes / 16;
         let heavy: Vec<Access> = loads.iter().filter(is_heavy).cloned().collect();
         let large = heavy

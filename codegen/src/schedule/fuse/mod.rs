@@ -24,7 +24,7 @@ use columns::Stepping;
 #[derive(Clone, Debug)]
 pub enum Work {
     Group(Group),
-    /// Tensors with launches of their own: a sort, or the results of a matrix product.
+    /// Tensors with launches of their own: a sort, a scan, or the results of a matrix product.
     Whole(Vec<TensorId>),
 }
 

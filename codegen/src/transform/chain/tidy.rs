@@ -23,7 +23,9 @@ pub fn is_tolerant(graph: &Graph, chain: &Chain) -> bool {
     ));
     decisive.retain(|&id| match *graph.node(id) {
         Node::Compare(_, a, b) => a != b,
-        Node::ToInt(_) | Node::Unary(Ceil | Floor | Round | RoundTiesEven, _) => true,
+        Node::ToInt(_) | Node::ToBits(_) | Node::Unary(Ceil | Floor | Round | RoundTiesEven, _) => {
+            true
+        }
         _ => false,
     });
     let places = chain.reductions.iter().filter(|each| each.gives_place);

@@ -4,9 +4,11 @@
 //! passes anything on. A softmax row's sum is thus differentiated once, not once per element.
 
 mod paths;
+mod recurrence;
 mod rules;
 mod shift;
 mod sources;
+mod tangent;
 mod weights;
 
 use std::collections::BTreeMap;
@@ -19,6 +21,7 @@ use super::build::{
 use super::chain::Matrices;
 use super::narrow::stage_products;
 use super::product::factors;
+use super::scan::{Running, nested, nested_to_run};
 use super::scope::ragged_count;
 use crate::ir::work;
 use crate::ir::{Comparison, Fold, Graph, Id, Length, Node, ReduceOp, Source, TensorId, Type, Var};
@@ -46,12 +49,12 @@ pub fn vjp(
     for &(output, cotangent) in seeds {
         sweep.contribute(output, cotangent, false);
     }
-    while let Some(((_, sink), flows)) = sweep.pending.pop_last()
+    while let Some(((rank, sink), flows)) = sweep.pending.pop_last()
         && !work::is_exhausted()
     {
         match sink {
             Sink::Tensor(tensor) => sweep.through_tensor(tensor),
-            Sink::Reduction(id) => sweep.through_reduction(id, flows),
+            Sink::Reduction(id) => sweep.through_fold(id, flows, rank),
         }
     }
     sweep.exchange_sums(known);
@@ -95,6 +98,8 @@ struct Sweep<'a> {
     /// The nodes and tensors that vary with a wanted tensor.
     active_nodes: FxHashSet<Id>,
     active_tensors: FxHashSet<TensorId>,
+    /// The extrema that get no gradient, as it would cancel.
+    cancelling: FxHashSet<Id>,
     contributions: FxHashMap<TensorId, Contributions>,
     /// The place, in the order of their dependencies, of the first tensor that is or holds each sink.
     ranks: FxHashMap<Sink, usize>,
@@ -106,47 +111,52 @@ struct Sweep<'a> {
 
 impl<'a> Sweep<'a> {
     fn new(graph: &'a mut Graph, outputs: &[TensorId], wanted: &[TensorId]) -> Self {
-        let mut active_nodes = FxHashSet::default();
-        let mut active_tensors: FxHashSet<TensorId> = wanted.iter().copied().collect();
         let tensors = graph.dependency_order(outputs);
         let mut cancelling = shift::cancelling_extrema(graph, &tensors);
         cancelling.extend(shift::cancelling_stages(graph, &tensors, outputs));
-        let mut ranks = FxHashMap::default();
-        for (rank, tensor) in work::while_allowed(tensors).enumerate() {
-            let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
-                graph.tensor(tensor).source
-            else {
-                continue;
-            };
-            ranks.insert(Sink::Tensor(tensor), rank);
-            for id in graph.reachable(&[value]) {
-                if graph.as_fold(id).is_some() {
-                    ranks.entry(Sink::Reduction(id)).or_insert(rank);
-                }
-                let active = match graph.node(id) {
-                    Node::Load(read, _) => active_tensors.contains(read),
-                    node => {
-                        let varies = |operand: &Id| active_nodes.contains(operand);
-                        !rules::stops_gradient(node) && node.operands().iter().any(varies)
-                    }
-                };
-                if active && graph.ty(id) == Type::Real && !cancelling.contains(&id) {
-                    active_nodes.insert(id);
-                }
-            }
-            if active_nodes.contains(&value) {
-                active_tensors.insert(tensor);
-            }
-        }
-        Sweep {
+        let mut sweep = Sweep {
             matrices: Matrices::of(graph, outputs, &|graph, inner| inner.is_narrow(graph)),
             weighted: Vec::new(),
             graph,
-            active_nodes,
-            active_tensors,
+            active_nodes: FxHashSet::default(),
+            active_tensors: wanted.iter().copied().collect(),
+            cancelling,
             contributions: FxHashMap::default(),
-            ranks,
+            ranks: FxHashMap::default(),
             pending: BTreeMap::new(),
+        };
+        for (rank, tensor) in work::while_allowed(tensors).enumerate() {
+            let (Source::Map { value, .. } | Source::Scatter { value, .. }) =
+                sweep.graph.tensor(tensor).source
+            else {
+                continue;
+            };
+            sweep.ranks.insert(Sink::Tensor(tensor), rank);
+            sweep.activate(value, rank);
+            if sweep.active_nodes.contains(&value) {
+                sweep.active_tensors.insert(tensor);
+            }
+        }
+        sweep
+    }
+
+    /// Finds the active nodes of an expression, and gives its folds that have none this `rank`.
+    fn activate(&mut self, root: Id, rank: usize) {
+        let graph = &*self.graph;
+        for id in graph.reachable(&[root]) {
+            if graph.as_fold(id).is_some() {
+                self.ranks.entry(Sink::Reduction(id)).or_insert(rank);
+            }
+            let active = match graph.node(id) {
+                Node::Load(read, _) => self.active_tensors.contains(read),
+                node => {
+                    let varies = |operand: &Id| self.active_nodes.contains(operand);
+                    !rules::stops_gradient(node) && node.operands().iter().any(varies)
+                }
+            };
+            if active && graph.ty(id) == Type::Real && !self.cancelling.contains(&id) {
+                self.active_nodes.insert(id);
+            }
         }
     }
 
@@ -302,13 +312,47 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    fn through_reduction(&mut self, id: Id, flows: Vec<Flow>) {
+    fn through_fold(&mut self, id: Id, flows: Vec<Flow>, rank: usize) {
         let graph = &mut *self.graph;
+        let Node::Fold(fold, component) = graph.node(id).clone() else {
+            unreachable!("this sink is a fold");
+        };
         let vars = mentioned(graph, &flows[0].over, &[id]);
         let is_ragged = flows.iter().any(|flow| {
             let mut vars = vars.iter();
             vars.any(|&var| ragged_count(graph, flow.adjoint.when, var).is_some())
         });
+        let is_written = fold.written().is_some();
+        let in_turn = match fold.over.len() {
+            2.. if is_written => Some(nested(graph, &fold, 0)),
+            _ => nested_to_run(graph, &fold),
+        };
+        if let Some(state) = in_turn {
+            self.activate(state[component], rank);
+            return (flows.into_iter())
+                .for_each(|flow| self.through_expression(state[component], flow));
+        }
+        let running = (!is_ragged && !is_written)
+            .then(|| Running::of(graph, &fold))
+            .flatten();
+        let steps = match &running {
+            Some(running) => (&running.fold, running.is_reversed),
+            None if is_written => (&*fold, false),
+            None => return self.through_reduction(id, flows, vars, is_ragged),
+        };
+        // All components share one way back.
+        let results = graph.fold(Fold::clone(&fold));
+        let mut arrivals = Vec::from_iter(flows.into_iter().map(|flow| (component, flow)));
+        for (component, &other) in results.iter().enumerate() {
+            let flows = self.pending.remove(&(rank, Sink::Reduction(other)));
+            arrivals.extend(flows.into_iter().flatten().map(|flow| (component, flow)));
+        }
+        self.through_steps(steps, &results, &arrivals, rank);
+    }
+
+    /// `vars` are those of the flows that the reduction mentions.
+    fn through_reduction(&mut self, id: Id, flows: Vec<Flow>, vars: Vec<Var>, is_ragged: bool) {
+        let graph = &mut *self.graph;
         // A cotangent that is one scaled read costs no more than a stored copy would.
         let is_simple = matches!(&flows[..], [only] if {
             let parts = factors(graph, only.adjoint.value);
@@ -331,7 +375,7 @@ impl<'a> Sweep<'a> {
     fn through_terms(&mut self, id: Id, mut flow: Flow, is_ragged: bool) {
         let graph = &mut *self.graph;
         let Some(reduce) = graph.as_reduce(id) else {
-            unreachable!("the language has no other fold of reals");
+            unreachable!("any other fold of reals goes through its steps");
         };
         // In a higher derivative the flow may already run over the reduction's own variables.
         let mut pairs = Vec::new();

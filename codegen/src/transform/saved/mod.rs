@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::build::{new_axes, replaced, set_roots, with_program};
 use super::cost::contraction_operands;
 use super::hoist::move_reductions;
+use super::scan::Scan;
 use crate::ir::{Graph, Id, Node, Program, Source, TensorId, work};
 pub use choose::{choose, trial_gradients};
 
@@ -72,8 +73,8 @@ pub fn take(graph: &mut Graph, gradients: &[TensorId], saved: &[Saved], inputs: 
     }
 }
 
-/// Where an output of a prepared program only copies a map that a product reads, makes that map the
-/// output. This is for an executor that can read an output back, at the places that `may_read` accepts.
+/// Where an output of a prepared program only copies a scan, or a map that a product reads, makes
+/// that map the output. This is for an executor that can read an output back, at the places that `may_read` accepts.
 pub fn keep_factors_in_outputs(program: &mut Program, may_read: impl Fn(usize) -> bool) {
     let mut copies = Vec::new();
     for (place, &output) in program.outputs.iter().enumerate() {
@@ -98,7 +99,9 @@ pub fn keep_factors_in_outputs(program: &mut Program, may_read: impl Fn(usize) -
     }
     let factors = program.graph.tensors_read(&factors);
     for (place, original) in copies {
-        if factors.contains(&original) && !program.outputs.contains(&original) {
+        let is_stored =
+            factors.contains(&original) || Scan::of(&mut program.graph, original).is_some();
+        if is_stored && !program.outputs.contains(&original) {
             program.outputs[place] = original;
         }
     }

@@ -165,7 +165,8 @@ impl Lowering<'_> {
         let is_operand = operands
             .iter()
             .any(|lanes| lanes.register.id == tile.register.id);
-        let is_total = matches!(self.graph.node(value), Node::Fold(..));
+        let is_total = matches!(self.graph.node(value), Node::Fold(..))
+            || self.carried.contains(&tile.register.id);
         let producer = self.blocks[block].pop_if(|last| match last {
             Instruction::Apply { out, .. }
             | Instruction::Load {

@@ -59,6 +59,8 @@ pub struct Lowering<'a> {
     folds: FxHashMap<(Arc<Fold>, usize), Vec<Lanes>>,
     /// The elements from which a register was decoded, by its id.
     elements: FxHashMap<usize, (DType, Lanes)>,
+    /// The registers that the next step of a walk starts from.
+    carried: Vec<usize>,
     registers: usize,
     /// The most columns that a reduction takes at a time.
     reduced_width: usize,
@@ -77,7 +79,7 @@ pub fn decisive(graph: &Graph, roots: &[Id]) -> Vec<Id> {
     use Unary::{Ceil, Floor, Round, RoundTiesEven};
     let mut jumps = graph.reachable(roots);
     jumps.retain(|&id| match graph.node(id) {
-        Node::Compare(..) | Node::ToInt(_) => true,
+        Node::Compare(..) | Node::ToInt(_) | Node::ToBits(_) => true,
         Node::Unary(op, _) => matches!(op, Floor | Ceil | Round | RoundTiesEven),
         Node::Fold(fold, _) => matches!(fold.rule, Rule::Winner(_)),
         _ => false,
@@ -86,24 +88,20 @@ pub fn decisive(graph: &Graph, roots: &[Id]) -> Vec<Id> {
 }
 
 impl<'a> Lowering<'a> {
-    /// Readies the lowering of `root`, all of which is to be computed exactly if `exact`.
+    /// Readies the lowering of `roots`, all of which are to be computed exactly if `exact`.
     pub fn new(
         graph: &'a mut Graph,
         memories: FxHashMap<TensorId, Memory>,
-        root: Id,
+        roots: &[Id],
         exact: bool,
     ) -> Self {
-        let nodes = graph.reachable(&[root]);
+        let nodes = graph.reachable(roots);
         let mut depths: FxHashMap<Id, usize> = FxHashMap::default();
         for &id in &nodes {
             let deepest = graph.node(id).operands().iter().map(|id| depths[id]).max();
             depths.insert(id, deepest.map_or(0, |depth| depth + 1));
         }
-        let exact = if exact {
-            nodes
-        } else {
-            decisive(graph, &[root])
-        };
+        let exact = if exact { nodes } else { decisive(graph, roots) };
         Lowering {
             graph,
             memories,
@@ -114,6 +112,7 @@ impl<'a> Lowering<'a> {
             lowered: FxHashMap::default(),
             folds: FxHashMap::default(),
             elements: FxHashMap::default(),
+            carried: Vec::new(),
             registers: 0,
             reduced_width: 1,
         }
@@ -154,11 +153,11 @@ impl<'a> Lowering<'a> {
 
     /// The block that computes an expression, and its shape.
     fn placement(&self, id: Id) -> (usize, Shape) {
-        let bindings = self
-            .graph
-            .free_vars(id)
-            .iter()
-            .map(|&var| self.binding(var));
+        self.placement_of(self.graph.free_vars(id))
+    }
+
+    fn placement_of(&self, vars: &[Var]) -> (usize, Shape) {
+        let bindings = vars.iter().map(|&var| self.binding(var));
         bindings.fold((SETUP, Shape::SCALAR), |(block, shape), binding| {
             let block = join(block, binding.block);
             match binding.kind {
@@ -312,6 +311,7 @@ impl<'a> Lowering<'a> {
                 }
             }
             Node::ToInt(_) => kernels::to_int(precision),
+            Node::ToBits(_) => kernels::to_bits(precision),
             Node::ToReal(_) => kernels::to_real(precision),
             Node::Unary(op, _) => kernels::real_unary(precision, op, self.exact.contains(&id)),
             Node::RealOp(op, ..) => kernels::real_binary(precision, op),

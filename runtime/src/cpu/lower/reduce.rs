@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use opforge_codegen::DType;
 use opforge_codegen::ir::{Comparison, Fold, Id, Node, RealOp, ReduceOp, Rule, Type, Value, Var};
+use opforge_codegen::transform::scan::Strand;
 
 use super::{Binding, Kind, Lanes, Lowering};
-use crate::cpu::code::{Instruction, Shape, Walk};
+use crate::cpu::code::{Instruction, PER_TILE, Shape, Walk};
 use crate::cpu::{columns, kernels, lanes};
 
 /// A sum of reals adds this many terms in its own precision, then carries them to an `f64` total.
@@ -111,6 +112,49 @@ impl Lowering<'_> {
                 vec![self.decode(DType::F64, total)]
             }
         }
+    }
+
+    /// A loop over `step` that carries the `strands`. `visit` sees their states before each step.
+    pub fn walk(&mut self, step: Var, strands: &[Strand], visit: impl FnOnce(&mut Self)) {
+        let count = self.constant(Value::Int(self.graph.extent(step)), DType::I64);
+        let first = Vec::from_iter(strands.iter().map(|strand| self.values(&strand.first)));
+        let open = self.open_loop(step, count, false);
+        let (position, mut state) = (self.binding(step), Vec::new());
+        for (strand, first) in strands.iter().zip(first) {
+            self.bindings.push(Binding {
+                var: strand.step(),
+                ..position
+            });
+            let parts = strand.first.iter().chain(&strand.next);
+            let mut rows = Vec::from_iter(parts.flat_map(|&id| self.graph.free_vars(id)).copied());
+            rows.retain(|&var| {
+                strand
+                    .state
+                    .iter()
+                    .all(|&own| !self.graph.mentions(own, var))
+            });
+            let shape = self.placement_of(&rows).1;
+            for (var, from) in self.graph.state_at(&strand.state, &first) {
+                let lanes = Lanes {
+                    block: open.body,
+                    ..self.copied((PER_TILE, shape), from)
+                };
+                let (block, kind) = (open.body, Kind::Serial(lanes.register));
+                self.bindings.push(Binding { var, block, kind });
+                state.push(lanes);
+            }
+        }
+        let next = Vec::from_iter(strands.iter().flat_map(|strand| self.values(&strand.next)));
+        self.carried = next.iter().map(|lanes| lanes.register.id).collect();
+        visit(self);
+        let body = Body {
+            block: open.body,
+            placement: (PER_TILE, Shape::FULL),
+            by_columns: false,
+            live: Vec::new(),
+        };
+        self.update(state, next, body);
+        self.close_loops(PER_TILE, vec![open]);
     }
 
     /// The step of a plain sum or extremum, which is one kernel that works in place.

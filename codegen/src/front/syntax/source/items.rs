@@ -132,12 +132,12 @@ impl Item {
         self.tokens.iter().cloned().collect()
     }
 
-    /// Whether it is a function whose result is in brackets, as tensors are.
+    /// Whether it is a function whose result is in brackets, as tensors are, or that has none.
     pub fn gives_tensors(&self) -> bool {
         matches!(
             &self.tokens[..],
-            [.., dash, arrow, TokenTree::Group(_), _] if is_punct(dash, '-') && is_punct(arrow, '>')
-        )
+            [.., TokenTree::Group(_), TokenTree::Group(_)]
+        ) && self.signature().is_some()
     }
 
     pub fn doc(&self) -> String {

@@ -26,9 +26,9 @@ pub(super) fn one(linker: &mut Linker<'_, '_>, name: &str) -> Result<Declared> {
     linker.link_all(&outermost)?;
     let op = find(&mut linker.names, name)?;
     let decl = linker.link_all(&[op])?.remove(0);
-    match decl.outputs().is_empty() {
-        true => Err(Mistake::general(format!("`{name}` gives no tensor"))),
-        false => Ok(declared(&linker.names, (op, decl))),
+    match decl.is_tensor_op() {
+        true => Ok(declared(&linker.names, (op, decl))),
+        false => Err(Mistake::general(format!("`{name}` gives no tensor"))),
     }
 }
 
