@@ -79,6 +79,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/gradients.md")]
     struct Gradients;
+    #[doc = include_str!("../docs/state.md")]
+    struct State;
     #[doc = include_str!("../docs/products.md")]
     struct Products;
     #[doc = include_str!("../docs/attention.md")]

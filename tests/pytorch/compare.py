@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import opforge
 import opinfo
 import torch
-from references import REFERENCES, Args, documented_difference
+from references import REFERENCES, WRITES, Args, documented_difference
 from seeded import GENERATORS, Dice
 from torch import Tensor
 
@@ -58,10 +58,14 @@ def gather_cases(options: argparse.Namespace) -> tuple[list[Case], int]:
 
 
 def evaluate(function: Callable[..., Any], case: Case, device: str, computed: torch.dtype) -> list[Tensor]:
-    """The outputs, and then the gradients of the first by every float argument."""
+    """The outputs, and then the gradients of the first by every float argument; or else what is written."""
     dtype = DTYPES[case.dtype]
     tensors = {name: arg.detach().to(device) for name, arg in case.args.items() if torch.is_tensor(arg)}
     leaves = {name: arg.to(dtype).to(computed).requires_grad_() for name, arg in tensors.items() if is_float(arg)}
+    if case.op in WRITES:
+        copies = {name: leaf.detach().clone() for name, leaf in leaves.items()}
+        function(**{**case.args, **tensors, **copies})
+        return [copies[name].cpu() for name in WRITES[case.op]]
     results = function(**{**case.args, **tensors, **leaves})
     outputs = list(results) if isinstance(results, tuple) else [results]
     cotangent = Dice(case.number).normal(*outputs[0].shape).to(dtype).to(device, computed)
@@ -107,7 +111,7 @@ def judge(case: Case, wanted: list[Tensor] | str, got: list[Tensor] | str) -> tu
     excused = documented_difference(case.op, case.args)
     if isinstance(got, str):
         return ("documented", "") if excused == "refusal" else ("MISMATCH", f"only opforge refuses: {got}")
-    grads = [f"grad of {name}" for name, arg in case.args.items() if is_float(arg)]
+    grads = [f"grad of {name}" for name, arg in case.args.items() if is_float(arg) and case.op not in WRITES]
     for name, found, expected in zip(["out"] * (len(wanted) - len(grads)) + grads, got, wanted, strict=True):
         if wrong := difference(found, expected, case):
             return ("documented", "") if excused and name.startswith(excused) else ("MISMATCH", f"{name} {wrong}")

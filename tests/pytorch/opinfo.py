@@ -161,6 +161,19 @@ def matmul(a: Tensor, b: Tensor) -> Calls:
     yield "matmul", {"a": a.expand(*batch, -1, -1), "b": b.expand(*batch[len(batch) + 2 - b.dim() :], -1, -1)}
 
 
+def running(op: str, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Calls:
+    yield op, {"x": torch.atleast_1d(x), "axis": dim}
+
+
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Calls:
+    yield "sort", {"x": torch.atleast_1d(x), "axis": dim, "descending": descending}
+
+
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Calls:
+    if largest:
+        yield "topk", {"x": torch.atleast_1d(x), "k": k, "axis": dim}
+
+
 def one(op: str, **args: Any) -> Calls:
     yield op, args
 
@@ -174,7 +187,8 @@ TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     **{op: partial(indexed, op) for op in ("gather", "index_select")},
     **{op: partial(norm, op) for op in ("layer_norm", "rms_norm")},
     **{translate.__name__: translate for translate in (
-        max_unpool2d, grid_sample, pad, roll, flip, embedding, embedding_bag, index_add, linear, matmul)},
+        max_unpool2d, grid_sample, pad, roll, flip, embedding, embedding_bag, index_add, linear, matmul, sort, topk)},
+    **{op: partial(running, op) for op in ("cumsum", "cumprod", "cummax")},
     "softmax": lambda x, axis: one("softmax", x=torch.atleast_1d(x), axis=axis),
     "log_softmax": lambda x, axis: one("log_softmax", x=torch.atleast_1d(x), axis=axis),
     "leaky_relu": lambda x, negative_slope=0.01: one("leaky_relu", x=x, slope=negative_slope),

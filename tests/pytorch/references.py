@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -135,6 +136,59 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     return losses.view(labels.shape)
 
 
+def cummax(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Of equals PyTorch takes the last, so each place goes back to where its maximum first appeared."""
+    peaks = x.detach().cummax(axis).values
+    rises = peaks.diff(dim=axis, prepend=peaks.narrow(axis, 0, min(1, x.shape[axis]))) > 0
+    places = (rises * (torch.ones_like(rises).cumsum(axis) - 1)).cummax(axis).values
+    return x.gather(axis, places), places
+
+
+def linear_recurrence(x: Tensor, gate: Tensor, first: Tensor | None, axis: int) -> Tensor:
+    steps = zip(x.unbind(axis), gate.unbind(axis), strict=True)
+    states = accumulate(steps, lambda h, step: step[1] * h + step[0], initial=torch.zeros(()) if first is None else first)
+    return torch.stack(list(states)[1:], axis)
+
+
+def selective_scan(x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None) -> Tensor:
+    states = linear_recurrence((step * x)[..., None] * b[:, :, None], (step[..., None] * a).exp(), None, 1)
+    return (states * c[:, :, None]).sum(-1) + (0 if skip is None else skip * x)
+
+
+def topk(x: Tensor, k: int, axis: int) -> tuple[Tensor, ...]:
+    """PyTorch's `topk` leaves the order of equals open."""
+    return tuple(part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=True, stable=True))
+
+
+def write_rows(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    for row, slot in zip(rows, slots.tolist(), strict=True):
+        if slot >= 0:
+            cache[slot] = row
+
+
+def adamw(weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int, rate: float, betas: list[float],
+          eps: float, weight_decay: float) -> None:
+    optimiser = torch.optim.AdamW([weights], rate, (betas[0], betas[1]), eps, weight_decay)
+    optimiser.state[weights] = {"step": torch.tensor(step - 1.0), "exp_avg": mean, "exp_avg_sq": square}
+    weights.grad = gradient
+    optimiser.step()
+
+
+def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    """Draws by SplitMix64 in Python's integers, as no two libraries draw alike."""
+    def mix(z: int) -> int:
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            z = (z % 2**64 ^ z % 2**64 >> shift) * factor
+        return z
+    if not 0 <= p <= 1:
+        raise ValueError("this is no probability")
+    gamma = 0x9E3779B97F4A7C15
+    draws = [mix(mix(int(seed) + gamma) + place * gamma) >> 40 for place in range(x.numel())]
+    return x * (torch.tensor(draws).view(x.shape) >= p * 2**24) / (1 - p)
+
+
+# The parameters that an op writes in place.
+WRITES = {"write_rows": ["cache"], "adamw": ["weights", "mean", "square"]}
 INPUT_NAMES = {1: "signal", 2: "img", 3: "volume"}
 REFERENCES: dict[str, Callable[..., Any]] = {
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
@@ -187,6 +241,10 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "rope": rope,
     "swiglu": swiglu,
     "causal_conv1d": causal_conv1d,
+    "cumsum": lambda x, axis: x.cumsum(axis),
+    "cumprod": lambda x, axis: x.cumprod(axis),
+    "sort": lambda x, axis, descending: tuple(x.sort(dim=axis, descending=descending, stable=True)),
+    **{op.__name__: op for op in (cummax, linear_recurrence, selective_scan, topk, write_rows, adamw, dropout)},
 }
 for rank, name in INPUT_NAMES.items():
     largest, mean = getattr(F, f"max_pool{rank}d"), getattr(F, f"avg_pool{rank}d")

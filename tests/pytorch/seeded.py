@@ -283,12 +283,62 @@ def linear_cross_entropy(dice: Dice) -> Args:
     return {"x": dice.normal(*batch, width) / 4, "weight": dice.normal(classes, width), **labelled(dice, classes, batch)}
 
 
+def long_axis(dice: Dice) -> Args:
+    shape = dice.ints(dice.randint(1, 3), 1, 5)
+    axis = dice.randrange(-len(shape), len(shape))
+    shape[axis] = dice.randint(1, dice.choice([9, 70, 900]))
+    return {"x": dice.normal(*shape), "axis": dice.rarely(axis, len(shape))}
+
+
+def cumprod(dice: Dice) -> Args:
+    args = long_axis(dice)
+    x = args["x"]
+    return {**args, "x": (1 + x / 50) * x.sign() * (x.abs() < 2.8)}
+
+
+def linear_recurrence(dice: Dice) -> Args:
+    args = long_axis(dice)
+    x = args["x"]
+    first = dice.normal(*x.select(args["axis"] % x.dim(), 0).shape)
+    return {**args, "gate": dice.normal(*x.shape).tanh(), "first": dice.maybe(first)}
+
+
+def selective_scan(dice: Dice) -> Args:
+    batch, length, channels, states = dice.randint(1, 2), dice.randint(1, 90), dice.randint(1, 9), dice.randint(1, 17)
+    return {"x": dice.normal(batch, length, channels), "step": dice.normal(batch, length, channels).sigmoid(),
+            "a": -dice.normal(channels, states).exp(), "b": dice.normal(batch, length, states),
+            "c": dice.normal(batch, length, states), "skip": dice.maybe(dice.normal(channels))}
+
+
+def topk(dice: Dice) -> Args:
+    args = long_axis(dice)
+    length = args["x"].shape[args["axis"] % args["x"].dim()]
+    return {**args, "k": dice.rarely(dice.randint(1, min(length, dice.choice([4, 60]))), length + 1)}
+
+
+def write_rows(dice: Dice) -> Args:
+    (slots, count), row = dice.ints(2, 1, 80), dice.ints(dice.randint(0, 2), 1, 9)
+    return {"cache": dice.normal(slots, *row), "rows": dice.normal(count, *row), "slots": dice.indices(slots + 1, count) - 1}
+
+
+def adamw(dice: Dice) -> Args:
+    shape = rows(dice).shape
+    return {"weights": dice.normal(*shape), "gradient": dice.normal(*shape), "mean": dice.normal(*shape),
+            "square": dice.normal(*shape).exp(), "step": dice.randint(1, 300), "rate": dice.uniform(0, 0.3),
+            "betas": [dice.uniform(0.5, 0.95), dice.uniform(0.9, 0.999)], "eps": 1e-3, "weight_decay": dice.uniform(0, 1)}
+
+
 GENERATORS: dict[str, Callable[[Dice], Args]] = {
     **{make.__name__: make for make in (
         col2im, unfold_output, scale_sub_region, max_unpool2d, grid_sample, roi_align, deform_conv2d, pad2d,
         pixel_shuffle, pixel_unshuffle, channel_shuffle, embedding, embedding_bag, gather, index_select,
         index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul, attention, paged_attention, cross_entropy,
-        linear_cross_entropy)},
+        linear_cross_entropy, cumprod, linear_recurrence, selective_scan, topk, write_rows, adamw)},
+    "cumsum": long_axis,
+    "cummax": long_axis,
+    "sort": lambda dice: {**long_axis(dice), "descending": dice.flag()},
+    "dropout": lambda dice: {"x": rows(dice), "seed": torch.tensor(dice.getrandbits(63) - 2**62),
+                             "p": dice.rarely(dice.randint(0, 15), 17) / 16},
     "im2col": lambda dice: {"img": dice.image(), "kernel": dice.ints(2, 1, 4), **dice.window()},
     "transpose_filters": lambda dice: {"filters": dice.image()},
     "sum_transposed_filters": lambda dice: {"filters": dice.image(3)},

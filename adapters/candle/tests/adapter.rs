@@ -76,6 +76,12 @@ fn brighten<T: Float>(pixels: [u8; [L]], by: f64) -> [T; [L]] {
     |l| pixels[[l]] as real * by
 }
 
+#[op]
+fn accumulate<T: Float>(total: &mut [T; [R, C]], x: [T; [R, C]]) -> [T; [R]] {
+    *total = |r, c| total[[r, c]] + x[[r, c]];
+    |r| sum(0..C, |c| total[[r, c]])
+}
+
 fn values(tensor: &Tensor) -> Result<Vec<f64>> {
     tensor.flatten_all()?.to_dtype(DType::F64)?.to_vec1()
 }
@@ -109,6 +115,25 @@ fn assert_same(ours: &Tensor, candles: &Tensor, variables: &[&Var]) -> Result<()
 }
 
 on_both_devices! {
+    fn a_variable_is_written_in_place(device) {
+        let total = variable(device, DType::F32, 0, &[2, 2])?;
+        let (alias, x) = (total.t()?, variable(device, DType::F32, 10, &[2, 2])?);
+        let sums = apply::<accumulate>((&total, &x.t()?))?;
+        assert_eq!(values(&alias)?, [10.0, 13.0, 13.0, 16.0]);
+        assert_eq!(values(&sums)?, [23.0, 29.0]);
+        assert!(!sums.track_op());
+
+        let slots = Tensor::new(&[1_i64], device)?;
+        apply::<opforge::ops::write_rows>((&total, &x.narrow(0, 0, 1)?, &slots))?;
+        assert_eq!(values(&total)?, [10.0, 13.0, 10.0, 11.0]);
+
+        let error = apply::<accumulate>((&total, &alias)).unwrap_err().to_string();
+        assert!(error.contains("`total` is `&mut`") && error.contains("`x`"), "{error}");
+        assert!(apply::<accumulate>((&total, &x.narrow(1, 0, 1)?)).is_err());
+        assert_eq!(values(&total)?, [10.0, 13.0, 10.0, 11.0]);
+        Ok(())
+    }
+
     fn strided_offset_and_broadcast_inputs_of_every_float_type(device) {
         for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
             let (x, y) = (variable(device, dtype, 0, &[4, 2])?, variable(device, dtype, 1, &[3])?);

@@ -43,6 +43,9 @@ pub struct Case {
     may_spread_nan: bool,
 }
 
+/// From this seed on, ops also scan, sort and change tensors.
+const FIRST_WITH_STATE: u64 = 100_000;
+
 fn count(ty: &TensorType) -> usize {
     ty.shape.iter().product()
 }
@@ -71,7 +74,11 @@ impl Case {
     pub fn with_derivatives(seed: u64, order: usize) -> Vec<Case> {
         let rng = &mut Rng(seed);
         let dtypes = [DType::F32, DType::F16, DType::F32, DType::F64, DType::BF16];
-        let op = random_op(rng, dtypes[seed as usize % dtypes.len()]);
+        let op = random_op(
+            rng,
+            dtypes[seed as usize % dtypes.len()],
+            seed >= FIRST_WITH_STATE,
+        );
         let spreads = Spread::random(rng);
         let (names, types): (Vec<_>, Vec<_>) = op.inputs.into_iter().unzip();
         let elements = |(name, ty): (&String, &TensorType)| match name.as_str() {

@@ -9,7 +9,7 @@ use opforge_codegen::front::decl::Bound;
 use super::case::{Allowed, Case};
 use super::data::Spread;
 use super::reference::{Arithmetic, Interval};
-use super::{ON_THE_CPU, PREPARED, SCHEDULED};
+use super::{ON_THE_CPU, PREPARED, SCHEDULED, WITH_STATE};
 
 /// Each must stand in some op. `~` is a space.
 const CONSTRUCTS: &str = "
@@ -24,11 +24,15 @@ const CONSTRUCTS: &str = "
     ):~(_,~PART let~h reflect(( ||~sum :~[real; :~[T; )~->~(
     :~usize, :~i64, :~bool :~f32 :~f64 ;~2] Option<i64> .is_some() .is_none() dynamic(X0 dynamic(p
     centre(x pool(x total::< slice(x
+    fold(0 ).rev() |(h,~g) product( any( all( argsort( argsort_desc( let~mut ~*t .assign( .add(
 ";
 
 /// The ops of the default seeds, each with its gradient.
 static OPS: LazyLock<Vec<Vec<Case>>> = LazyLock::new(|| {
-    let seeds = PREPARED.chain(SCHEDULED).chain(ON_THE_CPU);
+    let seeds = PREPARED
+        .chain(SCHEDULED)
+        .chain(ON_THE_CPU)
+        .chain(WITH_STATE);
     seeds.map(|seed| Case::with_derivatives(seed, 1)).collect()
 });
 

@@ -22,6 +22,7 @@ const SCHEDULED: Range<u64> = 50..100;
 const SAVING: Range<u64> = 400..460;
 const ON_THE_CPU: Range<u64> = 200..350;
 const WITH_LENGTHS: Range<u64> = 505..527;
+const WITH_STATE: Range<u64> = 100_000..100_064;
 
 /// Runs `check` on every core, and names all the seeds that fail.
 fn for_each_seed(default: Range<u64>, check: impl Fn(u64) + Sync) {
@@ -88,6 +89,20 @@ fn so_are_both_with_every_size_passed_at_launch() {
 }
 
 #[test]
+fn so_are_scans_sorts_and_changes() {
+    for_each_seed(WITH_STATE, |seed| {
+        let cases = cases(seed);
+        for case in &cases {
+            executors::check_device(case, &Device::cpu(), 1);
+        }
+        executors::check_step(&cases[0], &cases[1], &Device::cpu());
+        if seed.is_multiple_of(3) {
+            cases[..2].iter().for_each(executors::check_kernels);
+        }
+    });
+}
+
+#[test]
 fn steps_with_saved_values_are_within_bounds() {
     let values = AtomicU64::new(0);
     for_each_seed(SAVING, |seed| {
@@ -112,11 +127,13 @@ fn gpu_steps_with_saved_values_are_within_bounds() {
 #[ignore = "needs a GPU"]
 fn the_gpu_is_within_bounds() {
     let device = crate::runtime::own_stream().unwrap();
-    for_each_seed(50..150, |seed| {
-        for case in Case::with_derivatives(seed, 1) {
-            executors::check_device(&case, &device, 2);
-        }
-    });
+    for seeds in [50..150, WITH_STATE] {
+        for_each_seed(seeds, |seed| {
+            for case in Case::with_derivatives(seed, 1) {
+                executors::check_device(&case, &device, 2);
+            }
+        });
+    }
 }
 
 #[test]

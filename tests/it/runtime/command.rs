@@ -10,6 +10,11 @@ const OPS: &str = "
 #[op]
 fn pick<T: Float, I: Int>(x: [T; [L]], at: [I; [M]], by: f32) -> [T; [M]] {
     |m| by * x[[at[[m]]]]
+}
+
+#[op]
+fn bump<T: Float, I: Int>(x: &mut [T; [L]], at: [I; [M]]) {
+    x.add(0..M, |m| ([at[[m]]], 10.0));
 }";
 
 struct Folder(tempfile::TempDir);
@@ -72,6 +77,20 @@ fn run_writes_outputs_and_gradients() {
 }
 
 #[test]
+fn run_gives_a_written_parameter_under_its_name() {
+    let folder = Folder::new([2, 2]);
+    let before = folder.read("in");
+    folder
+        .opforge("run ops.rs bump --in in --out out --device cpu")
+        .unwrap();
+    let file = folder.read("out").unwrap();
+    let file = SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(file.names(), ["x"]);
+    assert_eq!(file.tensor("x").unwrap().data(), bytes(&[1.0, 2.0, 23.0]));
+    assert_eq!(folder.read("in"), before);
+}
+
+#[test]
 fn an_error_has_status_one_and_leaves_no_file() {
     let folder = Folder::new([0, 3]);
     for (line, words) in [
@@ -85,6 +104,7 @@ fn an_error_has_status_one_and_leaves_no_file() {
             "run ops.rs pick --in ops.rs --out out --arg by=2",
             "ops.rs is not a safetensors file",
         ),
+        ("run ops.rs bump --in in --out out --grad x", "`&mut`"),
         ("run ops.rs peck --in in --out out", "no tensor op `peck`"),
         ("run gone.rs pick --in in --out out", "gone.rs: "),
         (
@@ -145,7 +165,7 @@ fn ops_in_modules_are_checked_and_named() {
     write("lib.rs", &format!("mod ops; mod m {{ {OPS} }}"));
     assert_eq!(
         folder.opforge("check lib.rs").unwrap(),
-        "lib.rs: 2 checked\n"
+        "lib.rs: 4 checked\n"
     );
     let line = "run lib.rs m::pick --in in --out out --arg by=2 --device cpu";
     folder.opforge(line).unwrap();

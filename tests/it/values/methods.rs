@@ -111,6 +111,26 @@ fn gradients_are_slopes(executor: Executor) -> Result<()> {
     Ok(())
 }
 
+fn arcs_curve_next_to_zero(executor: Executor) -> Result<()> {
+    let case = Case::new(
+        "fn f(x: [f32; [L]], ones: [f32; [L]]) -> [f32; [L]] {
+            let y: [f32; [L]] = |i| x[[i]].asin() - x[[i]].acos();
+            vjp(y, x, ones)
+        }",
+    )?;
+    let case = case
+        .reals("x", F32, &[1], &[1e-20])
+        .reals("ones", F32, &[1], &[1.0])
+        .reals("", F32, &[1], &[1.0]);
+    assert_close(
+        &case.gradients(&["x"]).run(executor)?,
+        &[vec![2e-20]],
+        1e-6,
+        "curvature",
+    );
+    Ok(())
+}
+
 /// The squares of these overflow and underflow.
 fn polar_gradients_keep_their_range(executor: Executor) -> Result<()> {
     for scale in [1e30, 1e-30] {
@@ -209,6 +229,7 @@ fn nvrtc_compiles_every_method() -> Result<()> {
 on_each_executor!(
     corners_are_as_in_rust,
     gradients_are_slopes,
+    arcs_curve_next_to_zero,
     polar_gradients_keep_their_range,
     a_cast_goes_through_the_calls_type,
     quantifiers_hold_as_in_rust,

@@ -5,6 +5,11 @@ from torch import Tensor
 
 from opforge._op import Op
 
+class _adamw(Op):
+    def __call__(self, weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int, *, rate: float = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.01, allow_tf32: bool = False) -> None: ...
+
+adamw: _adamw
+
 class _adaptive_avg_pool2d(Op):
     def __call__(self, img: Tensor, size: tuple[int, int], *, allow_tf32: bool = False) -> Tensor: ...
 
@@ -90,10 +95,30 @@ class _cross_entropy(Op):
 
 cross_entropy: _cross_entropy
 
+class _cummax(Op):
+    def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> tuple[Tensor, Tensor]: ...
+
+cummax: _cummax
+
+class _cumprod(Op):
+    def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
+
+cumprod: _cumprod
+
+class _cumsum(Op):
+    def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
+
+cumsum: _cumsum
+
 class _deform_conv2d(Op):
     def __call__(self, img: Tensor, offsets: Tensor, filters: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, *, stride: tuple[int, int] = (1, 1), pad: tuple[int, int] = (0, 0), pad_end: tuple[int, int] | None = None, dilation: tuple[int, int] = (1, 1), groups: int = 1, allow_tf32: bool = False) -> Tensor: ...
 
 deform_conv2d: _deform_conv2d
+
+class _dropout(Op):
+    def __call__(self, x: Tensor, seed: Tensor, p: float, *, allow_tf32: bool = False) -> Tensor: ...
+
+dropout: _dropout
 
 class _embedding(Op):
     def __call__(self, table: Tensor, ids: Tensor, padding_idx: int | None = None, *, allow_tf32: bool = False) -> Tensor: ...
@@ -154,6 +179,11 @@ class _linear_cross_entropy(Op):
     def __call__(self, x: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, allow_tf32: bool = False) -> Tensor: ...
 
 linear_cross_entropy: _linear_cross_entropy
+
+class _linear_recurrence(Op):
+    def __call__(self, x: Tensor, gate: Tensor, first: Tensor | None, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
+
+linear_recurrence: _linear_recurrence
 
 class _log_softmax(Op):
     def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
@@ -260,10 +290,20 @@ class _scale_sub_region(Op):
 
 scale_sub_region: _scale_sub_region
 
+class _selective_scan(Op):
+    def __call__(self, x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None = None, *, allow_tf32: bool = False) -> Tensor: ...
+
+selective_scan: _selective_scan
+
 class _softmax(Op):
     def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
 
 softmax: _softmax
+
+class _sort(Op):
+    def __call__(self, x: Tensor, axis: int, descending: bool, *, allow_tf32: bool = False) -> tuple[Tensor, Tensor]: ...
+
+sort: _sort
 
 class _sum_transposed_filters(Op):
     def __call__(self, filters: Tensor, *, allow_tf32: bool = False) -> Tensor: ...
@@ -274,6 +314,11 @@ class _swiglu(Op):
     def __call__(self, x: Tensor, *, allow_tf32: bool = False) -> Tensor: ...
 
 swiglu: _swiglu
+
+class _topk(Op):
+    def __call__(self, x: Tensor, k: int, axis: int, *, allow_tf32: bool = False) -> tuple[Tensor, Tensor]: ...
+
+topk: _topk
 
 class _transpose_filters(Op):
     def __call__(self, filters: Tensor, *, allow_tf32: bool = False) -> Tensor: ...
@@ -289,3 +334,8 @@ class _upsample_nearest(Op):
     def __call__(self, img: Tensor, factor: int, scale: float, *, allow_tf32: bool = False) -> Tensor: ...
 
 upsample_nearest: _upsample_nearest
+
+class _write_rows(Op):
+    def __call__(self, cache: Tensor, rows: Tensor, slots: Tensor, *, allow_tf32: bool = False) -> None: ...
+
+write_rows: _write_rows

@@ -207,7 +207,8 @@ impl Draft {
     }
 
     /// With `is_strict`, any term that is zero by a condition stands for no term.
-    pub fn finish(mut self, graph: &mut Graph, is_strict: bool) -> Chain {
+    /// `None` if, within the span and the mask, the terms simplify to something other than products.
+    pub fn finish(mut self, graph: &mut Graph, is_strict: bool) -> Option<Chain> {
         let Link {
             element,
             point,
@@ -217,8 +218,10 @@ impl Draft {
         let limits = span::settle(graph, &mut self.reductions, &columns);
         let terms = Vec::from_iter(self.reductions.iter().map(|each| each.term));
         let sums = folds_in(graph, &terms).into_iter();
-        let inner =
-            Vec::from_iter(sums.filter_map(|sum| Inner::of(graph, sum)?.between(graph, &columns)));
+        let inner: Option<Vec<_>> = sums
+            .map(|sum| Inner::of(graph, sum)?.between(graph, &columns))
+            .collect();
+        let inner = inner.filter(|inner| !inner.is_empty())?;
         let factors = self.reductions.iter().filter_map(|each| each.factor);
         let of_columns = inner.iter().map(|each| each.factors[1]).chain(factors);
         let of_columns = Vec::from_iter(of_columns.map(|vector| vector.value));
@@ -236,7 +239,7 @@ impl Draft {
         }
         guards.retain(|&id| graph.as_bool(id).is_none());
         let is_common = |id: &Id| limits.bounds.contains(id) && !mentions_any(graph, *id, &rows);
-        Chain {
+        Some(Chain {
             is_guarded: !guards.is_empty(),
             may_be_spoilt: !guards.iter().all(is_common),
             element,
@@ -248,6 +251,6 @@ impl Draft {
             inner,
             reductions: self.reductions,
             members: self.members,
-        }
+        })
     }
 }

@@ -185,7 +185,9 @@ fn attempts(program: &mut Program) -> Option<Chains> {
             unread.retain(|id| !read.contains(id));
             let drafts = draft::gather(graph, links, &others, &tensors).into_iter();
             return Some(Chains {
-                chains: Vec::from_iter(drafts.map(|draft| draft.finish(graph, program.is_chained))),
+                chains: drafts
+                    .map(|draft| draft.finish(graph, program.is_chained))
+                    .collect::<Option<_>>()?,
                 hidden: unread,
                 matrix_bytes: bytes,
             });

@@ -117,10 +117,16 @@ fn unary(graph: &mut Graph, op: Unary, x: Id, y: Id, adjoint: Adjoint) -> Adjoin
             return adjoint.over(graph, scaled);
         }
         Unary::Asin | Unary::Acos => {
-            // 1 - x² as a product, which keeps its digits next to ±1.
+            // As a product 1 - x² keeps its digits next to ±1, but its own slope cancels next to 0.
             let (below, above) = (graph.real_op(RealOp::Sub, one, x), plus(graph, one, x));
-            let square = times(graph, below, above);
-            let root = graph.unary(Unary::Sqrt, square);
+            let (square, quarter) = (times(graph, x, x), graph.real(0.25));
+            let is_small = graph.compare(Comparison::Less, square, quarter);
+            let (near, far) = (
+                graph.real_op(RealOp::Sub, one, square),
+                times(graph, below, above),
+            );
+            let rest = graph.select(is_small, near, far);
+            let root = graph.unary(Unary::Sqrt, rest);
             let rising = adjoint.over(graph, root);
             return if op == Unary::Asin {
                 rising

@@ -7,8 +7,6 @@ use crate::transform::scope::as_count;
 /// Results that share fewer steps than this, or that are fewer, take their own.
 const FEWEST_STEPS: i64 = 17;
 const FEWEST_RESULTS: i64 = 8;
-/// A range from data with this extent has no better bound than the safety limit.
-const UNBOUNDED: i64 = 1 << 24;
 
 /// The variables around a fold on which its steps depend.
 pub fn rows_of(graph: &Graph, fold: &Fold) -> Vec<Var> {
@@ -62,12 +60,26 @@ pub fn stored_like_data(graph: &mut Graph, name: &str, fold: &Fold, value: Id) -
     graph.substitute(read, &[(step, place)])
 }
 
+/// Whether the steps are no more than the data that they walk. A range from data may otherwise have
+/// no better bound than the safety limit, to which no scan should go.
+fn walks_its_data(graph: &Graph, fold: &Fold) -> bool {
+    let step = fold.over[0].0;
+    graph.reachable(&fold.body).into_iter().any(|id| {
+        let Node::Load(tensor, index) = graph.node(id) else {
+            return false;
+        };
+        let axes = index.iter().zip(&graph.tensor(*tensor).shape);
+        let walked = axes.filter(|&(&at, _)| graph.mentions(at, step));
+        walked.map(|axis| *axis.1).product::<i64>() >= graph.extent(step)
+    })
+}
+
 pub fn is_running(graph: &Graph, fold: &Fold) -> bool {
     let [(step, count)] = fold.over[..] else {
         return false;
     };
     let extent = graph.extent(step);
-    if extent < FEWEST_STEPS || extent >= UNBOUNDED && !graph.is_known_at_launch(count) {
+    if extent < FEWEST_STEPS || !graph.is_known_at_launch(count) && !walks_its_data(graph, fold) {
         return false;
     }
     let (rows, mut picking) = (rows_of(graph, fold), graph.free_vars(count).to_vec());

@@ -42,7 +42,20 @@ fn in_a_formula() {
             "expected a real, found a bool",
         ),
         ("match »i { 0 => 1.0 }", "add a `_` arm"),
-        ("{ let »mut v = 0.0; v }", "nothing in an op is mutable"),
+        ("{ let »mut v = 0.0; v }", "only a named tensor is `mut`"),
+        (
+            "fold(0..i, 0.0, |h, t| »t)",
+            "starts as a real, but this step gives an integer",
+        ),
+        (
+            "fold(0..i, (0.0, 0), |(h, n), t| »(h, n, t)).0",
+            "the state starts as",
+        ),
+        ("fold(0..i, »x, |h, t| h)", "read an element"),
+        ("»fold(0..i, |h| h)", "expected `fold(a..b, first"),
+        ("»argsort(0..L, |j| x[[j]]) as real", "[rank]"),
+        ("argsort(0..L, |j| »j > 0)[0] as real", "found a bool"),
+        ("{ »*x = |j| 0.0; 0.0 }", "only at the top level"),
         ("{ »for k in 0..L {} 0.0 }", "no loops"),
         ("{ 1.0»; }", "remove this `;`"),
         (
@@ -134,6 +147,15 @@ fn in_an_item() {
             "fn f(x: [i64; []]) -> [f32; []] { vjp(»x, x, x) }",
             "integers",
         ),
+        (
+            "fn f(x: [f32; [L]]) -> [f32; [L]] { *»x = |i| 0.0; x }",
+            "declare it `x: &mut [..]`",
+        ),
+        (
+            "fn f(x: &mut [f32; [L]]) { »x[[0]] = 1.0; }",
+            "an element is not assigned alone",
+        ),
+        ("fn f(x: »Option<&mut [f32; [L]]>) {}", "not optional"),
         ("fn f(a: i64) -> i64 { »f(a) }", "cannot call itself"),
         (
             "fn f(a: i64) -> i64 { »assert!(a > 0); a }",
@@ -153,6 +175,10 @@ fn in_an_item() {
     check(
         "#[op(»fast)] fn f(a: i64) -> i64 { a }",
         "expected `dynamic",
+    );
+    check(
+        "#[op(vjp = »g)] fn f(x: &mut [f32; [L]]) -> [f32; [L]] { x }",
+        "`x` is `&mut`, so this op has no gradient",
     );
     check("#[op] fn f(a: i64) -> i64 »{ a", "not Rust");
 }

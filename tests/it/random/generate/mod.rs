@@ -4,6 +4,7 @@ mod callees;
 mod integers;
 mod reals;
 mod reductions;
+mod state;
 mod tensors;
 
 use std::collections::BTreeSet;
@@ -130,7 +131,7 @@ struct Writer<'a> {
 }
 
 /// `x` and the first result have the type `dtype`, and so has `w` as a rule.
-pub fn random_op(rng: &mut Rng, dtype: DType) -> RandomOp {
+pub fn random_op(rng: &mut Rng, dtype: DType, has_state: bool) -> RandomOp {
     let other = match rng.one_in(6) {
         true => rng.pick(&[DType::F16, DType::BF16, DType::F32, DType::F64]),
         false => dtype,
@@ -151,7 +152,13 @@ pub fn random_op(rng: &mut Rng, dtype: DType) -> RandomOp {
     };
     let inputs = writer.inputs(dtype, other);
     for _ in 0..writer.rng.pick(&[0, 0, 1, 1, 2]) {
-        writer.stage();
+        match has_state && writer.rng.one_in(2) {
+            true => writer.stateful_stage(),
+            false => writer.stage(),
+        }
+    }
+    if has_state {
+        writer.stateful_stage();
     }
     let outputs = writer.outputs();
     let tuple = |items: Vec<String>| match &items[..] {

@@ -58,7 +58,7 @@ pub fn literal(value: f64) -> Real {
     Term::new(text, move |state| state.tape.literal(value))
 }
 
-fn to_real(value: Int) -> Real {
+pub fn to_real(value: Int) -> Real {
     Term::new(format!("({value} as real)"), move |state| {
         let value = value.at(state);
         state.tape.literal(match state.tape.arithmetic.dtype {

@@ -14,7 +14,7 @@ pub enum Body {
 }
 
 impl Body {
-    fn text(&self) -> &str {
+    pub fn text(&self) -> &str {
         match self {
             Body::Real(real) => &real.text,
             Body::Int(int) => &int.term.text,

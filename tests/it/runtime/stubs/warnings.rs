@@ -11,7 +11,7 @@ use super::{Child, Machine, answer, assert_says};
 
 #[op]
 fn peak(x: [f32; [L]]) -> [f32; []] {
-    || max(0..8, |i| sum(0..L - i, |t| x[[i + t]]))
+    || max(0..8, |i| sum(0..L - i, |t| x[[i + t]] * x[[t]]))
 }
 
 /// Keeps the fields of each warning.
