@@ -108,11 +108,15 @@ def test_every_standard_op_has_formulas_for_its_sizes():
                 continue
             with FakeTensorMode(shape_env=(sizes := ShapeEnv())) as mode:
                 got = op(**{**args, **{key: symbolic(mode, tensor) for key, tensor in tensors.items()}})
-            for fake, real in zip(*(found if isinstance(found, tuple) else [found] for found in (got, wanted))):
+            for fake, real in zip(outputs(got), outputs(wanted), strict=True):
                 hints = [size.node.hint if isinstance(size, torch.SymInt) else size for size in fake.shape]
                 assert (hints, fake.dtype) == (list(real.shape), real.dtype), name
             assert not sizes.replacements, f"{name} has specialised a size"
             compared += 1
+
+
+def outputs(result):
+    return () if result is None else result if isinstance(result, tuple) else (result,)
 
 
 def symbolic(mode, tensor):

@@ -53,9 +53,9 @@ fn in_a_formula() {
         ),
         ("fold(0..i, »x, |h, t| h)", "read an element"),
         ("»fold(0..i, |h| h)", "expected `fold(a..b, first"),
-        ("»argsort(0..L, |j| x[[j]]) as real", "[rank]"),
+        ("»argsort(0..L, |j| x[[j]]) as real", "read at one rank"),
         ("argsort(0..L, |j| »j > 0)[0] as real", "found a bool"),
-        ("{ »*x = |j| 0.0; 0.0 }", "only at the top level"),
+        ("{ *»x = |j| 0.0; 0.0 }", "only at the top level"),
         ("{ »for k in 0..L {} 0.0 }", "no loops"),
         ("{ 1.0»; }", "remove this `;`"),
         (
