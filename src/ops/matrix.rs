@@ -34,6 +34,32 @@ pub fn linear<T: Float>(
     }
 }
 
+/// [`linear()`] with the matrix of `weight: [E, N, K]` that each row chooses.
+///
+/// `chosen` starts with the leading axes of `x`, and any further axes are several choices for one
+/// row. So `x: [M, K]` and `chosen: [M, J]` give `[M, J, N]`, and so do `x: [M, J, K]` and the same
+/// `chosen`. A choice outside `0..E` is a fault.
+///
+/// ```
+/// use opforge::ops::expert_linear;
+/// # use opforge::{Device, Tensor};
+/// # let cpu = Device::cpu();
+///
+/// let x = Tensor::<f32>::from_slice(&cpu, &[1.0, 2.0, 3.0, 4.0], &[2, 2])?;
+/// let weight = Tensor::<f32>::from_slice(&cpu, &[1.0, 1.0, 10.0, 0.0], &[2, 1, 2])?;
+/// let chosen = Tensor::<i64>::from_slice(&cpu, &[1, 0], &[2])?;
+/// assert_eq!(expert_linear(&x, &weight, &chosen)?.to_vec()?, [10.0, 7.0]);
+/// # Ok::<(), opforge::Error>(())
+/// ```
+#[op]
+pub fn expert_linear<T: Float, I: Int>(
+    x: [T; [..A, K]],
+    weight: [T; [E, N, K]],
+    chosen: [I; [..A, ..J]],
+) -> [T; [..A, ..J, N]] {
+    |..a, ..j, n| sum(0..K, |k| x[[..a, k]] * weight[[chosen[[..a, ..j]], n, k]])
+}
+
 /// Multiplies each matrix of `a: [.., M, K]` by one of `b: [.., K, N]`, giving `[.., M, N]`.
 ///
 /// The batch axes of `b` must be the last of those of `a`, and `b` is shared along any others. To

@@ -6,6 +6,7 @@ mod contraction;
 mod damage;
 mod folds;
 mod lengths;
+mod lowbit;
 mod manual;
 mod planning;
 mod random;

@@ -15,10 +15,11 @@ use opforge_codegen::ir::{Program, Value};
 use opforge_codegen::plan::{self, Layout, Request, Target};
 use opforge_codegen::transform;
 
-const OPS: [&str; 4] = [
+const OPS: [&str; 5] = [
     include_str!("chains/ops.txt"),
     include_str!("training/ops.txt"),
     include_str!("contraction/ops.txt"),
+    include_str!("lowbit/ops.txt"),
     include_str!("../../benches/ops.txt"),
 ];
 
@@ -66,7 +67,11 @@ impl Lying {
     }
 
     pub fn layout(self, dtype: DType, shape: &[usize]) -> Layout {
-        let lying = if dtype.is_float() { self } else { Lying::Dense };
+        let lying = if dtype.is_float() && dtype.size() > 1 {
+            self
+        } else {
+            Lying::Dense
+        };
         let (strides, offset, _) = lying.place(shape);
         Layout {
             at_launch: Vec::new(),
@@ -149,7 +154,7 @@ impl Subject {
         };
         let fill = |(name, shape): &(&str, Vec<usize>)| {
             // Integers serve as ids and as bounds.
-            let shift = if integer_type(&self.op, name).is_some() {
+            let shift = if fixed_type(&self.op, name).is_some() {
                 3.0
             } else {
                 0.0
@@ -164,7 +169,7 @@ impl Subject {
     /// Parts the ties among the floats. They stay exact in every dtype, though their sums do not.
     pub fn add_fractions(&mut self) {
         for ((name, _), values) in self.tensors.iter().zip(&mut self.values) {
-            if integer_type(&self.op, name).is_none() {
+            if fixed_type(&self.op, name).is_none() {
                 for (at, value) in values.iter_mut().enumerate() {
                     *value = *value / 2.0 + (at * 19 % 31) as f64 / 64.0;
                 }
@@ -174,9 +179,13 @@ impl Subject {
 
     /// Gives the tensor of this name, if there is one, a value for each position.
     pub fn set(&mut self, name: &str, value: impl Fn(usize) -> usize) {
+        self.set_values(name, |at| value(at) as f64);
+    }
+
+    pub fn set_values(&mut self, name: &str, value: impl Fn(usize) -> f64) {
         if let Some(place) = self.tensors.iter().position(|tensor| tensor.0 == name) {
             let positions = 0..self.values[place].len();
-            self.values[place] = positions.map(|at| value(at) as f64).collect();
+            self.values[place] = positions.map(value).collect();
         }
     }
 
@@ -192,7 +201,7 @@ impl Subject {
                 _ => arguments.raw_tensor(name, view),
             };
         }
-        names.retain(|name| integer_type(&self.op, name).is_none());
+        names.retain(|name| fixed_type(&self.op, name).is_none());
         match names.pop_if(|name| name.is_empty()) {
             Some(_) => arguments.raw_gradients(&names),
             None => arguments.raw_call(),
@@ -202,7 +211,7 @@ impl Subject {
     /// The call on dense tensors that have no elements, to plan with.
     pub fn planned(&self, dtype: DType) -> Result<RawCall<'_>> {
         let views = self.tensors.iter().map(|(name, shape)| {
-            RawView::placeholder(integer_type(&self.op, name).unwrap_or(dtype), shape)
+            RawView::placeholder(fixed_type(&self.op, name).unwrap_or(dtype), shape)
         });
         self.call(views.collect::<Result<_>>()?)
     }
@@ -307,7 +316,7 @@ impl Subject {
     pub fn run_step<T: Real>(&self, device: &Device) -> Result<[Vec<Vec<f64>>; 2]> {
         let tensors = self.tensors.iter().zip(&self.values);
         let tensors = tensors.map(|((name, shape), values)| {
-            let dtype = integer_type(&self.op, name).unwrap_or(dtype_of::<T>());
+            let dtype = fixed_type(&self.op, name).unwrap_or(dtype_of::<T>());
             dense(device, dtype, shape, values)
         });
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
@@ -330,7 +339,7 @@ impl Subject {
         let lying = setting.lying;
         let (mut floats, mut integers) = (Vec::new(), Vec::new());
         for ((name, shape), values) in self.tensors.iter().zip(&self.values) {
-            let Some(dtype) = integer_type(&self.op, name) else {
+            let Some(dtype) = fixed_type(&self.op, name) else {
                 floats.push(lying.store::<T>(device, shape, values)?);
                 continue;
             };
@@ -338,7 +347,7 @@ impl Subject {
         }
         let (mut floats, mut integers) = (floats.iter(), integers.iter());
         let views = self.tensors.iter().map(|(name, shape)| {
-            if integer_type(&self.op, name).is_some() {
+            if fixed_type(&self.op, name).is_some() {
                 return Ok(integers.next().unwrap().view());
             }
             let (strides, offset, _) = lying.place(shape);
@@ -446,11 +455,12 @@ pub fn given<'a>(
     Ok(call)
 }
 
-fn integer_type(op: &Op, name: &str) -> Option<DType> {
+/// That of a tensor of integers or 8-bit floats, which is the same in a call of any dtype.
+fn fixed_type(op: &Op, name: &str) -> Option<DType> {
     let param = op.decl().params().iter().find(|param| param.name == name)?;
     match &param.kind {
         ParamKind::Tensor(tensor) => match tensor.elem {
-            Elem::Fixed(dtype) if !dtype.is_float() => Some(dtype),
+            Elem::Fixed(dtype) if !dtype.is_float() || dtype.size() == 1 => Some(dtype),
             _ => None,
         },
         _ => None,

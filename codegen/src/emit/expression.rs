@@ -88,7 +88,10 @@ impl Printer<'_> {
                 let encoded = self.encoded(x, dtype);
                 self.decoded(&encoded, dtype)
             }
-            Node::ToReal(x) => format!("(real){}", self.text(x)),
+            Node::ToReal(x) => match self.real_of_fields(x) {
+                Some(text) => text,
+                None => format!("(real){}", self.text(x)),
+            },
             Node::FromBits(dtype, x) => {
                 let bits = self.text(x);
                 self.decoded(&bits, dtype)

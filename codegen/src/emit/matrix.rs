@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Printer;
 use crate::DType;
-use crate::ir::{Graph, Id, Node};
+use crate::ir::{Graph, Id, Node, Type};
 use crate::kernel::{Factor, MatrixProduct, Place};
 use crate::target::{Engine, Matrix, VECTOR_BYTES};
 
@@ -46,6 +46,54 @@ impl Wrapper {
         format!("{engine}_{}_{element}_{left}{right}{first}", self.matrix)
     }
 
+    /// The PTX, given the operands.
+    fn instruction(&self, sums: &[String], [left, right]: &[Vec<String>; 2]) -> String {
+        let (matrix, is_integer) = (self.matrix, !self.matrix.element.is_float());
+        let element = match matrix.element {
+            DType::F32 => "tf32",
+            DType::I8 => "s8",
+            DType::F8E4M3 => "e4m3",
+            DType::F8E5M2 => "e5m2",
+            element => element.name(),
+        };
+        let total = if is_integer { "s32" } else { "f32" };
+        let types = format!("{total}.{element}.{element}");
+        let list = |operands: &[String]| format!("{{{}}}", operands.join(", "));
+        let mma = |shape: &str, sums: &[String], left: &[String]| {
+            let [sums, left, right] = [sums, left, right].map(list);
+            format!(
+                "mma.sync.aligned.{shape}.row.col.{types}.{total} {sums}, {left}, {right}, {sums};"
+            )
+        };
+        if matrix.engine != Engine::Wgmma {
+            return match (is_integer, matrix.shape[2]) {
+                (true, 16) => {
+                    mma("m8n8k16", &sums[..2], &left[..1]) + &mma("m8n8k16", &sums[2..], &left[1..])
+                }
+                _ => mma(&matrix.to_string(), sums, left),
+            };
+        }
+        let [left, right] =
+            [(0, left), (1, right)].map(|(side, operands)| match self.transposed[side] {
+                Some(_) => operands.concat(),
+                None => list(operands),
+            });
+        // Add to the sums, negate neither factor of floats, and say which 16-bit tiles are transposed.
+        let mut flags = vec![u8::from(!self.is_first)];
+        flags.extend([1, 1].into_iter().filter(|_| !is_integer));
+        let tiles = self
+            .transposed
+            .iter()
+            .flatten()
+            .filter(|_| matrix.element.size() == 2);
+        flags.extend(tiles.map(|&flag| u8::from(flag)));
+        let flags = Vec::from_iter(flags.iter().map(u8::to_string)).join(", ");
+        format!(
+            "wgmma.mma_async.sync.aligned.{matrix}.{types} {}, {left}, {right}, {flags};",
+            list(sums)
+        )
+    }
+
     /// The fields that the template asks for.
     pub fn helper(&self) -> tera::Value {
         let matrix = self.matrix;
@@ -58,43 +106,23 @@ impl Wrapper {
                     .clone()
                     .map(|number| format!("\"{constraint}\"(x{number})")),
             );
-            Vec::from_iter(numbers.map(|number| format!("%{number}"))).join(", ")
+            Vec::from_iter(numbers.map(|number| format!("%{number}")))
         };
-        let sum_count = matrix.sums().len();
-        let sums = format!(
-            "{{{}}}",
-            operands("f32&", if self.is_first { "=f" } else { "+f" }, sum_count)
-        );
-        let [left, right] = [0, 1].map(|side| match self.transposed[side] {
+        let (sum_count, is_integer) = (matrix.sums().len(), !matrix.element.is_float());
+        let access = if self.is_first { "=" } else { "+" };
+        let sums = match is_integer {
+            true => operands("i32&", &format!("{access}r"), sum_count),
+            false => operands("f32&", &format!("{access}f"), sum_count),
+        };
+        let factors = [0, 1].map(|side| match self.transposed[side] {
             Some(_) => operands("u64", "l", 1),
             None => {
                 let words = matrix.factor(side).len() * matrix.element.size() as i64 / 4;
-                format!("{{{}}}", operands("u32", "r", words))
+                operands("u32", "r", words)
             }
         });
-        let element = match matrix.element {
-            DType::F32 => "tf32",
-            element => element.name(),
-        };
-        let types = format!("f32.{element}.{element}");
         let is_asynchronous = matrix.engine == Engine::Wgmma;
-        let instruction = if is_asynchronous {
-            // Add to the sums, negate neither factor, and say which 16-bit tiles are transposed.
-            let tiles = self
-                .transposed
-                .iter()
-                .flatten()
-                .filter(|_| matrix.element.size() == 2);
-            let flags: String = tiles.map(|&flag| format!(", {}", u8::from(flag))).collect();
-            format!(
-                "wgmma.mma_async.sync.aligned.{matrix}.{types} {sums}, {left}, {right}, {}, 1, 1{flags};",
-                u8::from(!self.is_first)
-            )
-        } else {
-            format!(
-                "mma.sync.aligned.{matrix}.row.col.{types}.f32 {sums}, {left}, {right}, {sums};"
-            )
-        };
+        let instruction = self.instruction(&sums, &factors);
         let (outputs, inputs) = constraints.split_at(sum_count as usize);
         let fields: [(&str, tera::Value); 6] = [
             ("name", self.name().into()),
@@ -169,7 +197,7 @@ impl Printer<'_> {
         let mut name = self.text(sum);
         if !(matches!(self.g.node(sum), Node::External(_)) && self.variables.contains(&sum)) {
             let value = std::mem::replace(&mut name, self.new_name("total"));
-            self.line(format!("real {name} = {value};"));
+            self.line(format!("{} {name} = {value};", self.c_type(result)));
         }
         self.texts.insert(result, name.clone());
         self.variables.insert(result);
@@ -208,6 +236,9 @@ impl Printer<'_> {
         self.line(format!("await_products<{pending}>();"));
         // Keeps the compiler from reading a sum before the wait.
         for &sum in sums {
+            if self.g.ty(sum) == Type::Int {
+                self.helpers.insert("integer sums");
+            }
             let name = self.text(sum);
             self.line(format!("pin({name});"));
         }

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod expression;
+mod fields;
 mod launch;
 mod matrix;
 mod parameters;
@@ -22,6 +23,7 @@ use crate::ir::{Graph, Id, Var};
 use crate::kernel::{Kernel, Statement, flattened};
 use crate::schedule::{Memory, Request};
 use bulk::BoxCopy;
+use fields::Field;
 use matrix::Wrapper;
 use parameters::Parameters;
 use precision::Shortcut;
@@ -40,7 +42,7 @@ pub fn emit(
     printer.body();
 
     let shared = printer.shared_arrays();
-    let mut context = printer.context(request);
+    let mut context = printer.context();
     context.insert("shared", &shared);
     context.insert("body", &printer.lines);
     let (blocks, threads) = kernel.geometry();
@@ -65,8 +67,12 @@ struct Printer<'a> {
     texts: FxHashMap<Id, String>,
     /// The encoding in which a value was read, so that a move need not convert it.
     bits: FxHashMap<Id, (DType, String)>,
-    /// The word in which two 16-bit elements were read, so that a move need not take it apart.
-    words: FxHashMap<[Id; 2], String>,
+    /// The word in which several elements were read, so that a move need not take it apart.
+    words: FxHashMap<Vec<Id>, String>,
+    /// Where in its word each integer was read.
+    fields: FxHashMap<Id, Field>,
+    /// How many nodes use each value. Empty until it is needed.
+    uses: FxHashMap<Id, usize>,
     /// The values whose text is a variable that can be assigned to.
     variables: FxHashSet<Id>,
     /// Elements that were read, and are converted and named at their first use in a scope.
@@ -78,6 +84,9 @@ struct Printer<'a> {
     helpers: BTreeSet<&'static str>,
     /// The 16-bit types that are converted two at a time.
     paired: BTreeSet<&'static str>,
+    /// Those that are multiplied two at a time.
+    multiplied: BTreeSet<&'static str>,
+    arch: u32,
     transfers: BTreeSet<Transfer>,
     wrappers: Vec<Wrapper>,
     box_copies: BTreeSet<BoxCopy>,
@@ -101,6 +110,8 @@ impl<'a> Printer<'a> {
             texts: FxHashMap::default(),
             bits: FxHashMap::default(),
             words: FxHashMap::default(),
+            fields: FxHashMap::default(),
+            uses: FxHashMap::default(),
             variables: FxHashSet::default(),
             unnamed: FxHashMap::default(),
             named: Vec::new(),
@@ -108,6 +119,8 @@ impl<'a> Printer<'a> {
             names_made: 0,
             helpers: BTreeSet::new(),
             paired: BTreeSet::new(),
+            multiplied: BTreeSet::new(),
+            arch: request.target.arch,
             transfers: BTreeSet::new(),
             wrappers: Vec::new(),
             box_copies: BTreeSet::new(),
@@ -118,7 +131,7 @@ impl<'a> Printer<'a> {
     }
 
     /// What the prelude and the signature need, once all statements are printed.
-    fn context(&self, request: &Request) -> Context {
+    fn context(&self) -> Context {
         let mut context = Context::new();
         context.insert("entry", Launch::ENTRY);
         context.insert("threads", &self.kernel.geometry().1);
@@ -127,9 +140,11 @@ impl<'a> Printer<'a> {
         context.insert("all_peers", &((1 << self.kernel.peers) - 1));
         context.insert("resident", &self.kernel.resident.unwrap_or(0));
         context.insert("real", self.kernel.graph.precision().name());
-        context.insert("ampere", &(request.target.arch >= 80));
+        context.insert("ampere", &(self.arch >= 80));
         context.insert("helpers", &self.helpers);
         context.insert("paired", &self.paired);
+        context.insert("multiplied", &self.multiplied);
+        context.insert("converts_f8", &(self.arch >= 89));
         for (key, writes) in [("reads", false), ("writes", true)] {
             let kind = self.transfers.iter().filter(|t| t.writes == writes);
             let helpers: Vec<_> = kind.map(Transfer::helper).collect();

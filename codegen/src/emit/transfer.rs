@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Printer;
+use super::fields::Field;
 use crate::DType;
 use crate::ir::{Id, Node};
 use crate::kernel::{Place, Space};
@@ -153,9 +154,11 @@ impl Printer<'_> {
         dtype: DType,
         word: &dyn Fn(usize) -> String,
     ) {
-        for (at, pair) in elements.chunks(2).enumerate() {
-            if let (&[Some(low), Some(high)], 2) = (pair, dtype.size()) {
-                self.words.insert([low, high], word(at));
+        let per_word = (4 / dtype.size()).max(1);
+        for (at, together) in elements.chunks(per_word).enumerate() {
+            let together = Vec::from_iter(together.iter().flatten().copied());
+            if together.len() == per_word && per_word > 1 {
+                self.words.insert(together, word(at));
             }
         }
         for (position, &element) in elements.iter().enumerate() {
@@ -171,6 +174,8 @@ impl Printer<'_> {
                 _ => format!("((u64){} << 32 | {})", word(at + 1), word(at)),
             };
             let value = self.decoded(&bits, dtype);
+            let field = Field::of_element(word(at), byte, dtype);
+            self.fields.extend(field.map(|field| (element, field)));
             self.texts.remove(&element);
             self.unnamed.insert(element, value);
             self.bits.insert(element, (dtype, bits));
@@ -217,7 +222,7 @@ impl Printer<'_> {
         {
             self.helpers.extend(["halves", dtype.name()]);
             if !dtype.is_float() || self.is_moved(a, dtype) && self.is_moved(b, dtype) {
-                if let Some(word) = self.words.get(&[a, b]) {
+                if let Some(word) = self.words.get(values) {
                     return word.clone();
                 }
                 return format!(
@@ -226,8 +231,18 @@ impl Printer<'_> {
                     self.encoded(b, dtype)
                 );
             }
+            if let Some(word) = self.pair_of_fields([a, b], dtype) {
+                return word;
+            }
             self.paired.insert(dtype.name());
             return format!("to_{dtype}_pair({}, {})", self.text(a), self.text(b));
+        }
+        if let Some(word) = self
+            .words
+            .get(values)
+            .filter(|_| self.is_moved(values[0], dtype))
+        {
+            return word.clone();
         }
         let bytes = values.iter().enumerate().map(|(byte, &value)| {
             let bits = self.encoded(value, dtype);
@@ -241,7 +256,7 @@ impl Printer<'_> {
     }
 
     /// Whether the value is an element of `dtype` as it was read, or a constant in its place.
-    fn is_moved(&self, id: Id, dtype: DType) -> bool {
+    pub(super) fn is_moved(&self, id: Id, dtype: DType) -> bool {
         let plain = |id: Id| {
             self.g.is_zero(id) || self.bits.get(&id).is_some_and(|(read, _)| *read == dtype)
         };

@@ -140,12 +140,24 @@ impl Graph {
             (IntOp::BitAnd, _, Some(mask @ 0..0x4000_0000_0000_0000)) if mask & (mask + 1) == 0 => {
                 Some(self.mod_by(a, mask + 1))
             }
+            // a | b = a + b, where they have no bit in common
+            (IntOp::BitOr, ..) if self.lies_below(a, b) || self.lies_below(b, a) => {
+                self.exact_linear(&[(a, 1), (b, 1)], 0)
+            }
             (IntOp::Pow, _, Some(0)) => Some(self.int(1)),
             (IntOp::Pow, _, Some(1)) => Some(a),
             (IntOp::Pow, _, Some(2)) => Some(self.mul(a, a)),
             _ => None,
         };
         simplified.unwrap_or_else(|| self.plain_int_op(op, a, b))
+    }
+
+    /// Whether every set bit of `low` is known to lie below every set bit of `high`.
+    fn lies_below(&self, low: Id, high: Id) -> bool {
+        let sum = self.as_linear(high);
+        let bits = (sum.terms.iter()).fold(sum.constant, |bits, &(_, k)| bits | k);
+        let below = (1 << bits.trailing_zeros().min(62)) - 1;
+        self.range(low).within(Interval::new(0, below))
     }
 
     pub(super) fn plain_int_op(&mut self, op: IntOp, a: Id, b: Id) -> Id {

@@ -8,6 +8,7 @@
 mod condition;
 mod divide;
 mod eval;
+mod field;
 mod fold;
 mod graph;
 mod integer;
@@ -28,6 +29,7 @@ mod winner;
 pub mod work;
 
 pub use eval::Value;
+pub use field::Field;
 pub use fold::{Combine, Fold, Reduce, Rule, Written};
 pub use graph::Graph;
 pub use interval::Interval;

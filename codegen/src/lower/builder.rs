@@ -26,6 +26,11 @@ impl Carried {
         let range = Interval::FULL;
         Carried { initial, range }
     }
+
+    pub fn of(dtype: DType, initial: Id) -> Carried {
+        let range = Interval::of(dtype);
+        Carried { initial, range }
+    }
 }
 
 pub struct Builder<'a> {
@@ -129,8 +134,9 @@ impl<'a> Builder<'a> {
         self.lowering.at(point, |lowering| lowering.values(g, ids))
     }
 
-    pub fn reals(&mut self, count: i64) -> Vec<Id> {
-        let new = |_| self.g.external(Type::Real, Interval::FULL);
+    /// Values for a statement to define.
+    pub fn values(&mut self, dtype: DType, count: i64) -> Vec<Id> {
+        let new = |_| self.g.external(Type::of(dtype), Interval::of(dtype));
         (0..count).map(new).collect()
     }
 
@@ -169,6 +175,13 @@ impl<'a> Builder<'a> {
             self.lowering.define(&mut self.g, read, ty, range)
         };
         places.iter().map(read).collect()
+    }
+
+    /// From here on, a tensor of rank 1 stands for what a shared array now holds.
+    pub fn stand_in(&mut self, tensor: TensorId, space: Space) {
+        let now = self.g.external(Type::Bool, Interval::FULL);
+        self.available.insert(now);
+        self.lowering.stand_ins.insert(tensor, (space, now));
     }
 
     /// The place of an element, where `guard` holds and the tensor has it.

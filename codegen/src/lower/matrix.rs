@@ -86,7 +86,7 @@ impl Multipliers {
         let (lane, at_once) = (b.lane(), tile.lines.chunk());
         let first_lane = b.g.sub(self.thread, lane);
         let (block, line) = (b.g.div_by(lane, 8), b.g.mod_by(lane, 8));
-        let values = b.reals(spread.len());
+        let values = b.values(tile.lines.dtype, spread.len());
         for (number, elements) in (0..).zip(values.chunks(at_once as usize)) {
             let register = b.g.linear(&[(block, at_once / 4)], number * at_once);
             let mut place = spread.place(&mut b.g, first_lane, register);
@@ -139,7 +139,7 @@ impl Multipliers {
                     computed.push(b.g.mul_add(left, right, old[0]));
                     computed[computed.len() - 1..].to_vec()
                 } else {
-                    let results = b.reals(old.len() as i64);
+                    let results = b.values(matrix.accumulator(), old.len() as i64);
                     products.push(MatrixProduct {
                         factors,
                         sums: old,

@@ -168,6 +168,8 @@ struct Lowering<'a> {
     node_limit: usize,
     team: Option<teams::Team>,
     staged: Option<blocks::StagedTile>,
+    /// The tensors that stand for shared arrays, each with the token that its reads follow.
+    stand_ins: FxHashMap<TensorId, (Space, Id)>,
     shared: Vec<SharedArray>,
     layouts: FxHashMap<TensorId, Layout>,
 }
@@ -194,6 +196,7 @@ impl<'a> Lowering<'a> {
             },
             team: None,
             staged: None,
+            stand_ins: FxHashMap::default(),
             shared: Vec::new(),
             layouts: FxHashMap::default(),
         }
@@ -296,6 +299,10 @@ impl<'a> Lowering<'a> {
             return value;
         }
         let always = g.bool(true);
+        if let Some(&(space, after)) = self.stand_ins.get(&tensor) {
+            let place = Place::new(g, space, index[0], always);
+            return self.read(g, tensor, place, Some(after));
+        }
         let place = self.element(g, tensor, index, always);
         self.read(g, tensor, place, None)
     }

@@ -1,7 +1,8 @@
 //! A loop whose inputs are copied to shared memory some steps before they are used.
 
 use super::builder::{Builder, Carried};
-use crate::ir::{Id, IntOp, Interval};
+use crate::DType;
+use crate::ir::{Id, IntOp, Interval, Type};
 use crate::kernel::{Place, Statement};
 use crate::target::Target;
 
@@ -23,7 +24,7 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Carries reals through the steps. `consume` is given a stage and the step in it. Unless
+    /// Carries sums through the steps. `consume` is given a stage and the step in it. Unless
     /// the pipeline fills first, it must call its last argument once, to fill the stage that is free.
     pub fn run(
         &self,
@@ -59,7 +60,11 @@ impl Pipeline {
                 initial: b.g.int(stage),
                 range,
             });
-        let carried = initial.iter().map(|&id| Carried::real(id));
+        let sum = |b: &Builder, id: Id| match b.g.ty(id) {
+            Type::Int => Carried::of(DType::I32, id),
+            _ => Carried::real(id),
+        };
+        let carried = initial.iter().map(|&id| sum(b, id));
         let carried: Vec<Carried> = stages.into_iter().chain(carried).collect();
         let count = b.g.linear(&[(end, 1), (first, -1)], early);
         let results = b.fold(count, 1, &carried, |b, index, state| {
@@ -80,7 +85,7 @@ impl Pipeline {
                 refill(b);
                 let (has_begun, once) = (b.g.at_least(index, early), b.g.int(1));
                 let times = b.g.guarded(has_begun, once);
-                let sums = Vec::from_iter(state[2..].iter().map(|&id| Carried::real(id)));
+                let sums = Vec::from_iter(state[2..].iter().map(|&id| sum(b, id)));
                 b.fold(times, 1, &sums, |b, _, sums| {
                     consume(b, [reading, own], sums, &|_| ())
                 })
@@ -108,7 +113,7 @@ pub fn copy(b: &mut Builder, [from, to]: [Place; 2], len: i64, reused: bool, tar
             reused,
         });
     }
-    let values = b.reals(len);
+    let values = b.values(b.array(to.space).dtype, len);
     b.push(Statement::Read(
         from,
         values.iter().copied().map(Some).collect(),

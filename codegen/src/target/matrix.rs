@@ -39,7 +39,7 @@ impl fmt::Display for Engine {
     }
 }
 
-/// One instruction. On tensor cores an `f32` element is cut to TF32, and sums are `f32`.
+/// One instruction. On tensor cores an `f32` element is cut to TF32, and sums are `f32` or `i32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
     pub engine: Engine,
@@ -57,21 +57,42 @@ const fn offer(engine: Engine, element: DType, shape: [i64; 3]) -> Matrix {
 }
 
 /// The architectures that have each instruction, the fastest instructions first. `wgmma` also takes
-/// fewer columns, in multiples of 8.
-const ON_TENSOR_CORES: [(RangeInclusive<u32>, Matrix); 7] = [
+/// fewer columns, in multiples of 8. The integer ones of sm_75 are two instructions of eight rows.
+const ON_TENSOR_CORES: [(RangeInclusive<u32>, Matrix); 17] = [
     (90..=90, offer(Engine::Wgmma, DType::F16, [64, 256, 16])),
     (90..=90, offer(Engine::Wgmma, DType::BF16, [64, 256, 16])),
     (90..=90, offer(Engine::Wgmma, DType::F32, [64, 256, 8])),
+    (90..=90, offer(Engine::Wgmma, DType::I8, [64, 256, 32])),
+    (90..=90, offer(Engine::Wgmma, DType::U8, [64, 256, 32])),
+    (90..=90, offer(Engine::Wgmma, DType::F8E4M3, [64, 256, 32])),
+    (90..=90, offer(Engine::Wgmma, DType::F8E5M2, [64, 256, 32])),
+    (
+        89..=u32::MAX,
+        offer(Engine::Mma, DType::F8E4M3, [16, 8, 32]),
+    ),
+    (
+        89..=u32::MAX,
+        offer(Engine::Mma, DType::F8E5M2, [16, 8, 32]),
+    ),
+    (80..=u32::MAX, offer(Engine::Mma, DType::I8, [16, 8, 32])),
+    (80..=u32::MAX, offer(Engine::Mma, DType::U8, [16, 8, 32])),
     (80..=u32::MAX, offer(Engine::Mma, DType::F16, [16, 8, 16])),
     (80..=u32::MAX, offer(Engine::Mma, DType::BF16, [16, 8, 16])),
     (80..=u32::MAX, offer(Engine::Mma, DType::F32, [16, 8, 8])),
     (75..=u32::MAX, offer(Engine::Mma, DType::F16, [16, 8, 8])),
+    (75..=75, offer(Engine::Mma, DType::I8, [16, 8, 16])),
+    (75..=75, offer(Engine::Mma, DType::U8, [16, 8, 16])),
 ];
 
 impl Target {
     /// The fastest instruction of the tensor cores for `element`.
     pub fn matrix(self, element: DType) -> Option<Matrix> {
         self.matrices().find(|matrix| matrix.element == element)
+    }
+
+    /// Likewise, of one engine.
+    pub fn matrix_by(self, engine: Engine, element: DType) -> Option<Matrix> {
+        (self.matrices()).find(|matrix| (matrix.engine, matrix.element) == (engine, element))
     }
 
     pub fn has(self, matrix: Matrix) -> bool {
@@ -98,8 +119,14 @@ impl Matrix {
     pub fn accumulator(self) -> DType {
         match self.element {
             DType::F64 => DType::F64,
+            DType::I8 | DType::U8 => DType::I32,
             _ => DType::F32,
         }
+    }
+
+    /// Whether its sums keep fewer bits than their type has: about 14, for 8-bit floats.
+    pub fn is_coarse(self) -> bool {
+        self.element.is_float() && self.element.size() == 1
     }
 
     /// How the team holds the sums: by row, then column.

@@ -183,7 +183,7 @@ pub(super) fn plus(graph: &mut Graph, a: Id, b: Id) -> Id {
 }
 
 /// The product of two integers or two reals.
-pub(super) fn times(graph: &mut Graph, a: Id, b: Id) -> Id {
+pub fn times(graph: &mut Graph, a: Id, b: Id) -> Id {
     match graph.ty(a) {
         Type::Real => graph.real_op(RealOp::Mul, a, b),
         _ => graph.mul(a, b),

@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{extents, mentions_any, new_vars};
 use super::cost::{contraction_operands, instructions};
+use super::is_packed;
 use super::scan::is_running;
 use super::scope::{Scope, scopes};
 use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, work};
@@ -243,8 +244,10 @@ fn should_fuse(
         }
         reads.extend(consumer.reads_of(tensor).map(|read| (*consumer, read)));
     }
-    if (reads.iter()).any(|(consumer, read)| consumer.operands.contains(&read.id)) {
-        return false;
+    let is_operand = |(consumer, read): &(&Stage, &Read)| consumer.operands.contains(&read.id);
+    if reads.iter().any(is_operand) {
+        // Whether to expand packed data is the schedule's choice.
+        return reads.iter().all(is_operand) && is_packed(graph, producer.value);
     }
     let elements = graph.tensor(tensor).elements() as f64;
     let repeats = reads.iter().map(|(stage, read)| stage.repeats(graph, read));

@@ -9,12 +9,14 @@ mod cost;
 mod differentiate;
 mod endless;
 mod entries;
+mod groups;
 mod hoist;
 mod inline;
 mod invert;
 pub mod lengths;
 mod magnitude;
 mod narrow;
+mod packed;
 mod powers;
 mod product;
 pub mod saved;
@@ -26,11 +28,12 @@ pub mod sort;
 mod tabulate;
 pub mod writes;
 
-pub use build::{convert, detached, new_axes, replaced};
+pub use build::{convert, detached, new_axes, replaced, times};
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
 pub use entries::Entries;
 pub use narrow::narrow_origin;
+pub use packed::is_packed;
 
 use crate::ir::{Node, Program, Source, Unary, work};
 
@@ -68,6 +71,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("copying outputs", &total(copy_outputs))?;
     run("stripping detach", &total(strip_detach))?;
     run("expanding powers", &total(powers::expand_powers))?;
+    run("unpacking", &total(packed::normalise))?;
     run("outlining scans", &total(scan::outline))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("outlining products", &total(narrow::outline_products))?;
@@ -82,6 +86,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("narrowing", &total(narrow_factors))?;
     run("outlining scans again", &total(scan::outline))?;
     run("settling scans", &total(scan::settle))?;
+    run("grouping", &total(groups::group))?;
     run("unrounding outputs", &total(unround_outputs))?;
     run("shortening", &total(lengths::shorten_maps))?;
     endless::refuse_endless_loops(&program)?;

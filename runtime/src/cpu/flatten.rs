@@ -35,14 +35,14 @@ pub fn target_of(graph: &mut Graph, strides: &Strides, tensor: TensorId) -> Tens
 pub fn flatten_loads(
     graph: &mut Graph,
     strides: &Strides,
-    root: Id,
-) -> (Id, Vec<(TensorId, TensorId)>) {
+    roots: &[Id],
+) -> (Vec<Id>, Vec<(TensorId, TensorId)>) {
     let mut memories = Vec::new();
-    for tensor in graph.tensors_read(&[root]) {
+    for tensor in graph.tensors_read(roots) {
         let source = graph.tensor(tensor).source.clone();
         memories.push((tensor, memory_of(graph, strides, tensor, source)));
     }
-    let flat = graph.rewrite(&[root], |graph, id| match graph.node(id).clone() {
+    let flat = graph.rewrite(roots, |graph, id| match graph.node(id).clone() {
         Node::Load(tensor, index) => match memories.iter().find(|pair| pair.0 == tensor) {
             Some(&(_, memory)) => {
                 let position = position_of(graph, strides, tensor, &index);
@@ -83,7 +83,7 @@ pub fn flatten_loads(
         },
         _ => id,
     });
-    (flat[0], memories)
+    (flat, memories)
 }
 
 /// Where the element at `index` lies, if that is within the tensor.

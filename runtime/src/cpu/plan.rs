@@ -275,6 +275,7 @@ impl Planner<'_> {
                 match Product::of_map(&mut self.graph, &self.strides, id, exact, accumulate) {
                     Some(phases) => {
                         for phase in phases {
+                            self.provide(&phase.reads);
                             self.push(Step::Product(Box::new(phase), place));
                         }
                     }

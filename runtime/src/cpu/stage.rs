@@ -19,6 +19,8 @@ use super::{Failure, columns};
 
 /// Lanes in a tile: enough to outweigh dispatch, few enough for some registers to fit the cache.
 const TILE: usize = 4096;
+/// Fewer, where a stage has many results and so many registers.
+const SEVERAL: usize = 512;
 /// The widest tile when there are many rows to share what is computed for the columns.
 const WIDE: usize = 1024;
 /// The widest tile when each column is read from a cache line of its own.
@@ -136,6 +138,45 @@ impl Stage {
         )
     }
 
+    /// Stores several reals, which share their common parts: each at all points of `vars`, in turn.
+    /// It is for [`Stage::run_alone`].
+    pub fn of_several(graph: &mut Graph, strides: &Strides, vars: &[Var], values: &[Id]) -> Stage {
+        let (mut roots, read) = flatten::flatten_loads(graph, strides, values);
+        let (points, mut vars) = (graph.points(vars), vars.to_vec());
+        roots.push(graph.flatten_vars(&vars));
+        vars.retain(|&var| graph.extent(var) > 1);
+        let vars = flatten::merge_axes(graph, &mut roots, &vars);
+        let (rows, columns) = vars.split_at(vars.len().saturating_sub(1));
+        let [height, width] = [rows, columns].map(|vars| graph.points(vars) as usize);
+        let mut numbers = vec![0];
+        numbers.extend(vars.iter().flat_map(|&var| [graph.extent(var) as usize, 0]));
+        let position = roots.remove(values.len());
+        let positions =
+            Vec::from_iter((0..roots.len()).map(|at| graph.offset(position, at as i64 * points)));
+        let memories = read.iter().enumerate().map(|(slot, &(_, memory))| {
+            let bytes = graph.tensor(memory).bytes() as usize;
+            (memory, Memory::Read { slot, bytes })
+        });
+        let (memories, dtype) = (memories.collect(), graph.precision());
+        let mut lowering = Lowering::new(graph, memories, &roots, false);
+        lowering.bind_axis(Shape::ROWS, rows);
+        lowering.bind_axis(Shape::COLUMNS, columns);
+        lowering.store_all(dtype, &positions, &roots);
+        let width = even_part(width, SEVERAL);
+        let tile = [even_part(height, SEVERAL / width), width];
+        Stage {
+            reads: read.into_iter().map(|(tensor, _)| tensor).collect(),
+            code: Code::new(lowering.finish().0, tile[0], tile[1]),
+            numbers: Numbers::Fixed(numbers),
+            row_vars: rows.len(),
+            tile,
+            element_size: dtype.size(),
+            bands_together: 1,
+            interleaves: true,
+            steps: 1.0,
+        }
+    }
+
     fn compile(
         graph: &mut Graph,
         strides: &Strides,
@@ -145,7 +186,8 @@ impl Stage {
         exact: bool,
     ) -> Stage {
         let value = graph.rewrite(&[value], empty_where_unused)[0];
-        let (value, read) = flatten::flatten_loads(graph, strides, value);
+        let (flat, read) = flatten::flatten_loads(graph, strides, &[value]);
+        let value = flat[0];
         let (position, needed) = match sink {
             Sink::Store { tensor, index, .. } => (
                 flatten::position_of(graph, strides, tensor, index),

@@ -15,6 +15,7 @@ pub fn encode(map: &TensorMap, address: u64, ints: &[i64]) -> Result<sys::CUtens
         strides[at] = dimension.stride as u64 * u64::from(map.element_bytes);
     }
     let bits = match map.element_bytes {
+        1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
     };

@@ -6,7 +6,7 @@ use syn::{BinOp, Result, UnOp};
 
 use super::checker::{Checker, Typed, counted, fail, name_of, type_ident, ungroup};
 use super::control::tail;
-use super::types::{ANY, BOOL, Classes, ENUM, INT, REAL, Ty};
+use super::types::{ANY, BOOL, Classes, ENUM, INT, OPAQUE, REAL, Ty};
 use super::values::NO_ASSIGNMENT;
 use crate::DType;
 use crate::front::decl::Elem;
@@ -132,7 +132,7 @@ impl Checker {
         let name = type_ident(&cast.ty).map(name_of).unwrap_or_default();
         let target = self.elem_named(&name);
         let (builtin, from, ty) = match target {
-            Some(Elem::Real) => (Builtin::ToReal, NUMBER | BOOL, Ty::Real),
+            Some(Elem::Real) => (Builtin::ToReal, NUMBER | BOOL | OPAQUE, Ty::Real),
             Some(Elem::Fixed(DType::Bool)) => {
                 return fail(&cast.ty, "a comparison gives a bool, as in `x != 0`");
             }

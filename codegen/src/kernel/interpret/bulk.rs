@@ -2,7 +2,7 @@
 
 use super::block::Block;
 use super::signals::{Name, Progress};
-use crate::ir::Value;
+use crate::ir::{Type, Value};
 use crate::kernel::{Bulk, Corner, Place, Space, Statement, swizzled};
 use crate::target::{LINE_BYTES, SWIZZLE_BYTES, VECTOR_BYTES, WARP};
 
@@ -99,11 +99,17 @@ impl Block<'_, '_> {
         let (array, elements) = self.box_at(from, to, thread)?;
         let (shared, tensor) = (&mut self.all_shared[peer], from.window.tensor);
         let phase = shared.signal(name)?.phase;
+        let ty = Type::of(self.kernel.dtype(to.space));
+        let rubbish = if ty == Type::Int {
+            Value::Int(99)
+        } else {
+            Value::Real(f64::NAN)
+        };
         for (at, address) in elements {
             // Scratch beyond its lengths holds anything, and must not reach a result.
-            let value = address.map_or(Value::Real(0.0), |address| {
+            let value = address.map_or(Value::zero(ty), |address| {
                 let value = self.machine.tensors[&tensor][address].value;
-                value.unwrap_or(Value::Real(f64::NAN))
+                value.unwrap_or(rubbish)
             });
             shared.deliver((array, at), value, (name, phase), &self.crew)?;
         }

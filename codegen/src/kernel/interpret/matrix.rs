@@ -57,13 +57,16 @@ impl Block<'_, '_> {
                 for (thread, places) in members.zip(&places) {
                     for (register, &[row, column]) in places.iter().enumerate() {
                         let (row, column) = (row as usize * terms, column as usize * terms);
-                        let mut sum = self.get(product.sums[register], thread).real();
+                        let mut sum = number(self.get(product.sums[register], thread));
                         let mut term = 0;
                         while term < terms {
                             sum += left[row + term] * right[column + term];
                             term += 1;
                         }
-                        let sum = Value::Real((sum as f32).into());
+                        let sum = match matrix.accumulator() {
+                            DType::I32 => Value::Int(sum as i64),
+                            _ => Value::Real((sum as f32).into()),
+                        };
                         self.set(product.results[register], thread, sum)?;
                     }
                 }
@@ -134,8 +137,16 @@ impl Block<'_, '_> {
         }
         let taken = |value: Value| match matrix.element {
             DType::F32 => f32::from_bits((value.real() as f32).to_bits() & TF32_BITS).into(),
-            element => value.stored(element).real(),
+            element => number(value.stored(element)),
         };
         Ok(elements.into_iter().map(taken).collect())
+    }
+}
+
+/// Sums of 8-bit integers are exact in an `f64`.
+fn number(value: Value) -> f64 {
+    match value {
+        Value::Int(int) => int as f64,
+        _ => value.real(),
     }
 }

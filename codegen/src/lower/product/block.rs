@@ -10,7 +10,7 @@ pub struct Block<'a> {
     /// The values of the batch variables, and of the split.
     pub batch: Vec<(Var, Id)>,
     /// Which tile of the rows, and of the columns.
-    numbers: [Id; 2],
+    pub numbers: [Id; 2],
     /// Its steps of the sum, as a range.
     pub steps: [Id; 2],
 }
@@ -36,20 +36,24 @@ impl<'a> Block<'a> {
         let parts = g.unflatten(b.block, &sizes);
         let phase = Vec::from_iter(product.phase.map(|phase| (phase, parts[4])));
 
-        let mut end = g.int(blocking.steps());
-        if let Some((taps, _)) = product.taps {
-            let taps = g.substitute(taps, &phase);
-            let per_tap = blocking.summed.size() / blocking.summed.0[0].1;
-            let depth = blocking.tile.depth();
-            let terms = g.linear(&[(taps, per_tap)], depth - 1);
-            end = g.div_by(terms, depth);
-        }
+        let steps = g.int(blocking.steps());
+        let end = Block::steps_of(g, tiles, parts[1], &phase).unwrap_or(steps);
         let numbers = [parts[2 + larger], parts[3 - larger]];
         let mut block = Block::at_tile(g, tiles, [parts[0], parts[1]], numbers, end);
         block.batch.extend(phase);
         let end = block.end_at_lengths(b, block.steps[1]);
         block.steps[1] = b.lowered(end);
         block
+    }
+
+    /// The steps of one matrix of the batch, if not all have the same.
+    pub fn steps_of(g: &mut Graph, tiles: &Tiles, matrix: Id, phase: &[(Var, Id)]) -> Option<Id> {
+        let (blocking, (taps, _)) = (&tiles.blocking, tiles.product.taps?);
+        let batch = Order::of(g, &tiles.product.batch).at(g, matrix);
+        let taps = g.substitute(taps, &[phase, &batch].concat());
+        let per_tap = blocking.summed.size() / blocking.summed.0[0].1;
+        let terms = g.linear(&[(taps, per_tap)], blocking.tile.depth - 1);
+        Some(g.div_by(terms, blocking.tile.depth))
     }
 
     /// One split of a tile of one matrix of the batch, whose whole sum has so many `steps`.
@@ -127,7 +131,7 @@ impl<'a> Block<'a> {
         }
         let of_block = g.free_vars(b.block).to_vec();
         let of_block = |var: Var| of_block.contains(&var);
-        let (size, depth) = (blocking.part().size, blocking.tile.depth());
+        let (size, depth) = (blocking.part().size, blocking.tile.depth);
         let vars = [size[0], size[1], blocking.steps(), depth].map(|extent| g.new_var(extent));
         let [row, column, step, term] = vars.map(|var| g.var(var));
         let position = self.position(g, [row, column]);

@@ -31,12 +31,7 @@ impl Block<'_> {
         let along = usize::from(paces[1] <= paces[0]);
         let in_runs =
             (addresses.iter()).all(|each| each.runs_along(&b.g, orders[along], STORE_WIDTH));
-        let lines = Lines::padded(
-            tile.matrix.accumulator(),
-            tile.size,
-            along,
-            Tile::SUM_PADDING,
-        );
+        let lines = Lines::padded(tile.total(), tile.size, along, Tile::SUM_PADDING);
         let staged = SharedTile {
             space: b.shared_over(stages, lines.dtype, lines.len()),
             start: b.g.int(0),
@@ -69,7 +64,7 @@ impl Block<'_> {
                 let place = [0, 1].map(|axis| b.g.offset(place[axis], shift(axis)));
                 elements.push(staged.element(&mut b.g, place));
             }
-            let sums = b.read(&elements, Type::Real, Interval::FULL);
+            let sums = b.read(&elements, Type::of(lines.dtype), Interval::of(lines.dtype));
             let mut results = Vec::new();
             for (outlet, address) in outlets.iter().zip(&addresses) {
                 let to = self.destination(b, address, first);
@@ -107,7 +102,7 @@ impl Block<'_> {
             let steps = self.count(&mut b.g);
             let (steps, depth) = (
                 b.g.guarded(is_spoilt, steps),
-                self.tiles.blocking.tile.depth(),
+                self.tiles.blocking.tile.depth,
             );
             let exact = b.fold(steps, 1, &[Carried::real(zero)], |b, step, so_far| {
                 // A true NaN ends the work.

@@ -19,9 +19,10 @@ impl Block<'_> {
         target: Target,
     ) {
         let blocking = &self.tiles.blocking;
-        let (operand, depth) = (&blocking.operands[side], blocking.tile.depth());
+        let (operand, depth) = (&blocking.operands[side], blocking.tile.depth);
         let width = match operand.route {
-            Route::Gathered | Route::Computed => 1,
+            Route::Computed => 1,
+            Route::Gathered => (to.lines.chunk() / 4).max(1),
             _ => to.lines.chunk(),
         };
         let (lines, runs) = (blocking.part().size[side], depth / width);

@@ -2,9 +2,11 @@
 //! and then the epilogue. Here all threads do both; in `stream` the copy engine fills the tiles.
 
 mod block;
+mod decode;
 mod deliver;
 mod drain;
 mod fill;
+mod promote;
 mod rider;
 mod stream;
 mod tour;
@@ -12,12 +14,13 @@ mod tour;
 use super::builder::{Builder, Carried};
 use super::matrix::{Multipliers, Operand};
 use super::pipeline::Pipeline;
-use crate::ir::{Graph, Id};
+use crate::ir::{Graph, Id, Type};
 use crate::kernel::{Kernel, Lines, Registers, SharedTile, Space, Statement};
 use crate::schedule::Memory;
 use crate::schedule::product::{Blocking, Tiles};
 use crate::target::{Engine, Target};
 use block::Block;
+use decode::Packed;
 
 /// The tiles of both factors, for each stage of a pipeline.
 struct Stages {
@@ -56,8 +59,13 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     let block = Block::new(b, tiles);
 
     let stages = Stages::new(b, blocking);
+    let packed = (blocking.decoder.as_ref()).map(|decoder| Packed::new(b, &block, decoder));
     let fill = |b: &mut Builder, stage: Id, step: Id| {
         for (side, to) in stages.at(b, stage).iter().enumerate() {
+            if let (0, Some(packed)) = (side, &packed) {
+                packed.fill(b, stage, step, target);
+                continue;
+            }
             for part in 0..tiles.factors[side].len() {
                 block.fill(b, [side, part], step, to, target);
             }
@@ -74,15 +82,23 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     };
 
     let multipliers = Multipliers::new(b, tile.matrix);
-    let zeros = Registers::filled(blocking.sums(), b.g.real(0.0));
+    let zeros = Registers::filled(blocking.sums(), b.g.zero(Type::of(tile.total())));
     let spread = || zeros.spread.clone();
-    let values = pipeline.run(b, &fill, &zeros.values, |b, [stage, _], values, refill| {
-        let (factors, spread) = (stages.at(b, stage), spread());
-        let mut sums = Registers { spread, values };
-        multiply_step(b, blocking, multipliers, factors, &mut sums, refill);
-        sums.values
-    });
-    if is_asynchronous {
+    let values = pipeline.run(
+        b,
+        &fill,
+        &zeros.values,
+        |b, at @ [stage, step], values, refill| {
+            let (factors, spread) = (stages.at(b, stage), spread());
+            let mut sums = Registers { spread, values };
+            block.add_step(b, multipliers, step, &mut sums, |b, sums| match &packed {
+                Some(packed) => packed.multiply(b, multipliers, (at, factors[1]), sums, refill),
+                None => multiply_step(b, blocking, multipliers, factors, sums, refill),
+            });
+            sums.values
+        },
+    );
+    if is_asynchronous && !tile.is_promoted {
         let (pending, sums) = (0, values.clone());
         b.push(Statement::AwaitProducts { pending, sums });
     }
@@ -101,7 +117,7 @@ fn multiply_step(
     sums: &mut Registers,
     refill: &dyn Fn(&mut Builder),
 ) {
-    let (depth, chunk) = (blocking.tile.depth(), tiles[0].lines.chunk());
+    let (depth, chunk) = (blocking.tile.depth, tiles[0].lines.chunk());
     let load = |b: &mut Builder, side: usize, first: Id, terms: i64| {
         let spread = blocking.factor(side, terms);
         Operand::Registers(multipliers.load(b, &tiles[side], spread, first))
@@ -138,8 +154,8 @@ fn multiply_step(
             multipliers.multiply(b, &factors, depth, sums);
             refill(b);
             // A stage that is neither being filled nor next lets this step's products run on.
-            let (pending, sums) = (blocking.tile.stages - 1 - blocking.ahead(), Vec::new());
-            b.push(Statement::AwaitProducts { pending, sums });
+            let pending = blocking.tile.stages - 1 - blocking.ahead();
+            promote::await_step(b, &blocking.tile, pending, sums);
         }
     }
 }

@@ -3,9 +3,10 @@
 
 use super::block::Block;
 use super::deliver::{Buffers, Delivery};
+use super::promote::await_step;
 use super::tour::Tour;
 use super::{Stages, rider};
-use crate::ir::{Graph, Id, ceil_div};
+use crate::ir::{Graph, Id, Type, ceil_div};
 use crate::kernel::{Bulk, Kernel, Place, Registers, SharedTile, Statement};
 use crate::lower::builder::{Builder, Carried};
 use crate::lower::matrix::{Multipliers, Operand};
@@ -95,7 +96,7 @@ impl Block<'_> {
     ) {
         let (blocking, product) = (&self.tiles.blocking, &self.tiles.product);
         let (operand, tile) = (&blocking.operands[side], &blocking.tile);
-        let (size, depth) = (blocking.part().size[side], tile.depth());
+        let (size, depth) = (blocking.part().size[side], tile.depth);
         let sharers = tile.peers_along(1 - side);
         let (boxes, lines) = match operand.along_depth {
             true => (1, size / sharers),
@@ -116,7 +117,11 @@ impl Block<'_> {
                     false => [positions[1], positions[0]],
                 };
                 let positions = [along, g.add(across, line), self.place_in(g, &product.batch)];
-                let from = view.corner(g, positions, lines);
+                let mut from = view.corner(g, positions, lines);
+                if from.at.iter().any(|&at| !g.tensors_read(&[at]).is_empty()) {
+                    from.at.iter_mut().for_each(|at| *at = b.lowered(*at));
+                }
+                let g = &mut b.g;
                 let earlier = (part * size + panel * depth) * depth;
                 let (address, always) = (
                     g.linear(&[(to.start, 1), (line, depth)], earlier),
@@ -134,7 +139,7 @@ impl Block<'_> {
     }
 
     /// The turn after the tile's steps, and its sums. A step frees the stage before its own, as its
-    /// own products are still running.
+    /// own products are still running, unless it has had to wait for them.
     fn multiply(
         &self,
         b: &mut Builder,
@@ -145,28 +150,33 @@ impl Block<'_> {
     ) -> (Id, Registers) {
         let blocking = &self.tiles.blocking;
         let (spread, steps) = (blocking.sums(), self.count(&mut b.g));
-        let zeros = vec![Carried::real(b.g.real(0.0)); spread.len() as usize];
+        let total = blocking.tile.total();
+        let zeros = vec![Carried::of(total, b.g.zero(Type::of(total))); spread.len() as usize];
         let carried = [vec![ring.carried(turn)], zeros].concat();
         let mut values = b.fold(steps, 1, &carried, |b, index, mut values| {
             b.walks(index);
             let (turn, spread) = (values.remove(0), spread.clone());
-            let stage = ring.await_full(b, turn);
-            let factors = stages.at(b, stage).map(Operand::Shared);
-            let mut sums = Registers { spread, values };
-            multipliers.multiply(b, &factors, blocking.tile.depth(), &mut sums);
-            b.push(Statement::AwaitProducts {
-                pending: 1,
-                sums: Vec::new(),
+            let (step, mut sums) = (b.g.add(self.steps[0], index), Registers { spread, values });
+            self.add_step(b, multipliers, step, &mut sums, |b, sums| {
+                let stage = ring.await_full(b, turn);
+                let factors = stages.at(b, stage).map(Operand::Shared);
+                multipliers.multiply(b, &factors, blocking.tile.depth, sums);
+                await_step(b, &blocking.tile, 1, sums);
+                match blocking.tile.is_promoted {
+                    true => ring.free(b, turn),
+                    false => ring.free_last_if_any(b, turn, index),
+                }
             });
-            ring.free_last_if_any(b, turn, index);
             [vec![ring.next(b, turn)], sums.values].concat()
         });
         let turn = values.remove(0);
-        b.push(Statement::AwaitProducts {
-            pending: 0,
-            sums: values.clone(),
-        });
-        ring.free_last_if_any(b, turn, steps);
+        if !blocking.tile.is_promoted {
+            b.push(Statement::AwaitProducts {
+                pending: 0,
+                sums: values.clone(),
+            });
+            ring.free_last_if_any(b, turn, steps);
+        }
         (turn, Registers { spread, values })
     }
 }

@@ -52,7 +52,7 @@ impl<'a> Tour<'a> {
         let batch = Order::of(g, &product.batch);
         let [left, right] = product.factors.map(|factor| {
             let is_term = g.as_guarded(factor).0;
-            runs(g, &blocking.summed, is_term, blocking.tile.depth())
+            runs(g, &blocking.summed, is_term, blocking.tile.depth)
         });
         Tour {
             tiles,
@@ -89,7 +89,14 @@ impl<'a> Tour<'a> {
             let parts = g.unflatten_by(item, &[self.batches, splits, in_matrix]);
             let batch = within(g, parts[0], self.batches);
             let numbers = self.numbers(g, parts[2]);
-            let block = Block::at_tile(g, self.tiles, [parts[1], batch], numbers, self.steps);
+            let steps = match Block::steps_of(g, self.tiles, batch, &[]) {
+                Some(own) => {
+                    let own = b.lowered(own);
+                    b.g.int_op(IntOp::Min, own, self.steps)
+                }
+                None => self.steps,
+            };
+            let block = Block::at_tile(&mut b.g, self.tiles, [parts[1], batch], numbers, steps);
             vec![visit(b, &block, state[0])]
         })[0]
     }

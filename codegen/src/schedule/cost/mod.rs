@@ -138,6 +138,8 @@ pub struct Pipelined {
     pub area: f64,
     pub depth: f64,
     pub step_bytes: f64,
+    /// Those of all its threads that decode a step's factor, or scale its sums.
+    pub instructions: f64,
     /// The steps that shared memory holds, and by how many the copies run ahead.
     pub stages: f64,
     pub ahead: f64,

@@ -59,6 +59,9 @@ const UNHIDDEN: f64 = 0.15;
 const IDLE_WARPS: f64 = 0.8;
 const STEP: f64 = 100.0;
 const COPY_LATENCY: f64 = 1000.0;
+// The share of the shorter of multiplying and decoding, or scaling, that the longer does not hide.
+// No sweep has such kernels yet, so this is taken from the chains.
+const UNOVERLAPPED: f64 = 0.56;
 // A block, up to its first product, and for each sum that it stores.
 const PIPELINE_START: f64 = 2500.0;
 const STORE: f64 = 0.2;
@@ -241,7 +244,9 @@ impl Pipelined {
     }
 
     fn cycles(&self) -> f64 {
-        let multiplying = self.area * self.depth / self.multiplier.rate();
+        let products = self.area * self.depth / self.multiplier.rate();
+        let issuing = self.instructions * INSTRUCTION / WARP as f64;
+        let multiplying = products.max(issuing) + UNOVERLAPPED * products.min(issuing);
         let feeding = (self.feeding.iter()).map(|each| each.cycles(&self.multiplier));
         match &self.streamed {
             Some(streamed) => self.when_streamed(multiplying, streamed),

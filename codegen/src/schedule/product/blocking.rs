@@ -1,16 +1,18 @@
 //! Listing the schedules of a product, from the best-rated down.
 
 use std::fmt;
+use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 use super::Riding;
 use super::address::Order;
 use super::company::Company;
-use super::demand;
+use super::excerpt::Decoder;
 use super::operand::{Copies, Factor, Operand, Route};
 use super::phases::Product;
 use super::tile::{Stream, Tile};
+use super::{demand, instruction};
 use crate::ir::{Graph, ceil_div};
 use crate::schedule::Memory;
 use crate::schedule::cost::{self, Feeding, Rating};
@@ -30,6 +32,8 @@ pub struct Blocking {
     pub sides: [usize; 2],
     /// Those two factors.
     pub operands: [Operand; 2],
+    /// The first of them, if it is decoded in registers.
+    pub decoder: Option<Arc<Decoder>>,
     /// How many factors share the rows, and the columns: two on the side of a twin.
     pub parts: [i64; 2],
     pub summed: Order,
@@ -43,6 +47,30 @@ pub struct Blocking {
 }
 
 impl Blocking {
+    /// With no twin, and yet to be split and rated.
+    pub fn new(
+        product: usize,
+        tile: Tile,
+        sides: [usize; 2],
+        operands: [Operand; 2],
+        summed: &Order,
+        batches: i64,
+    ) -> Blocking {
+        Blocking {
+            product,
+            tile,
+            sides,
+            operands,
+            decoder: None,
+            parts: [1, 1],
+            summed: summed.clone(),
+            batches,
+            splits: 1,
+            rating: Rating::default(),
+            cycles: f64::INFINITY,
+        }
+    }
+
     /// The tile of one product.
     pub fn part(&self) -> Tile {
         self.tile.part(self.parts)
@@ -69,7 +97,7 @@ impl Blocking {
 
     /// The steps of the whole sum.
     pub fn steps(&self) -> i64 {
-        ceil_div(self.summed.size(), self.tile.depth())
+        ceil_div(self.summed.size(), self.tile.depth)
     }
 
     /// Whether `wgmma` takes its left factor from registers.
@@ -77,12 +105,15 @@ impl Blocking {
         let Matrix {
             engine, element, ..
         } = self.tile.matrix;
-        engine == Engine::Wgmma && element.size() == 4 && !self.operands[0].along_depth
+        let is_transposed = element.size() == 4 && !self.operands[0].along_depth;
+        engine == Engine::Wgmma && (is_transposed || self.decoder.is_some())
     }
 
     /// How many steps the copies run ahead. A stage to spare lets `wgmma` run across a barrier.
     pub fn ahead(&self) -> i64 {
-        let overlaps = self.tile.matrix.engine == Engine::Wgmma && !self.left_in_registers();
+        let overlaps = self.tile.matrix.engine == Engine::Wgmma
+            && !self.left_in_registers()
+            && !self.tile.is_promoted;
         self.tile.stages - 1 - i64::from(overlaps && self.tile.stages > 3)
     }
 
@@ -159,7 +190,8 @@ impl Blocking {
         let suits = |&side: &usize| {
             self.parts[side] == 1 && self.tile.size[side] % Riding::ROWS_AT_ONCE == 0
         };
-        let sides = (0..2).filter(|_| self.tile.stream.is_some());
+        let is_plain = self.tile.matrix.element.size() > 1 && !self.tile.is_promoted;
+        let sides = (0..2).filter(|_| self.tile.stream.is_some() && is_plain);
         sides.filter(suits).map(|side| self.sides[side]).collect()
     }
 
@@ -177,7 +209,7 @@ impl Blocking {
         let sums = sizes
             .chain(self.parts)
             .fold(self.batches, i64::saturating_mul);
-        sums.saturating_mul(self.tile.matrix.accumulator().size() as i64)
+        sums.saturating_mul(self.tile.total().size() as i64)
     }
 
     fn repacked_bytes(&self) -> i64 {
@@ -200,8 +232,9 @@ impl Blocking {
     }
 
     /// Splits the sum as is fastest, and rates the result.
-    fn best_split(
+    pub fn best_split(
         mut self,
+        graph: &Graph,
         product: &Product,
         feeding: [Feeding; 2],
         results: demand::Results,
@@ -216,10 +249,13 @@ impl Blocking {
         let target = *limits.target;
         let repacking = self.operands.iter().filter_map(demand::repacking);
         let repacking: f64 = repacking.map(|bytes| cost::pass(bytes, target)).sum();
-        let mut best = 1;
+        let (mut best, longest) = (1, instruction::longest_sum(graph, product));
         for splits in self.splits_to_try(&target, most.max(1)) {
+            if ceil_div(self.steps(), splits) > longest / self.tile.depth {
+                continue;
+            }
             self.splits = splits;
-            let pipeline = demand::pipeline(&self, product, feeding, results, &target);
+            let pipeline = demand::pipeline(graph, &self, product, feeding, results, &target);
             let rating = Rating::of_pipeline(pipeline, limits.least_bytes, target);
             let adding = match splits {
                 1 => 0.0,
@@ -246,6 +282,7 @@ impl fmt::Display for Blocking {
             matrix: Matrix {
                 engine, element, ..
             },
+            ..
         } = self.tile;
         let [rows, columns] = self.operands.each_ref().map(|operand| {
             let route = match operand.route {
@@ -255,6 +292,7 @@ impl fmt::Display for Blocking {
                 Route::Packed => "packed first",
                 Route::Gathered => "gathered",
                 Route::Computed => "computed",
+                Route::Decoded => "decoded in registers",
             };
             let lines = if operand.along_depth {
                 "along"
@@ -267,6 +305,19 @@ impl fmt::Display for Blocking {
             [1, 1] => "",
             _ => ", with a second that shares a factor",
         };
+        let steps = match self.tile {
+            Tile {
+                is_promoted: true,
+                depth,
+                ..
+            } => format!(", added up in f32 every {depth}"),
+            Tile {
+                packed_bytes: Some(_),
+                depth,
+                ..
+            } => format!(", {depth} at a time"),
+            _ => String::new(),
+        };
         let blocks = match stream {
             None => format!("{resident} to a multiprocessor"),
             Some(Stream { peers, buffers }) => {
@@ -275,7 +326,7 @@ impl fmt::Display for Blocking {
         };
         write!(
             f,
-            "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways{twin}; \
+            "matrix product in {element} by {engine}: {} × rows {rows} × columns {columns}, {} terms split {} ways{steps}{twin}; \
              tiles of {}×{} in parts of {}×{}, {stages} stages, {blocks}",
             self.batches,
             self.summed.size(),
@@ -291,6 +342,7 @@ impl fmt::Display for Blocking {
 /// What limits the schedules.
 pub struct Limits<'a> {
     pub target: &'a Target,
+    pub matrix: Matrix,
     pub tiles: &'a [Tile],
     pub copies: &'a Copies,
     pub scratch_bytes: i64,
@@ -319,7 +371,8 @@ pub fn list(
     let result_bytes = sizes.sum::<usize>() as i64;
     let mut orders = vec![Order::of(graph, &product.summed)];
     for order in factors.iter().flat_map(|f| f.summed_orders(graph)) {
-        if !orders.contains(&order) {
+        // Scales last for a step only in the declared order.
+        if !orders.contains(&order) && product.scale.is_none() {
             orders.push(order);
         }
     }
@@ -357,7 +410,7 @@ pub fn list(
                 let mut rated = Vec::new();
                 for operand in &ways[sides[side]] {
                     let is_boxed = |[rows, terms]: [i64; 2]| {
-                        rows % part.size[side] == 0 && terms % tile.depth() == 0
+                        rows % part.size[side] == 0 && terms % tile.depth == 0
                     };
                     let readable = (operand.along_depth || part.can_run_across(side))
                         && (tile.stream.is_none() || operand.grain.is_some_and(is_boxed));
@@ -380,17 +433,10 @@ pub fn list(
                 .iter()
                 .flat_map(|a| columns.iter().map(move |b| (a, b)))
             {
+                let operands = [rows.1.clone(), columns.1.clone()];
                 let schedule = Blocking {
-                    product: number,
-                    tile,
-                    sides,
-                    operands: [rows.1.clone(), columns.1.clone()],
                     parts,
-                    summed: summed.clone(),
-                    batches,
-                    splits: 1,
-                    rating: Rating::default(),
-                    cycles: f64::INFINITY,
+                    ..Blocking::new(number, tile, sides, operands, summed, batches)
                 };
                 let output = &factors[0].output;
                 let results = demand::Results {
@@ -401,7 +447,7 @@ pub fn list(
                         && output.runs_along(graph, &columns.1.outer, VECTOR_BYTES / 2),
                 };
                 let feeding = [rows.2, columns.2];
-                schedules.extend(schedule.best_split(product, feeding, results, limits));
+                schedules.extend(schedule.best_split(graph, product, feeding, results, limits));
             }
         }
     }

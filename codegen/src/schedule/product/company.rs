@@ -14,6 +14,7 @@ use crate::schedule::Memory;
 use crate::schedule::group::fixed_terms;
 use crate::transform::contraction::{self, Phase};
 use crate::transform::instructions;
+use crate::transform::lengths::assuming;
 
 /// In instructions. An epilogue that works in registers is compiled once for each of a thread's sums.
 const LARGEST_EPILOGUE: f64 = 100.0;
@@ -311,12 +312,19 @@ fn as_twin(
     let [rows, columns] = &product.outer;
     let theirs = [&product.batch, rows, columns, &product.summed];
     let extents = |vars: &Vec<Var>| Vec::from_iter(vars.iter().map(|&var| graph.extent(var)));
-    if phase.exact.is_some() || own.map(extents) != theirs.map(extents) {
+    let is_like = phase.exact.is_none() && graph.ty(phase.sum) == graph.ty(product.sum);
+    if !is_like || own.map(extents) != theirs.map(extents) {
         return None;
     }
     let values = theirs.into_iter().flatten().map(|&var| graph.var(var));
     let pairs = Vec::from_iter(own.into_iter().flatten().copied().zip(values));
-    let factors = [phase.left, phase.right].map(|id| graph.substitute(id, &pairs));
+    let count = phase.count.map(|id| graph.substitute(id, &pairs));
+    (count == product.taps.map(|taps| taps.0)).then_some(())?;
+    let is_counted = product.is_counted(graph);
+    let factors = [phase.left, phase.right].map(|id| {
+        let id = graph.substitute(id, &pairs);
+        assuming(graph, id, is_counted)
+    });
     let side = (0..2).find(|&side| factors[1 - side] == product.factors[1 - side])?;
     let reads = [product.factors[side], factors[side]].map(|id| Address::of(graph, memory, id));
     let [first, second] = reads;
@@ -333,6 +341,7 @@ fn as_rider(graph: &mut Graph, product: &Product, side: usize, tensor: TensorId)
     let Source::Map { value, .. } = graph.tensor(tensor).source else {
         return None;
     };
+    product.taps.is_none().then_some(())?;
     let mut folds = graph.reachable(&[value]);
     folds.retain(|&id| graph.as_fold(id).is_some());
     let [sum] = folds[..] else { return None };

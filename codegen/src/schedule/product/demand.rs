@@ -6,7 +6,7 @@ use super::blocking::Blocking;
 use super::operand::{Factor, Operand, Route};
 use super::phases::Product;
 use super::tile::{Stream, Tile};
-use crate::ir::{Graph, ceil_div};
+use crate::ir::{Graph, Id, Node, ceil_div};
 use crate::schedule::cost::{Feeding, Multiplier, Pipelined, Streamed};
 use crate::target::{Engine, LINE_BYTES, Target, VECTOR_BYTES, WARP};
 
@@ -81,14 +81,14 @@ pub fn feeding(
     // Across the sum, a thread takes many terms a step. They are a constant distance apart only if
     // the step stays within one run of the fastest variable.
     let is_divided = !operand.along_depth
-        && matches!(summed.0[..], [_, .., (_, fastest)] if fastest % tile.depth() != 0);
+        && matches!(summed.0[..], [_, .., (_, fastest)] if fastest % tile.depth != 0);
     Feeding {
         divided: if is_divided {
             if_by(Route::Gathered) + if_by(Route::Computed)
         } else {
             0.0
         },
-        gathered: if_by(Route::Gathered),
+        gathered: if_by(Route::Gathered) / (4 / factor.element.size()).max(1) as f64,
         computed: if_by(Route::Computed),
         pace,
         crosswise: if is_crosswise { elements } else { 0.0 },
@@ -98,7 +98,7 @@ pub fn feeding(
 }
 
 /// What is stored for each place of a product, unless its sum is split.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Results {
     pub count: i64,
     pub bytes: i64,
@@ -112,7 +112,7 @@ fn streamed(blocking: &Blocking, stream: Stream, mut results: Results) -> Stream
         let count = blocking.parts[0] * blocking.parts[1];
         results = Results {
             count,
-            bytes: count * tile.matrix.accumulator().size() as i64,
+            bytes: count * tile.total().size() as i64,
             are_boxed: blocking.sides[1] == 1,
         };
     }
@@ -130,7 +130,50 @@ fn streamed(blocking: &Blocking, stream: Stream, mut results: Results) -> Stream
     }
 }
 
+/// Those that the threads of a block take for one step, beside the matrix instructions.
+fn instructions(graph: &Graph, blocking: &Blocking, product: &Product) -> f64 {
+    let Tile {
+        size, own, depth, ..
+    } = blocking.tile;
+    let decoded = (size[0] * depth * (size[1] / own[1])) as f64;
+    let decoding = product
+        .decoding
+        .map_or(0.0, |each| each.instructions * decoded);
+    let Some(scale) = product.scale else {
+        return decoding + (size[0] * size[1] * i64::from(blocking.tile.is_promoted)) as f64;
+    };
+    // A thread has few rows and many columns. A scale of each column is read for every few sums.
+    let of_columns = &blocking.operands[1].outer;
+    let is_by_column = of_columns
+        .0
+        .iter()
+        .any(|each| graph.mentions(scale, each.0))
+        && (size[1].count_ones() > 1 || is_along(graph, scale, of_columns));
+    let converting = f64::from(u8::from(!blocking.tile.matrix.element.is_float()));
+    (size[0] * size[1]) as f64 * (1.0 + converting + if is_by_column { 3.0 } else { 0.0 })
+}
+
+/// Whether some read of `value` moves with each step of the order's fastest variable.
+fn is_along(graph: &Graph, value: Id, order: &Order) -> bool {
+    let is_fastest = |&(term, _): &(Id, i64)| {
+        order
+            .0
+            .last()
+            .is_some_and(|last| *graph.node(term) == Node::Var(last.0))
+    };
+    graph
+        .reachable(&[value])
+        .into_iter()
+        .any(|id| match graph.node(id) {
+            Node::Load(_, index) => index
+                .iter()
+                .any(|&at| graph.as_linear(at).terms.iter().any(is_fastest)),
+            _ => false,
+        })
+}
+
 pub fn pipeline(
+    graph: &Graph,
     blocking: &Blocking,
     product: &Product,
     feeding: [Feeding; 2],
@@ -165,9 +208,12 @@ pub fn pipeline(
         warps: (together * tile.threads() / WARP) as f64,
         steps: ceil_div(blocking.steps(), blocking.splits) as f64 * share,
         area: (rows * columns) as f64,
-        depth: tile.depth() as f64,
-        step_bytes: ((rows / tile.peers_along(1) + columns / tile.peers_along(0)) * LINE_BYTES)
-            as f64,
+        depth: tile.depth as f64,
+        step_bytes: match tile.packed_bytes {
+            Some(_) => tile.stage_bytes(),
+            None => (rows / tile.peers_along(1) + columns / tile.peers_along(0)) * LINE_BYTES,
+        } as f64,
+        instructions: instructions(graph, blocking, product),
         stages: tile.stages as f64,
         ahead: blocking.ahead() as f64,
         registers_short: (held - tile.spare_registers()).max(0) as f64,

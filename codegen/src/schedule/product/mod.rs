@@ -1,13 +1,17 @@
 //! Matrix products on the GPU: convolutions and their kin, with no column buffer.
 //!
 //! `phases` says what a kernel computes, `operand` how each factor reaches shared memory, and `tile`
-//! what a block does. `company` finds the other maps that the kernel can compute. `blocking` combines these for the cost model to rate. Repacking an operand and
+//! what a block does. `company` finds the other maps that the kernel can compute, and `decode` the
+//! ways to read packed data. `blocking` combines these for the cost model to rate. Repacking an operand and
 //! adding up a split sum are ordinary maps, which `stages` adds to the program.
 
 mod address;
 mod blocking;
 mod company;
+mod decode;
 mod demand;
+mod excerpt;
+mod instruction;
 mod operand;
 mod phases;
 mod stages;
@@ -18,17 +22,18 @@ mod view;
 pub use address::{Address, Order, round_up};
 pub use blocking::Blocking;
 pub use company::Outlet;
+pub use excerpt::{Decoder, Excerpt};
 pub use operand::Route;
 pub use tile::{Stream, Tile};
 pub use view::View;
 
-use crate::DType;
 use crate::ir::{Graph, Id, Program, TensorId, Var};
 use crate::lower;
 use crate::schedule::choose::SMALL_WORK;
 use crate::schedule::{Memory, Request, Schedule, Step};
-use crate::target::{Engine, Matrix, Target};
+use crate::target::{Engine, LINE_BYTES, Target};
 use crate::transform::contraction::{self, Contraction};
+use crate::transform::is_packed;
 use blocking::Limits;
 use company::{Company, Neighbours};
 use operand::{Copies, Factor};
@@ -133,22 +138,31 @@ fn claim(
     // Tiles share values along rows and along columns, and small work is not searched at all.
     let is_matrix = |[_, rows, columns, terms]: [f64; 4]| rows.min(columns).min(terms) > 1.0;
     let merged_sizes = (merged.iter()).map(|phase| phase.sizes(graph).map(|size| size as f64));
-    if 2.0 * multiply_adds < SMALL_WORK as f64 || !sizes.chain(merged_sizes).any(is_matrix) {
+    let is_matrix = sizes.chain(merged_sizes).any(is_matrix);
+    let mut factors = Vec::from_iter(phases.iter().flat_map(|phase| [phase.left, phase.right]));
+    let has_packed = factors.iter().any(|&id| is_packed(graph, id));
+    let instructions = multiply_adds * if has_packed { 8.0 } else { 2.0 };
+    if instructions < SMALL_WORK as f64 || !(is_matrix || has_packed) {
         return None;
     }
-    let factors = Vec::from_iter(phases.iter().flat_map(|phase| [phase.left, phase.right]));
-    let matrix = instruction(graph, &factors, request);
+    let mut only = (phases.len() == 1).then(|| Product::of(graph, tensor, &phases[0]));
+    if let Some(product) = only.as_mut().filter(|_| has_packed) {
+        instruction::take_scales(graph, product, request.target);
+        factors = product.factors.to_vec();
+    }
+    let matrix = instruction::fastest(graph, &factors, request)?;
+    let is_scaled = only.as_ref().is_some_and(|product| product.scale.is_some());
     let alone = |product: Product| (Company::alone(&product), product);
-    let mut ways = match &phases[..] {
-        [only] => {
-            let mut product = Product::of(graph, tensor, only);
-            let wants_twin = matrix.engine != Engine::Scalar;
+    let mut ways = match only {
+        Some(mut product) => {
+            product.rely_on_count(graph, LINE_BYTES / matrix.element.size() as i64);
+            let wants_twin = matrix.engine != Engine::Scalar && !is_scaled;
             vec![(
                 neighbours.gather(graph, memory, &mut product, wants_twin),
                 product,
             )]
         }
-        _ => {
+        None => {
             let joined = phases::join(graph, tensor, &phases).into_iter();
             let merged = merged.map(|phase| Product::of(graph, tensor, &phase));
             joined.chain(merged).map(alone).collect()
@@ -170,7 +184,8 @@ fn claim(
     let bytes = bytes.fold(0, i64::saturating_add);
     let mut limits = Limits {
         target: &request.target,
-        tiles: &Tile::all(matrix, &request.target),
+        matrix,
+        tiles: &Tile::all(matrix, is_scaled || matrix.is_coarse(), &request.target),
         copies,
         scratch_bytes: bytes.saturating_add(SPARE_SCRATCH),
         least_bytes: bytes as f64,
@@ -207,12 +222,18 @@ fn claim(
         }
         wins(graph, kernels.iter().map(|each| each.blocking.cycles).sum()).then_some(())?;
     } else {
+        let decoded = ways
+            .iter()
+            .flat_map(|way| decode::ways(graph, memory, way, matrix));
+        let decoded = Vec::from_iter(decoded);
+        ways.retain(|_| is_matrix);
         for (_, product) in ways.iter_mut().filter(|way| way.1.phase.is_none()) {
             for factor in &mut product.factors {
                 let room = &mut limits.scratch_bytes;
                 *factor = stages::outlined(graph, *factor, matrix.element, room).unwrap_or(*factor);
             }
         }
+        ways.extend(decoded);
         let (blocking, count) = pick(graph, memory, &ways, &limits, request)?;
         wins(graph, blocking.cycles).then_some(())?;
         let (company, product) = ways.swap_remove(blocking.product);
@@ -251,20 +272,6 @@ impl Claim {
     }
 }
 
-/// The fastest instruction whose elements hold every factor exactly, or as TF32 if that is allowed.
-fn instruction(graph: &Graph, factors: &[Id], request: &Request) -> Matrix {
-    let holds = |&dtype: &DType| match dtype {
-        _ if graph.precision() != DType::F32 => false,
-        DType::F32 => request.tf32,
-        _ => (factors.iter()).all(|&id| contraction::fits(graph, id, dtype)),
-    };
-    let mut elements = [DType::F16, DType::BF16, DType::F32]
-        .into_iter()
-        .filter(holds);
-    let on_tensor_cores = elements.find_map(|element| request.target.matrix(element));
-    on_tensor_cores.unwrap_or(Matrix::scalar(graph.precision()))
-}
-
 /// The schedule that the request asks for, among those of alternative products, and their number.
 fn pick(
     graph: &mut Graph,
@@ -275,11 +282,12 @@ fn pick(
 ) -> Option<(Blocking, usize)> {
     let mut schedules = Vec::new();
     for (number, (company, product)) in ways.iter().enumerate() {
-        let element = limits.tiles.first()?.matrix.element;
+        let element = limits.matrix.element;
         let factors = [0, 1].map(|side| Factor::new(graph, memory, product, side, element));
-        schedules.extend(blocking::list(
-            graph, memory, number, &factors, company, limits,
-        ));
+        schedules.extend(match product.decoding {
+            Some(decoding) => decode::list(graph, memory, number, &factors, decoding, limits),
+            None => blocking::list(graph, memory, number, &factors, company, limits),
+        });
     }
     let mut schedules = blocking::ranked(schedules);
     let count = schedules.len();

@@ -20,10 +20,12 @@ pub enum Route {
     Relaid(Var),
     /// Sixteen bytes at a time, from the whole matrix, written out first.
     Packed,
-    /// An element at a time, asynchronously, from where it lies.
+    /// A word or an element at a time, asynchronously, from where it lies.
     Gathered,
     /// An element at a time, through registers.
     Computed,
+    /// Not at all: it is computed in the registers that the instructions take, from copies of what it reads.
+    Decoded,
 }
 
 #[derive(Clone, Debug)]
@@ -178,6 +180,11 @@ impl<'a> Factor<'a> {
             }
             if tensor.dtype == self.element && size >= 4 {
                 one_by_one = Route::Gathered;
+            }
+            // The order that suits a decoded factor leaves the other its pairs.
+            let is_reordered = self.product.decoding.is_some() && found.is_empty();
+            if is_reordered && tensor.dtype == self.element && access.runs_along(graph, summed, 2) {
+                found.push(operand(Route::Gathered, true, &declared, 0));
             }
         }
         let matrices = graph.points(&self.batch(graph));

@@ -4,10 +4,12 @@
 //! tables. One launch then runs them side by side, so their interleaved stores meet in the cache.
 
 use super::address::Address;
+use super::decode::Decoding;
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, RealOp, Source, Substitution, TensorId, Value, Var};
 use crate::schedule::Memory;
 use crate::transform::contraction::{Overhang, Phase};
+use crate::transform::lengths::assuming;
 
 /// No more taps than this are tabulated, over all phases.
 const MOST_TAPS: i64 = 1024;
@@ -21,8 +23,12 @@ pub struct Product {
     pub outer: [Vec<Var>; 2],
     pub summed: Vec<Var>,
     pub factors: [Id; 2],
-    /// How many values of the first summed variable a phase uses, and their mean share of them all.
+    /// What multiplies the sums of each step, if the factors have been parted from their scales.
+    pub scale: Option<Id>,
+    /// How many values of the first summed variable a matrix uses, and their mean share of them all.
     pub taps: Option<(Id, f64)>,
+    /// If the summed variables are in an order that suits the decoding of one factor.
+    pub decoding: Option<Decoding>,
     /// Where the result belongs to the output.
     pub inside: Id,
     pub overhang: Option<Overhang>,
@@ -46,7 +52,11 @@ impl Product {
             outer: [phase.rows.clone(), phase.columns.clone()],
             summed: phase.summed.clone(),
             factors: [phase.left, phase.right],
-            taps: None,
+            scale: None,
+            taps: phase
+                .count
+                .map(|count| (count, share_of_terms(graph, phase))),
+            decoding: None,
             inside: inside.unwrap_or_else(|| graph.bool(true)),
             overhang: phase.overhang.clone(),
             tensor,
@@ -66,6 +76,45 @@ impl Product {
     pub fn shared(&self) -> Vec<Var> {
         self.batch.iter().copied().chain(self.phase).collect()
     }
+
+    /// Whether a term lies within the count that data give.
+    pub fn is_counted(&self, graph: &mut Graph) -> Id {
+        match self.taps.filter(|_| self.phase.is_none()) {
+            Some((count, _)) => {
+                let first = graph.var(self.summed[0]);
+                graph.compare(Comparison::Less, first, count)
+            }
+            None => graph.bool(true),
+        }
+    }
+
+    /// Whether data let a matrix have all of its terms or none.
+    pub fn has_all_or_none(&self, graph: &mut Graph) -> bool {
+        self.taps.is_some_and(|(count, _)| {
+            let all = graph.as_guarded(count).1;
+            graph.as_int(all) == Some(graph.extent(self.summed[0]))
+        })
+    }
+
+    /// Drops the factors' tests of the count, if it ends with a step of so many terms.
+    pub fn rely_on_count(&mut self, graph: &mut Graph, depth: i64) {
+        let per_tap = graph.points(self.summed.get(1..).unwrap_or_default());
+        if self.taps.is_some() && (per_tap % depth == 0 || self.has_all_or_none(graph)) {
+            let is_counted = self.is_counted(graph);
+            self.factors = self.factors.map(|id| assuming(graph, id, is_counted));
+        }
+    }
+}
+
+/// Matrices whose counts come from data seldom share their terms, so they have no more together than
+/// the tensors of a factor hold.
+fn share_of_terms(graph: &Graph, phase: &Phase) -> f64 {
+    let share = |factor: Id| {
+        let read = graph.tensors_read(&[factor]).into_iter();
+        let held = read.fold(0, |most, id| graph.tensor(id).elements().max(most));
+        held as f64 / graph.points(graph.free_vars(factor)) as f64
+    };
+    share(phase.left).max(share(phase.right)).min(1.0)
 }
 
 /// All phases as one product, in which each is a batch with its own taps, and multiplies no zeros.

@@ -10,8 +10,11 @@ use super::operand::{Copies, Factor};
 use super::phases::Product;
 use super::{Riding, Tiles};
 use crate::DType;
-use crate::ir::{Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Var, ceil_div};
+use crate::ir::{
+    Comparison, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Type, Var, ceil_div,
+};
 use crate::schedule::Memory;
+use crate::transform::times;
 
 /// A factor that is a function of one element, as a read from a new map of that function. It is
 /// then computed once for each element, and can be copied in runs. The map is taken out of `room`.
@@ -108,10 +111,12 @@ pub fn add(
 }
 
 /// The sum of `term` over those terms that one split takes.
-fn total(graph: &mut Graph, kernel: &Tiles, mut term: Id) -> Id {
+fn total(graph: &mut Graph, kernel: &Tiles, term: Id) -> Id {
+    let is_counted = kernel.product.is_counted(graph);
+    let mut term = graph.guarded(is_counted, term);
     if let Some(split) = kernel.split {
         let blocking = &kernel.blocking;
-        let length = ceil_div(blocking.steps(), blocking.splits) * blocking.tile.depth();
+        let length = ceil_div(blocking.steps(), blocking.splits) * blocking.tile.depth;
         let (position, split) = (blocking.summed.position(graph), graph.var(split));
         let owner = graph.div_by(position, length);
         let included = graph.compare(Comparison::Equal, owner, split);
@@ -124,7 +129,13 @@ fn total(graph: &mut Graph, kernel: &Tiles, mut term: Id) -> Id {
 fn sums(graph: &mut Graph, kernel: &Tiles) -> Vec<Id> {
     let sum = |part: usize| {
         let [left, right] = (kernel.factors.each_ref()).map(|all| all[part % all.len()]);
-        let term = graph.real_op(RealOp::Mul, left, right);
+        let mut term = times(graph, left, right);
+        if let Some(scale) = kernel.product.scale {
+            if graph.ty(term) == Type::Int {
+                term = graph.to_real(term);
+            }
+            term = times(graph, term, scale);
+        }
         let sum = total(graph, kernel, term);
         let Some(exact) = kernel.product.exact_term else {
             return sum;
@@ -167,7 +178,7 @@ fn partial(
     };
     let name = format!("parts of {}", graph.tensor(name).name);
     let shape = orders.iter().map(Order::size).collect();
-    let tensor = graph.new_tensor(name, blocking.tile.matrix.accumulator(), shape, source);
+    let tensor = graph.new_tensor(name, blocking.tile.total(), shape, source);
     let stored = graph.load(tensor, &index);
     let whole = graph.reduce_all(ReduceOp::Sum, kernel.split.as_slice(), stored);
     let outlet = Outlet {

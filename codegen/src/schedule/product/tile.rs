@@ -105,6 +105,12 @@ pub struct Tile {
     pub size: [i64; 2],
     /// The rows and columns of one team.
     pub own: [i64; 2],
+    /// The terms in one step of the sum.
+    pub depth: i64,
+    /// Whether each step's sums start from zero, and are then added to totals in `f32`.
+    pub is_promoted: bool,
+    /// If the rows' factor is decoded in registers, the bytes that one step of it is decoded from.
+    pub packed_bytes: Option<i64>,
     /// How many steps of the sum shared memory holds.
     pub stages: i64,
     /// How many blocks share a multiprocessor.
@@ -113,47 +119,77 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// Every tile that the device has the registers and the shared memory for.
-    pub fn all(matrix: Matrix, target: &Target) -> Vec<Tile> {
-        let (mut tiles, engine) = (Vec::new(), matrix.engine);
-        for &[rows, columns, own_rows, own_columns] in shapes(matrix) {
-            for resident in 1..=4 {
-                let mut tile = Tile {
-                    matrix: matrix.within(own_columns),
-                    size: [rows, columns],
-                    own: [own_rows, own_columns],
-                    stages: 0,
-                    resident,
-                    stream: None,
-                };
-                let room = (i64::from(target.shared_bytes) + RESERVED_SHARED_BYTES) / resident
-                    - RESERVED_SHARED_BYTES;
-                let useful = match engine {
-                    _ if !target.copies_asynchronously() => 2,
-                    Engine::Scalar => 3,
-                    Engine::Mma => 4,
-                    Engine::Wgmma => 5,
-                };
-                tile.stages = (room / tile.stage_bytes()).min(useful);
-                let threads = tile.threads() * resident;
-                if tile.stages >= 2
-                    && tile.shared_bytes() <= room
-                    && tile.spare_registers() >= if engine == Engine::Wgmma { 40 } else { 64 }
-                    && threads <= i64::from(target.threads_per_multiprocessor)
-                {
-                    tiles.push(tile);
-                }
-            }
+    /// One whose step is a line of each factor, and which has no stages yet.
+    pub fn new(matrix: Matrix, [rows, columns, own_rows, own_columns]: [i64; 4]) -> Tile {
+        Tile {
+            matrix: matrix.within(own_columns),
+            size: [rows, columns],
+            own: [own_rows, own_columns],
+            depth: LINE_BYTES / matrix.element.size() as i64,
+            is_promoted: false,
+            packed_bytes: None,
+            stages: 0,
+            resident: 1,
+            stream: None,
         }
-        if engine == Engine::Wgmma && target.copies_boxes() {
-            let streamed = |shape| Tile::streamed(matrix, shape, target);
-            tiles.extend(STREAMED_SHAPES.into_iter().flat_map(streamed));
+    }
+
+    /// Every tile that the device has the registers and the shared memory for.
+    pub fn all(matrix: Matrix, is_promoted: bool, target: &Target) -> Vec<Tile> {
+        let bare = |&shape: &[i64; 4]| Tile {
+            is_promoted,
+            ..Tile::new(matrix, shape)
+        };
+        let filled = shapes(matrix).iter().map(bare);
+        let mut tiles = Vec::from_iter(filled.flat_map(|tile| tile.with_stages(0, target)));
+        if matrix.engine == Engine::Wgmma && target.copies_boxes() {
+            let streamed = STREAMED_SHAPES.iter().map(bare);
+            let has_room = |tile: &Tile| tile.spare_registers() >= tile.working_registers();
+            tiles.extend(
+                streamed
+                    .flat_map(|tile| tile.streamed(target))
+                    .filter(has_room),
+            );
         }
         tiles
     }
 
-    fn streamed(matrix: Matrix, shape: [i64; 4], target: &Target) -> Vec<Tile> {
-        let [rows, columns, own_rows, own_columns] = shape;
+    /// The tile for each number of resident blocks that leaves a thread some `more` registers.
+    pub fn with_stages(self, more: i64, target: &Target) -> Vec<Tile> {
+        let fitted = |resident: i64| {
+            let room = (i64::from(target.shared_bytes) + RESERVED_SHARED_BYTES) / resident
+                - RESERVED_SHARED_BYTES;
+            let useful = match self.matrix.engine {
+                _ if !target.copies_asynchronously() => 2,
+                Engine::Scalar => 3,
+                Engine::Mma => 4,
+                Engine::Wgmma => 5,
+            };
+            let stages = (room / self.stage_bytes()).min(useful);
+            let tile = Tile {
+                stages,
+                resident,
+                ..self
+            };
+            let fits = stages >= 2
+                && tile.shared_bytes() <= room
+                && tile.spare_registers() >= tile.working_registers() + more
+                && tile.threads() * resident <= i64::from(target.threads_per_multiprocessor);
+            fits.then_some(tile)
+        };
+        (1..=4).filter_map(fitted).collect()
+    }
+
+    /// The fewest that a thread needs beside its sums.
+    fn working_registers(&self) -> i64 {
+        match self.matrix.engine {
+            Engine::Wgmma => 40,
+            _ => 64,
+        }
+    }
+
+    fn streamed(self, target: &Target) -> Vec<Tile> {
+        let ([rows, columns], [own_rows, own_columns], matrix) = (self.size, self.own, self.matrix);
         let box_columns = LINE_BYTES / 2;
         let boxes = own_rows / matrix.shape[0] * (own_columns / box_columns);
         let mut tiles: Vec<Tile> = Vec::new();
@@ -166,12 +202,8 @@ impl Tile {
         for peers in 1..=target.largest_cluster().min(most_peers) {
             for buffers in [boxes.min(4), boxes.min(2)] {
                 let mut tile = Tile {
-                    matrix: matrix.within(own_columns),
-                    size: [rows, columns],
-                    own: [own_rows, own_columns],
-                    stages: 0,
-                    resident: 1,
                     stream: Some(Stream { peers, buffers }),
+                    ..self
                 };
                 let signals = 2 * MOST_STREAMED_STAGES * DType::I64.size() as i64;
                 let buffered = tile.threads() / WARP * buffers * Stream::BOX_BYTES;
@@ -232,9 +264,12 @@ impl Tile {
         (groups > 1).then_some([at_start + taken, at_start - groups * taken])
     }
 
-    /// The terms in one step of the sum.
-    pub fn depth(&self) -> i64 {
-        LINE_BYTES / self.matrix.element.size() as i64
+    /// The type of a block's sums.
+    pub fn total(&self) -> DType {
+        match self.is_promoted {
+            true => DType::F32,
+            false => self.matrix.accumulator(),
+        }
     }
 
     /// Those that multiply.
@@ -244,7 +279,7 @@ impl Tile {
 
     /// The registers that a thread has left beside its sums.
     pub fn spare_registers(&self) -> i64 {
-        let words = self.matrix.accumulator().size() as i64 / 4;
+        let words = self.total().size() as i64 / 4 + i64::from(self.is_promoted);
         let sums = self.own[0] * self.own[1] / self.matrix.engine.team() * words;
         let all = match (self.stream, self.registers_by_role()) {
             (Some(_), Some([multiplying, _])) => multiplying,
@@ -255,7 +290,9 @@ impl Tile {
 
     /// The layout in shared memory of one step of the factor on `side`: by row or column, then term.
     pub fn lines(&self, side: usize, along_depth: bool) -> Lines {
-        let (dtype, size) = (self.matrix.element, [self.size[side], self.depth()]);
+        let is_decoded = side == 0 && self.packed_bytes.is_some();
+        let rows = if is_decoded { 0 } else { self.size[side] };
+        let (dtype, size) = (self.matrix.element, [rows, self.depth]);
         let along = usize::from(along_depth);
         if self.matrix.engine == Engine::Scalar {
             // With no swizzle, a thread's reads lie at constant distances from one address.
@@ -266,12 +303,13 @@ impl Tile {
             };
             return Lines::padded(dtype, size, along, padding);
         }
+        let length = LINE_BYTES / dtype.size() as i64;
         Lines {
             dtype,
             size,
             along,
-            length: self.depth(),
-            pitch: self.depth(),
+            length,
+            pitch: length,
             // These are read a word at a time: two chunks from each of four lines.
             swizzle: if !along_depth && dtype == DType::F32 {
                 2
@@ -283,8 +321,10 @@ impl Tile {
 
     /// Whether the tile of the factor on `side` can have lines that run along its own axis.
     pub fn can_run_across(&self, side: usize) -> bool {
-        let whole_lines = self.size[side] % self.depth() == 0;
+        let whole_lines = self.size[side] % self.depth == 0;
         match self.matrix.engine {
+            // No instruction transposes bytes.
+            _ if self.matrix.element.size() == 1 => false,
             Engine::Scalar => {
                 whole_lines && self.own[side] % (16 / self.matrix.element.size() as i64) == 0
             }
@@ -292,13 +332,14 @@ impl Tile {
             Engine::Wgmma if self.matrix.element == DType::F32 => {
                 side == 0 && self.stream.is_none()
             }
-            Engine::Wgmma => self.own[side] % self.depth() == 0,
+            Engine::Wgmma => self.own[side] % self.depth == 0,
             Engine::Mma => whole_lines,
         }
     }
 
     pub fn stage_bytes(&self) -> i64 {
-        (self.lines(0, true).len() + self.lines(1, true).len()) * self.matrix.element.size() as i64
+        let elements = self.lines(0, true).len() + self.lines(1, true).len();
+        elements * self.matrix.element.size() as i64 + self.packed_bytes.unwrap_or(0)
     }
 
     /// The sums are put in shared memory before they are stored, in lines this much longer than
@@ -308,6 +349,6 @@ impl Tile {
     pub fn shared_bytes(&self) -> i64 {
         let [rows, columns] = self.size;
         let sums = rows * columns + rows.max(columns) * Self::SUM_PADDING;
-        (self.stages * self.stage_bytes()).max(sums * self.matrix.accumulator().size() as i64)
+        (self.stages * self.stage_bytes()).max(sums * self.total().size() as i64)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::address::{Address, Order};
-use crate::ir::{ALIGNMENT, Comparison, Graph, Id, Node, Var, gcd};
+use crate::ir::{ALIGNMENT, Comparison, Graph, Id, Interval, Node, Var, gcd};
 use crate::kernel::{Corner, Dimension, Window};
 use crate::schedule::Memory;
 use crate::target::VECTOR_BYTES;
@@ -28,6 +28,10 @@ pub struct View {
     start: i64,
     /// Along the lines of a box, across them, and through the batch. Each has its fastest first.
     orders: [Vec<Stretch>; 3],
+    /// The dimensions along which data place a box, each with that place.
+    chosen: Vec<(Id, Dimension)>,
+    /// The variables of the orders, for those places.
+    variables: [Order; 3],
 }
 
 impl View {
@@ -40,6 +44,19 @@ impl View {
         orders: [&Order; 3],
         summed: &[Var],
     ) -> Option<View> {
+        let (address, chosen) = &without_choices(graph, address);
+        let variables = orders.map(Order::clone);
+        // A place must hold for a whole box.
+        let moves_in_box = |&(var, _): &(Var, i64)| {
+            chosen.iter().any(|each| graph.mentions(each.0, var))
+                && address.stride(graph, var) != Some(0)
+        };
+        if orders[..2]
+            .iter()
+            .any(|order| order.0.iter().any(moves_in_box))
+        {
+            return None;
+        }
         let mut conditions = graph.conjuncts(address.valid);
         let orders = orders.map(|order| stretches(graph, address, order, &mut conditions));
         let [along, across, batch] = orders;
@@ -59,10 +76,16 @@ impl View {
             address: address.clone(),
             start: sum.constant,
             orders,
+            chosen: chosen.clone(),
+            variables,
         };
         let size = graph.tensor(address.tensor).dtype.size() as i64;
         let is_aligned = |elements: i64| elements % (VECTOR_BYTES / size) == 0;
-        let strides = Vec::from_iter(view.dimensions().map(|(_, _, each)| each.stride));
+        let dimensions = view
+            .dimensions()
+            .map(|(_, _, each)| each)
+            .chain(chosen.iter().map(|each| each.1));
+        let strides = Vec::from_iter(dimensions.map(|each| each.stride));
         let fits = conditions.is_empty()
             && (sum.terms.iter()).all(|&(term, _)| matches!(graph.node(term), Node::Var(_)))
             && view.orders[0].first()?.dimension.stride == 1
@@ -110,7 +133,14 @@ impl View {
             parts
         });
         let placed = |(order, place, each): (usize, usize, _)| (parts[order][place], each);
-        let (at, dimensions) = self.dimensions().map(placed).unzip();
+        let (mut at, mut dimensions): (Vec<_>, Vec<_>) = self.dimensions().map(placed).unzip();
+        for &(place, dimension) in &self.chosen {
+            let pairs =
+                (self.variables.iter().zip(positions)).flat_map(|(order, at)| order.at(graph, at));
+            let pairs = Vec::from_iter(pairs);
+            at.push(graph.substitute(place, &pairs));
+            dimensions.push(dimension);
+        }
         let window = Arc::new(Window {
             tensor: self.address.tensor,
             start: self.start,
@@ -119,6 +149,20 @@ impl View {
         });
         Corner { window, at }
     }
+}
+
+/// The address without the terms that come from data, each of which makes a dimension.
+fn without_choices(graph: &mut Graph, address: &Address) -> (Address, Vec<(Id, Dimension)>) {
+    let (mut rest, mut chosen) = (address.clone(), Vec::new());
+    for (term, stride) in graph.as_linear(address.offset).terms {
+        let Interval { low, high } = graph.range(term);
+        if !graph.is_known_at_launch(term) && low >= 0 && high < i32::MAX.into() {
+            rest.offset = graph.linear(&[(rest.offset, 1), (term, -stride)], 0);
+            let (size, end) = (high + 1, None);
+            chosen.push((term, Dimension { size, end, stride }));
+        }
+    }
+    (rest, chosen)
 }
 
 /// Takes the bounds that become the stretches' sizes out of `conditions`.

@@ -5,10 +5,13 @@
 //! the right one alone, and a *batch* variable in both. Convolutions of any rank, their gradients
 //! and their transposes all have this form. Nothing here knows any of them by name.
 
+mod bytes;
 mod phases;
 mod remainders;
 mod roles;
 mod terms;
+
+pub use bytes::Bytewise;
 
 use crate::DType;
 use crate::ir::{Graph, Id, Interval, Node, RealOp, ReduceOp, Source, TensorId, Type, Unary, Var};
@@ -35,7 +38,10 @@ pub struct Phase {
     pub columns: Vec<Var>,
     /// Each takes its whole extent. With none, the sum has one term.
     pub summed: Vec<Var>,
-    /// A real of the batch, row and summed variables, with no reduction in it. Both factors are
+    /// If data end the first summed variable early, where they do in each matrix of the batch. Both
+    /// factors are zero from there on.
+    pub count: Option<Id>,
+    /// A number of the batch, row and summed variables, with no reduction in it. Both factors are
     /// the constant 0 in a phase that no term reaches.
     pub left: Id,
     /// Likewise, of the batch, column and summed variables.
@@ -91,15 +97,16 @@ pub fn find(graph: &mut Graph, tensor: TensorId) -> Option<Contraction> {
     reductions.retain(|&id| matches!(graph.node(id), Node::Fold(..)));
     let [sum] = reductions[..] else { return None };
     let reduce = graph.as_reduce(sum)?;
-    let counted_by_data = reduce
-        .over
-        .iter()
-        .any(|over| !graph.is_known_at_launch(over.1));
+    let is_dense = |over: &(Var, Id)| graph.is_known_at_launch(over.1);
     let empty = graph.tensor(tensor).elements() == 0;
-    if reduce.op != ReduceOp::Sum || graph.ty(sum) != Type::Real || counted_by_data || empty {
+    if reduce.op != ReduceOp::Sum || !reduce.over[1..].iter().all(is_dense) || empty {
         return None;
     }
+    let counted = Some(reduce.over[0]).filter(|over| !is_dense(over));
     let mut whole = phases::Region::new(graph, &axes, value, sum, &reduce)?;
+    if let Some((var, count)) = counted {
+        return counted_by_data(graph, whole, var, count);
+    }
     let strided = whole.factor(graph);
     let merged = remainders::as_columns(graph, &whole, &strided).and_then(|region| {
         let region = region.tightened(graph);
@@ -119,8 +126,37 @@ pub fn find(graph: &mut Graph, tensor: TensorId) -> Option<Contraction> {
     })
 }
 
-/// Whether `dtype` holds every value of the real `id` exactly.
+/// The one phase of a product whose matrices each have a `count` of their own.
+fn counted_by_data(
+    graph: &mut Graph,
+    whole: phases::Region,
+    var: Var,
+    count: Id,
+) -> Option<Contraction> {
+    let mut phase = roles::assign(graph, whole)?;
+    // A range that data alone bound has an extent far beyond what its tensors hold.
+    let longest = |id: Id| {
+        let read = graph.tensors_read(&[id]).into_iter();
+        read.fold(0, |most, tensor| graph.tensor(tensor).elements().max(most))
+    };
+    let terms = graph.points(&phase.summed);
+    let is_counted = phase.summed.first() == Some(&var)
+        && (graph.free_vars(count).iter()).all(|var| phase.batch.contains(var))
+        && terms <= longest(phase.left).min(longest(phase.right));
+    phase.count = Some(count);
+    is_counted.then(|| Contraction {
+        phases: vec![phase],
+        merged: None,
+    })
+}
+
+/// Whether `dtype` holds every value of `id` exactly.
 pub fn fits(graph: &Graph, id: Id, dtype: DType) -> bool {
+    if graph.ty(id) != Type::of(dtype) {
+        return false;
+    } else if !dtype.is_float() {
+        return graph.range(id).within(Interval::of(dtype));
+    }
     let within = |held: DType| held == dtype || held.size() < dtype.size();
     match *graph.node(id) {
         Node::Load(tensor, _) => within(graph.tensor(tensor).dtype),

@@ -6,9 +6,8 @@
 
 use super::Overhang;
 use super::terms::{self, Term};
-use crate::ir::{
-    Comparison, Graph, Id, IntOp, Interval, Node, RealOp, Reduce, Substitution, Type, Var, gcd,
-};
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, Reduce, Substitution, Type, Var, gcd};
+use crate::transform::build::times;
 
 const MOST_PHASES: i64 = 64;
 /// A summed variable's guard is evaluated at each of its values, up to this many.
@@ -45,9 +44,9 @@ impl Region {
             let at = graph.var(var);
             guards.push(graph.compare(Comparison::Less, at, count));
         }
-        let sum = graph.external(Type::Real, Interval::FULL);
-        let mut scaled = graph.real_op(RealOp::Mul, scale, sum);
-        if scaled != sum {
+        let sum = graph.external(graph.ty(reduction), graph.range(reduction));
+        let mut scaled = times(graph, scale, sum);
+        if scaled != sum && graph.ty(sum) == Type::Real {
             // A sum with no term is zero, even if the scale is not finite.
             let zero = graph.real(0.0);
             let is_empty = graph.compare(Comparison::Equal, sum, zero);

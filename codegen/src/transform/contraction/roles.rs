@@ -2,7 +2,7 @@
 
 use super::Phase;
 use super::phases::Region;
-use crate::ir::{Graph, Id, RealOp, ReduceOp, Var};
+use crate::ir::{Graph, Id, RealOp, ReduceOp, Type, Var};
 
 /// The region as a matrix product; `None` if a guard ties a row to a column.
 pub(super) fn assign(graph: &mut Graph, mut region: Region) -> Option<Phase> {
@@ -34,7 +34,7 @@ pub(super) fn assign(graph: &mut Graph, mut region: Region) -> Option<Phase> {
         }
         one_sided = true;
     }
-    let exact = one_sided.then(|| {
+    let exact = (one_sided && graph.ty(a) == Type::Real).then(|| {
         let product = graph.real_op(RealOp::Mul, a, b);
         let term = graph.guarded(region.guard, product);
         graph.reduce_all(ReduceOp::Sum, &region.summed, term)
@@ -51,6 +51,7 @@ pub(super) fn assign(graph: &mut Graph, mut region: Region) -> Option<Phase> {
         rows,
         columns,
         summed: region.summed,
+        count: None,
         left,
         right,
         index: region.index,

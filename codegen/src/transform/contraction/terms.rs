@@ -1,6 +1,6 @@
 //! Reading the term of a sum as a scale and two factors, however its declaration groups them.
 
-use crate::ir::{Graph, Id, Node, RealOp, Var};
+use crate::ir::{Graph, Id, IntOp, Node, RealOp, Type, Var};
 use crate::transform::product::{Factor, stays_in_range_without};
 
 /// Factors are shared nodes, so a chain of squarings would give 2^n of them; and all their
@@ -15,6 +15,9 @@ pub(super) struct Term {
 
 /// The grouping that makes the broadest matrix product; of equals, the one declared.
 pub(super) fn read(graph: &mut Graph, term: Id, outputs: &[Var], summed: &[Var]) -> Option<Term> {
+    if graph.ty(term) == Type::Int {
+        return of_integers(graph, term);
+    }
     // The extent of the shorter side of the product.
     let breadth = |graph: &Graph, [a, b]: [Id; 2]| {
         let alone = |own: Id, other: Id| {
@@ -51,6 +54,20 @@ pub(super) fn read(graph: &mut Graph, term: Id, outputs: &[Var], summed: &[Var])
         }
     }
     best
+}
+
+fn of_integers(graph: &mut Graph, term: Id) -> Option<Term> {
+    let sum = graph.as_linear(term);
+    match sum.terms[..] {
+        [(product, scale)] if sum.constant == 0 => match *graph.node(product) {
+            Node::IntOp(IntOp::Mul, a, b) => Some(Term {
+                scale: graph.int(scale),
+                factors: [a, b],
+            }),
+            _ => None,
+        },
+        _ => None,
+    }
 }
 
 /// The factors of `id`, with those that both sides of a choice share taken out of it.

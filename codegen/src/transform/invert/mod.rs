@@ -15,6 +15,8 @@ mod sorted;
 mod sum;
 mod window;
 
+pub(super) use sorted::partition_point;
+
 use super::PrepareError;
 use super::build::{as_index, new_vars, rewrite_program};
 use super::lengths::{assuming, domain};

@@ -5,14 +5,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::problem::Problem;
+use super::problem::{Equation, Problem};
 use super::{Solution, limits, sum};
 use crate::DType;
-use crate::ir::{Comparison, Graph, Id, IntOp, ReduceOp, Source, Type, Var};
-use crate::transform::PrepareError;
+use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Source, Type, Var};
 use crate::transform::build::{mentions_any, mentions_only, plus, stored_over, unflatten_vars};
 use crate::transform::product::{Factor, take_factors};
 use crate::transform::scope::as_count;
+use crate::transform::{PrepareError, groups};
 
 /// Up to this many candidates for each target, testing them all is cheaper than sorting.
 const FEW_SOURCES: i64 = 16;
@@ -29,7 +29,7 @@ const LONGEST_WALK: i64 = 2048;
 /// With fewer features than this to share it, finding a target's run costs more than summing it.
 const FEW_FEATURES: i64 = 8;
 
-pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
+pub(super) fn gather(graph: &mut Graph, mut problem: Problem) -> Solution {
     let lefts = problem.lefts();
     let unknowns = problem.unknowns_in(graph, &lefts);
     let conditions = graph.conjuncts(problem.guard);
@@ -45,6 +45,16 @@ pub(super) fn gather(graph: &mut Graph, problem: Problem) -> Solution {
     batch.dedup();
     let candidates = graph.points(&unknowns);
     let sources = candidates.saturating_mul(graph.points(&batch));
+    if let [Equation { left, right, size }] = problem.equations[..]
+        && !is_ragged
+        && matches!(graph.node(right), Node::Var(_))
+        && groups::takes_scatter(graph, left, size, problem.value, &problem.over)
+    {
+        let is_chosen = graph.compare(Comparison::Equal, left, right);
+        problem.equations.clear();
+        problem.require(graph, is_chosen);
+        return Ok(sum::plain(graph, problem));
+    }
     if candidates <= FEW_SOURCES || (is_ragged && sources > MOST_RAGGED_SOURCES) {
         return Ok(sum::by_search(graph, problem));
     }
@@ -280,7 +290,7 @@ pub(super) fn sum_over(
 }
 
 /// How many of `0..length` are `before`, given that those come first: an unrolled binary search.
-pub(super) fn partition_point(
+pub fn partition_point(
     graph: &mut Graph,
     length: i64,
     mut before: impl FnMut(&mut Graph, Id) -> Id,

@@ -12,12 +12,12 @@ use super::build::{VarLengths, mentioned, mentions_any, set_roots, times, with_p
 use super::contraction::fits;
 use super::differentiate::detach_cancelling_extrema;
 use super::product::{Factor, multiply, take_factors};
-use super::{hoist, share};
+use super::{hoist, is_packed, share};
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, Node, Program, ReduceOp, Source, TensorId, Var, work};
 pub(super) use data::Data;
 pub use data::narrow_origin;
-use sides::Sides;
+pub(super) use sides::Sides;
 use stage::Stage;
 
 /// From this many uses of each element, a factor is worth a tensor larger than those it is made of.
@@ -184,6 +184,11 @@ impl Rewriter {
         if let Some((read, scale)) = self.scaled_read(graph, value, &sides.summed, element) {
             sides.scale.extend(scale);
             return graph.guarded(guard, read);
+        }
+        // Whether to expand packed data is the schedule's choice.
+        if self.moment == Moment::Last && is_packed(graph, value) {
+            let rounded = graph.round(element, value);
+            return graph.guarded(guard, rounded);
         }
         let (guard, value) = stage::with_padding_outside(graph, guard, value);
         let results = graph.points(&sides.outer);

@@ -5,14 +5,18 @@ use rustc_hash::FxHashSet;
 use crate::ir::{Graph, Id, IntOp, Node, RealOp, ReduceOp, Type, Unary, Var};
 use crate::transform::build::{mentioned, mentions_any};
 use crate::transform::cost::CONTRACTION_SIZE;
+use crate::transform::groups::Key;
+use crate::transform::is_packed;
 use crate::transform::product::{Factor, factors, multiply};
 
 /// A smaller product takes no longer than its launch, on any engine.
 const FEWEST_MULTIPLY_ADDS: i64 = 1 << 16;
+/// With few rows, a product needs this many columns to fill a tile.
+const PACKED_COLUMNS: i64 = 64;
 /// Factors that vary in the same way stay together, and all partings of such groups are tried.
 const MOST_GROUPS: usize = 6;
 
-pub(super) struct Sides {
+pub struct Sides {
     pub outer: Vec<Var>,
     pub summed: Vec<Var>,
     pub guard: Id,
@@ -43,8 +47,25 @@ impl Sides {
         {
             return None;
         }
+        let Some(key) = Key::of(graph, term, &summed) else {
+            return Sides::parted(graph, term, outer, summed);
+        };
+        // Rows that choose one matrix will be grouped, and then share it.
+        let chosen = graph.external(Type::Int, graph.range(key.id));
+        let term = key.replaced(graph, term, chosen);
+        let mut sides = Sides::parted(graph, term, outer, summed)?;
+        let (id, chosen) = (key.id, Key { id: chosen, ..key });
+        let scales = sides.scale.iter_mut().map(|factor| &mut factor.id);
+        for part in scales.chain(&mut sides.values).chain([&mut sides.guard]) {
+            *part = chosen.replaced(graph, *part, id);
+        }
+        Some(sides)
+    }
+
+    fn parted(graph: &mut Graph, term: Id, outer: Vec<Var>, summed: Vec<Var>) -> Option<Sides> {
         let (guard, term) = graph.as_guarded(term);
-        let (leaves, uses) = broadest_parting(graph, term, &outer, &summed)?;
+        let (leaves, uses) = broadest_parting(graph, term, &outer, &summed)
+            .or_else(|| packed_parting(graph, term, &outer, &summed))?;
         let reach = leaves.each_ref().map(|ids| mentioned(graph, &outer, ids));
 
         // Whatever the formula computes for one side alone stays whole.
@@ -61,7 +82,7 @@ impl Sides {
             };
             if !mentions_any(graph, factor.id, &summed) {
                 scale.push(factor);
-            } else if own.is_empty() {
+            } else if own.is_empty() && !within.iter().any(|leaf| leaves[1].contains(&leaf.id)) {
                 common.push(factor);
             } else if let Some(side) = (0..2).find(suits) {
                 parts[side].push(factor);
@@ -142,6 +163,28 @@ fn broadest_parting(
     let partings = (1..(1 << groups.len()) / 2).map(parting);
     let broad = partings.filter(|&(_, [a, b])| a.min(b) >= CONTRACTION_SIZE);
     broad.max_by_key(|&(_, [a, b])| (a.min(b), a.max(b)))
+}
+
+/// Packed data against a few rows, or one. Tensor cores take those too, as they spare the
+/// instructions that decoding needs.
+fn packed_parting(
+    graph: &mut Graph,
+    term: Id,
+    outer: &[Var],
+    summed: &[Var],
+) -> Option<([Vec<Id>; 2], [i64; 2])> {
+    let mut varying = Vec::from_iter(factors(graph, term).iter().map(|factor| factor.id));
+    varying.retain(|&id| mentions_any(graph, id, summed));
+    let size = |&&id: &&Id| graph.points(&mentioned(graph, outer, &[id]));
+    let packed = *(varying.iter().filter(|&&id| is_packed(graph, id))).max_by_key(size)?;
+    let of_packed = mentioned(graph, outer, &[packed]);
+    let (own, rows): (Vec<Id>, Vec<Id>) = varying.iter().partition(|&&id| {
+        let vars = mentioned(graph, outer, &[id]);
+        !vars.is_empty() && vars.iter().all(|var| of_packed.contains(var))
+    });
+    let uses =
+        [&own, &rows].map(|ids| graph.points(outer) / graph.points(&mentioned(graph, outer, ids)));
+    (!rows.is_empty() && uses[1] >= PACKED_COLUMNS).then_some(([own, rows], uses))
 }
 
 /// How much of a variable some expressions depend on. The filters of a strided convolution's

@@ -143,6 +143,16 @@ impl Lowering<'_> {
         Ok(Some(self.decode(dtype, elements)))
     }
 
+    /// Stores distinct values, once all are computed: a store may take over its value's register.
+    pub fn store_all(&mut self, dtype: DType, positions: &[Id], values: &[Id]) {
+        for &value in values {
+            self.value(value);
+        }
+        for (&position, &value) in positions.iter().zip(values) {
+            self.store(dtype, position, value);
+        }
+    }
+
     /// Stores `value` at `position`, which is linear in the variables of the tile.
     pub fn store(&mut self, dtype: DType, position: Id, value: Id) {
         // With no columns, each row is one element.

@@ -63,6 +63,12 @@ impl Cut {
         self.starts().map(|(_, count, _)| count).product()
     }
 
+    /// The value at which a block starts of the slowest variable.
+    pub fn first_value(&self, block: usize) -> usize {
+        let (_, count, step) = self.starts().next().expect("a cut has a variable");
+        block / (self.blocks() / count) * step
+    }
+
     /// Makes the blocks end where `count` says that each variable does.
     pub fn end_at(&mut self, graph: &mut Graph, count: impl Fn(&mut Graph, Var) -> Id) {
         let counts: Vec<Id> = self

@@ -3,11 +3,13 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use opforge_codegen::DType;
+use opforge_codegen::ir::TensorId;
 use rayon::prelude::*;
 
-use super::{Panel, Product};
+use super::decode::Decoding;
+use super::{Filler, Panel, Product};
 use crate::cpu::machine::{Arguments, Machine};
 use crate::cpu::stage::Stage;
 use crate::cpu::{Buffer, Failure};
@@ -25,10 +27,26 @@ struct Shared<'a> {
 // SAFETY: the memory is borrowed exclusively, and no two tasks write the same element of it.
 unsafe impl Sync for Shared<'_> {}
 
+impl Shared<'_> {
+    /// # Safety
+    /// No other thread may use the element meanwhile.
+    unsafe fn put(&self, at: usize, value: f32, add: bool) {
+        let first = self.first.cast::<f32>();
+        assert!(at < self.len / size_of::<f32>() && first.is_aligned());
+        // SAFETY: the element lies within the memory, as just asserted, and is the caller's alone.
+        let sum = unsafe { &mut *first.add(at) };
+        *sum = if add { *sum + value } else { value };
+    }
+}
+
+enum Worker<'a> {
+    Machine(&'a Stage, Machine<'a>),
+    Decoding(Box<Decoding<'a>>),
+}
+
 /// One thread's copy of a panel.
 struct Gathered<'a> {
-    panel: &'a Panel,
-    machine: Machine<'a>,
+    worker: Worker<'a>,
     elements: Buffer,
     /// The numbers of the block that `elements` holds.
     holds: Option<[i64; 3]>,
@@ -36,25 +54,56 @@ struct Gathered<'a> {
 
 impl<'a> Gathered<'a> {
     fn new(product: &Product, panel: &'a Panel) -> Result<Self, Failure> {
-        let elements = panel.side.size() * product.summed.size();
+        let (worker, terms) = match &panel.filler {
+            Filler::Stage(stage) => (
+                Worker::Machine(stage, stage.machine()?),
+                product.summed.size(),
+            ),
+            Filler::Decoder(decoder) => {
+                let terms = if product.is_dotted {
+                    1
+                } else {
+                    product.summed.size()
+                };
+                (Worker::Decoding(Box::new(Decoding::new(decoder)?)), terms)
+            }
+        };
         Ok(Gathered {
-            panel,
-            machine: panel.stage.machine()?,
-            elements: Buffer::zeroed(elements * product.precision.size())?,
+            worker,
+            elements: Buffer::zeroed(panel.side.size() * terms * product.precision.size())?,
             holds: None,
         })
     }
 
-    fn block(&mut self, product: &Product, arguments: Arguments, numbers: [usize; 3]) -> &[u8] {
-        let numbers = numbers.map(|number| number as i64);
-        if self.holds.replace(numbers) != Some(numbers) {
-            let stage = &self.panel.stage;
-            let tensors = &product.tensors_for(stage, arguments, cast_slice(&numbers));
-            let arguments = Arguments {
-                tensors,
-                ..arguments
-            };
-            stage.run_alone(&mut self.machine, arguments, self.elements.bytes_mut());
+    /// At least so many rows and terms of a block.
+    fn block(
+        &mut self,
+        product: &Product,
+        arguments: Arguments,
+        numbers: [usize; 3],
+        sizes: [usize; 2],
+    ) -> &[u8] {
+        let (numbers, elements) = (
+            numbers.map(|number| number as i64),
+            self.elements.bytes_mut(),
+        );
+        match &mut self.worker {
+            _ if self.holds.replace(numbers) == Some(numbers) => {}
+            Worker::Machine(stage, machine) => {
+                let tensors = &product.tensors_for(stage, arguments, cast_slice(&numbers));
+                stage.run_alone(
+                    machine,
+                    Arguments {
+                        tensors,
+                        ..arguments
+                    },
+                    elements,
+                );
+            }
+            Worker::Decoding(decoding) => {
+                decoding.start(product, arguments, &numbers);
+                decoding.fill(product, arguments, sizes, cast_slice_mut(elements));
+            }
         }
         self.elements.bytes()
     }
@@ -67,6 +116,11 @@ impl Product {
         };
         let mut sums = Buffer::zeroed(epilogue.bytes)?;
         self.sums(arguments, sums.bytes_mut())?;
+        if self.are_integers {
+            for sum in cast_slice_mut::<u8, i64>(sums.bytes_mut()) {
+                *sum = f64::from_bits(*sum as u64) as i64;
+            }
+        }
         let spoilt = |_: &&Stage| match self.precision {
             DType::F32 => any_nan::<f32>(sums.bytes()),
             _ => any_nan::<f64>(sums.bytes()),
@@ -86,7 +140,7 @@ impl Product {
     }
 
     /// What a stage reads: some of the product's arguments, and one tensor of the product's `own`.
-    fn tensors_for<'a>(
+    pub(super) fn tensors_for<'a>(
         &self,
         stage: &Stage,
         arguments: Arguments<'a>,
@@ -95,6 +149,10 @@ impl Product {
         let slots = (stage.reads.iter()).map(|read| self.reads.iter().position(|id| id == read));
         let tensors = slots.map(|slot| slot.map_or(own, |slot| arguments.tensors[slot]));
         tensors.collect()
+    }
+
+    pub(super) fn argument<'a>(&self, arguments: Arguments<'a>, tensor: TensorId) -> &'a [u8] {
+        arguments.tensors[self.reads.iter().take_while(|&&id| id != tensor).count()]
     }
 
     fn sums(&self, arguments: Arguments, sums: &mut [u8]) -> Result<(), Failure> {
@@ -111,6 +169,17 @@ impl Product {
             borrow: PhantomData,
         };
         let lens = [&self.batch, rows, columns, &self.summed].map(|cut| cut.lens(arguments.ints));
+        let mut counts = vec![i64::MAX; self.batch.blocks()];
+        if let Some(stage) = &self.counts {
+            let tensors = &self.tensors_for(stage, arguments, &[]);
+            stage.run(
+                Arguments {
+                    tensors,
+                    ..arguments
+                },
+                cast_slice_mut(&mut counts),
+            )?;
+        }
         let next = AtomicUsize::new(0);
         (0..threads).into_par_iter().try_for_each(|_| {
             let mut left = Gathered::new(self, &self.left)?;
@@ -118,7 +187,13 @@ impl Product {
             loop {
                 match next.fetch_add(1, Ordering::Relaxed) {
                     task if task >= tasks => return Ok(()),
-                    task => self.task(task, &lens, arguments, [&mut left, &mut right], &sums),
+                    task => self.task(
+                        task,
+                        (&lens, &counts),
+                        arguments,
+                        [&mut left, &mut right],
+                        &sums,
+                    ),
                 }
             }
         })
@@ -128,7 +203,7 @@ impl Product {
     fn task(
         &self,
         task: usize,
-        [batches, heights, widths, depths]: &[Vec<usize>; 4],
+        ([batches, heights, widths, depths], counts): (&[Vec<usize>; 4], &[i64]),
         arguments: Arguments,
         [left, right]: [&mut Gathered; 2],
         sums: &Shared,
@@ -144,19 +219,44 @@ impl Product {
         }
         // Terms beyond the lengths are zero, and the first sets the sums.
         for terms in (first..end).filter(|&terms| terms == first || depths[terms] > 0) {
+            // Sums that data may leave no term start as zeros.
+            if self.summed.first_value(terms) as i64 >= counts[batch] {
+                break;
+            }
+            let sizes @ [height, width, depth] =
+                [heights[row], widths[column], depths[terms].max(1)];
+            let (offset, add) = (to.origin + part * to.part_stride + offsets, terms > first);
+            let left = left.block(self, arguments, [batch, row, terms], [height, depth]);
+            if let (Worker::Decoding(decoding), true) = (&mut right.worker, self.is_dotted) {
+                decoding.start(self, arguments, &[batch, column, terms].map(|n| n as i64));
+                let dots = &mut cast_slice_mut(right.elements.bytes_mut())[..width];
+                for (row, vector) in cast_slice(left)
+                    .chunks(self.summed.size())
+                    .take(height)
+                    .enumerate()
+                {
+                    decoding.dot(self, arguments, depth, vector, dots);
+                    for (column, &dot) in dots.iter().enumerate() {
+                        // SAFETY: the element lies in this task's block, which is its own, as below.
+                        unsafe {
+                            sums.put(
+                                offset + row * to.rows.step + column * to.columns.step,
+                                dot,
+                                add,
+                            )
+                        };
+                    }
+                }
+                continue;
+            }
+            let right = right.block(self, arguments, [batch, column, terms], [width, depth]);
             let block = Block {
-                sizes: [heights[row], widths[column], depths[terms].max(1)],
-                left: (
-                    left.block(self, arguments, [batch, row, terms]),
-                    self.left.strides,
-                ),
-                right: (
-                    right.block(self, arguments, [batch, column, terms]),
-                    self.right.strides,
-                ),
-                offset: to.origin + part * to.part_stride + offsets,
+                sizes,
+                left: (left, self.left.strides),
+                right: (right, self.right.strides),
+                offset,
                 steps: [to.rows.step, to.columns.step],
-                add: terms > first,
+                add,
             };
             // SAFETY: each task runs once, and its block is no other task's, because a destination
             // is a row-major temporary or an output, which `Executable::new` found not to overlap.

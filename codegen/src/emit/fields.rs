@@ -1,0 +1,190 @@
+//! Integers that are bits of a word that was read. Such a field becomes a float with no conversion:
+//! it is given the exponent at which its lowest bit counts 1, and the leading 1 is subtracted.
+
+use super::Printer;
+use crate::DType;
+use crate::ir::{self, Id, IntOp, Interval, Node, RealOp, Value};
+use crate::kernel::{Statement, flattened};
+
+const MANTISSA: u32 = 23;
+/// Up to here, integers are exact in an `f32`.
+const EXACT: i64 = 1 << 24;
+
+/// Of the word that a C expression gives.
+pub type Field = ir::Field<String>;
+
+/// A float that is `bias` more than a multiple of a field: `(word >> moved & mask) ^ bits`.
+#[derive(Clone, Copy, Debug)]
+struct Biased {
+    moved: i32,
+    mask: u32,
+    bits: u32,
+    bias: i64,
+}
+
+impl Field {
+    /// `2^scale` times the field, with a bias of at most `2^most`. Fields of one word share the few
+    /// places to which it is moved.
+    fn biased(&self, scale: u32, most: u32) -> Option<Biased> {
+        let places = (MANTISSA + scale).saturating_sub(most)..=MANTISSA.checked_sub(self.width)?;
+        let place = |moved: i32| {
+            self.shift
+                .checked_add_signed(-moved)
+                .filter(|at| places.contains(at))
+        };
+        let moves = [0, 16, 8, -8, 24, self.shift as i32 - *places.start() as i32];
+        let (moved, place) = moves
+            .into_iter()
+            .find_map(|moved| Some((moved, place(moved)?)))?;
+        let exponent = MANTISSA - place + scale;
+        Some(Biased {
+            moved,
+            mask: ((1 << self.width) - 1) << place,
+            bits: (127 + exponent) << MANTISSA | self.flip << place,
+            bias: (1 << exponent) - (self.offset << scale),
+        })
+    }
+
+    fn moved(&self, by: i32) -> String {
+        match by {
+            0 => self.word.clone(),
+            1.. => format!("(u32){} >> {by}", self.word),
+            _ => format!("(u32){} << {}", self.word, -by),
+        }
+    }
+}
+
+impl Printer<'_> {
+    fn field(&mut self, id: Id) -> Option<Field> {
+        let (g, mut most) = (self.g, None);
+        let field = Field::of(g, id, &mut |leaf| {
+            // A word that threads shift by different amounts is shifted once for all its fields.
+            let &Node::IntOp(IntOp::Shr, whole, amount) = g.node(leaf) else {
+                return self.fields.get(&leaf).cloned();
+            };
+            let (whole, Interval { low, high }) = (self.field(whole)?, g.range(amount));
+            let bits = whole
+                .clone()
+                .low_bits(whole.width)
+                .filter(|bits| bits.flip == 0 && low >= 0)?;
+            most = Some(i64::from(bits.shift + bits.width) - high);
+            let word = format!("((u32){} >> {})", bits.word, self.text(amount));
+            Some(Field { word, ..bits })
+        })?;
+        // Its neighbours' bits have come in above.
+        most.is_none_or(|most| i64::from(field.shift + field.width) <= most)
+            .then_some(field)
+    }
+
+    /// The terms of an integer, the one that the fewest other values use first.
+    fn terms(&mut self, id: Id) -> (Vec<(Id, i64)>, i64) {
+        let mut sum = self.g.as_linear(id);
+        if sum.terms.len() > 1 {
+            if self.uses.is_empty() {
+                for statement in flattened(&self.kernel.body) {
+                    if let Statement::Let(id) = *statement {
+                        (self.g.node(id))
+                            .for_each_operand(|id| *self.uses.entry(id).or_default() += 1);
+                    }
+                }
+            }
+            sum.terms
+                .sort_by_key(|term| self.uses.get(&term.0).copied());
+        }
+        (sum.terms, sum.constant)
+    }
+
+    /// An integer as a real, if it is a small sum of fields. What neighbours share is added first.
+    pub(super) fn real_of_fields(&mut self, id: Id) -> Option<String> {
+        let (terms, constant) = self.terms(id);
+        let most = MANTISSA - (terms.len() as u32).next_power_of_two().ilog2();
+        let (mut parts, mut rest, mut reach) = (Vec::new(), constant, constant.checked_abs()?);
+        for (term, k) in terms {
+            let field = self
+                .field(term)
+                .filter(|_| k.unsigned_abs().is_power_of_two())?;
+            let scale = k.unsigned_abs().ilog2();
+            let Biased {
+                moved,
+                mask,
+                bits,
+                bias,
+            } = field.biased(scale, most)?;
+            (rest, reach) = (
+                rest - k.signum() * bias,
+                reach + bias.abs() + (1 << (field.width + scale)),
+            );
+            let sign = if k < 0 { "-" } else { "" };
+            parts.push(format!(
+                "{sign}biased<{mask:#x}, {bits:#x}>({})",
+                field.moved(moved)
+            ));
+        }
+        (self.g.precision() == DType::F32 && reach <= EXACT && !parts.is_empty()).then(|| {
+            self.helpers.insert("fields");
+            (parts.iter().rev()).fold(format!("{rest}.0f"), |sum, part| {
+                format!("({part} + {sum})")
+            })
+        })
+    }
+
+    /// The word that holds two reals as 16-bit floats, if both are like fields of a byte with one
+    /// offset, or those times one element of that type. The bits are those of rounding each.
+    pub(super) fn pair_of_fields(&mut self, pair: [Id; 2], dtype: DType) -> Option<String> {
+        let [low, high] = pair.map(|id| self.scaled_field(id, dtype));
+        let ((low, constant, scale), (high, other_constant, other_scale)) = (low?, high?);
+        let digits = if dtype == DType::F16 { 10 } else { 7 };
+        let form = |field: &Field| (field.width, field.flip, field.offset);
+        let bias = (1 << digits) - (low.offset + constant);
+        let are_alike = (form(&low), constant, scale) == (form(&high), other_constant, other_scale);
+        let is_exact = low.width <= digits.min(8) && (1..=2 << digits).contains(&bias);
+        if !are_alike || !is_exact || (dtype == DType::BF16 && self.arch < 80) {
+            return None;
+        }
+        let both = |half: u32| half << 16 | half;
+        let encoded = |value: i64| {
+            let mut bytes = Vec::new();
+            Value::Real(value as f64).encode(dtype, &mut bytes);
+            u32::from(u16::from_le_bytes([bytes[0], bytes[1]]))
+        };
+        let selector = (low.shift / 8) | (4 + high.shift / 8) << 8;
+        let [first, second] = [&low, &high].map(|field| field.moved(field.shift as i32 % 8));
+        let (mask, bits) = (
+            both((1 << low.width) - 1),
+            both(encoded(1 << digits) | low.flip),
+        );
+        self.helpers.extend(["fields", "halves"]);
+        self.multiplied.insert(dtype.name());
+        let biased =
+            format!("masked<{mask:#x}, {bits:#x}>(__byte_perm({first}, {second}, {selector:#x}))");
+        let exact = format!(
+            "fma_{dtype}_pair({biased}, {:#x}, {:#x})",
+            both(encoded(1)),
+            both(encoded(-bias))
+        );
+        Some(match scale {
+            Some(scale) => {
+                let scale = self.encoded(scale, dtype);
+                format!("fma_{dtype}_pair({exact}, pair({scale}, {scale}), 0x80008000)")
+            }
+            None => exact,
+        })
+    }
+
+    /// The parts of `(field + constant) × scale`, where the scale is an element of `dtype`.
+    fn scaled_field(&mut self, id: Id, dtype: DType) -> Option<(Field, i64, Option<Id>)> {
+        let (real, scale) = match *self.g.node(id) {
+            Node::RealOp(RealOp::Mul, a, b) if self.is_moved(b, dtype) => (a, Some(b)),
+            Node::RealOp(RealOp::Mul, a, b) if self.is_moved(a, dtype) => (b, Some(a)),
+            _ => (id, None),
+        };
+        let Node::ToReal(integer) = *self.g.node(real) else {
+            return None;
+        };
+        let sum = self.g.as_linear(integer);
+        let [(term, 1)] = sum.terms[..] else {
+            return None;
+        };
+        Some((self.field(term)?, sum.constant, scale))
+    }
+}

@@ -1,0 +1,1 @@
+//! What is planned at the sizes of real models.
