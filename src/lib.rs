@@ -83,6 +83,8 @@ mod manual {
     struct State;
     #[doc = include_str!("../docs/products.md")]
     struct Products;
+    #[doc = include_str!("../docs/quantized.md")]
+    struct Quantized;
     #[doc = include_str!("../docs/attention.md")]
     struct Attention;
     #[doc = include_str!("../docs/convolution.md")]

@@ -58,23 +58,8 @@ pub fn quantized_linear<T: Float>(
         "only `Grouped4` takes `zeros`"
     );
     let weights: [real; [N, K]] = if let Some(scales) = scales {
-        |n, k| {
-            assert!(
-                K == 2 * R,
-                "a row of `weight` must have a byte for every two elements of `x`"
-            );
-            assert!(
-                G > 0 && K % G == 0,
-                "a row must be a whole number of groups"
-            );
-            let (code, group) = ((weight[[n, k / 2]] >> (k % 2 * 4)) & 15, k / (K / G));
-            let zero = if let Some(zeros) = zeros {
-                zeros[[n, group]]
-            } else {
-                8
-            };
-            (code - zero) as real * scales[[n, group]]
-        }
+        let steps: [i16; [N, K]] = grouped4(scales, weight, zeros);
+        |n, k| steps[[n, k]] as real * scales[[n, k / (K / G)]]
     } else {
         let blocks: [f32; [N, K]] = match format {
             Quantization::Q4_0 => q4_0(weight),
@@ -91,6 +76,23 @@ pub fn quantized_linear<T: Float>(
         } else {
             total
         }
+    }
+}
+
+/// Each code less its zero. `scales` gives the number of groups.
+#[op]
+fn grouped4<T: Float>(
+    scales: [T; [N, G]],
+    weight: [u8; [N, (G, H)]],
+    zeros: Option<[u8; [N, G]]>,
+) -> [i16; [N, G * H * 2]] {
+    |n, k| {
+        let zero = if let Some(zeros) = zeros {
+            zeros[[n, k / (2 * H)]]
+        } else {
+            8
+        };
+        ((weight[[n, k / 2]] >> (k % 2 * 4)) & 15) - zero
     }
 }
 

@@ -28,7 +28,7 @@ DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f
 # Relative to an element plus the mean magnitude, and absolute for what cancels to nothing.
 TOLERANCES = {"f16": (2e-3, 3e-5), "bf16": (1.6e-2, 3e-5), "f32": (3e-5, 3e-5), "f64": (1e-10, 1e-10)}
 # In 16 bits these round the factors of their sums, as PyTorch's own do, so errors follow the largest magnitude.
-ROUNDS_FACTORS = ("attention", "paged_attention", "linear_cross_entropy")
+ROUNDS_FACTORS = ("attention", "paged_attention", "linear_cross_entropy", "quantized_linear", "scaled_linear")
 VERDICTS = ("agree", "both refuse", "documented", "MISMATCH")
 
 
@@ -41,7 +41,8 @@ class Case(NamedTuple):
 
 
 def is_float(value: Any) -> bool:
-    return torch.is_tensor(value) and value.is_floating_point()
+    """Those that take the case's type. Any other keeps its own, and gets no gradient."""
+    return torch.is_tensor(value) and value.dtype == torch.float64
 
 
 def gather_cases(options: argparse.Namespace) -> tuple[list[Case], int]:

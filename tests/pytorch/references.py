@@ -12,6 +12,8 @@ from torch import Tensor
 
 Args = dict[str, Any]
 BORDERS = {"Zeros": "zeros", "Replicate": "border", "Reflect": "reflection"}
+# The bytes and the weights of each GGUF format's block, and where its 16-bit floats end.
+BLOCKS = {"Q4_0": (18, 32, [1]), "Q8_0": (34, 32, [1]), "Q4K": (144, 256, [1, 3]), "Q6K": (210, 256, [209])}
 
 
 def as_list(value: Any) -> list[int]:
@@ -155,6 +157,53 @@ def selective_scan(x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, ski
     return (states * c[:, :, None]).sum(-1) + (0 if skip is None else skip * x)
 
 
+def gguf_weights(weight: Tensor, format: str) -> Tensor:
+    """By the layout of each block, where opforge declares each element."""
+    blocks = weight.unflatten(1, (-1, BLOCKS[format][0]))
+
+    def half(at: int) -> Tensor:
+        return blocks[..., at : at + 2].contiguous().view(torch.float16).float()
+
+    def fields(part: Tensor, run: int, bits: int) -> Tensor:
+        """Each run of bytes gives its lowest bits first."""
+        runs = part.unflatten(-1, (-1, 1, run)).int()
+        return (runs >> torch.arange(0, 8, bits)[:, None] & (1 << bits) - 1).flatten(-3)
+
+    if format == "Q4_0":
+        values = half(0) * (fields(blocks[..., 2:], 16, 4) - 8)
+    elif format == "Q8_0":
+        values = half(0) * blocks[..., 2:].view(torch.int8)
+    elif format == "Q4K":
+        early, late = blocks[..., 4:12].int(), fields(blocks[..., 12:16], 4, 4)
+        six = torch.cat([part.unflatten(-1, (2, 4)) for part in (early & 63, late | early >> 6 << 4)], -1)
+        scale, offset = six.repeat_interleave(32, -1).unbind(-2)
+        values = half(0) * scale * fields(blocks[..., 16:], 32, 4) - half(2) * offset
+    else:
+        codes = fields(blocks[..., :128], 64, 4) + 16 * fields(blocks[..., 128:192], 32, 2) - 32
+        values = half(208) * blocks[..., 192:208].view(torch.int8).repeat_interleave(16, -1) * codes
+    return values.flatten(1).double()
+
+
+def quantized_linear(x: Tensor, weight: Tensor, format: str, scales: Tensor | None, zeros: Tensor | None,
+                     bias: Tensor | None) -> Tensor:
+    if scales is None:
+        return F.linear(x, gguf_weights(weight, format), bias)
+    codes = torch.stack([weight & 15, weight >> 4], -1).flatten(1).unflatten(1, (scales.shape[1], -1)).int()
+    return F.linear(x, ((codes - (8 if zeros is None else zeros[..., None])) * scales[..., None]).flatten(1), bias)
+
+
+def scaled_linear(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor, rows: int,
+                  terms: int | None) -> Tensor:
+    block = torch.arange(x.shape[-1]) // (terms or x.shape[-1])
+    of_weights = weight_scale[torch.arange(len(weight)) // rows][:, block]
+    return F.linear(x.double() * x_scale[..., block], weight.double() * of_weights, bias)
+
+
+def expert_linear(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+    matrices = weight.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
+    return (matrices * x.view(*x.shape[:-1], *[1] * (chosen.dim() - x.dim() + 2), -1)).sum(-1)
+
+
 def topk(x: Tensor, k: int, axis: int) -> tuple[Tensor, ...]:
     """PyTorch's `topk` leaves the order of equals open."""
     return tuple(part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=True, stable=True))
@@ -244,7 +293,8 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "cumsum": lambda x, axis: x.cumsum(axis),
     "cumprod": lambda x, axis: x.cumprod(axis),
     "sort": lambda x, axis, descending: tuple(x.sort(dim=axis, descending=descending, stable=True)),
-    **{op.__name__: op for op in (cummax, linear_recurrence, selective_scan, topk, write_rows, adamw, dropout)},
+    **{op.__name__: op for op in (cummax, linear_recurrence, selective_scan, topk, write_rows, adamw, dropout,
+                                  quantized_linear, scaled_linear, expert_linear)},
 }
 for rank, name in INPUT_NAMES.items():
     largest, mean = getattr(F, f"max_pool{rank}d"), getattr(F, f"avg_pool{rank}d")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from references import BORDERS, INPUT_NAMES, Args
+from references import BLOCKS, BORDERS, INPUT_NAMES, Args
 from torch import Tensor
 
 
@@ -38,6 +38,9 @@ class Dice(random.Random):
         if values:
             values[-1] = self.rarely(values[-1], self.choice([-end - 1, end]))
         return torch.tensor(values, dtype=torch.int64).view(shape)
+
+    def bytes(self, *shape: int) -> Tensor:
+        return torch.tensor(list(self.randbytes(math.prod(shape))), dtype=torch.uint8).view(shape)
 
     def image(self, rank: int = 2, channels: int | None = None) -> Tensor:
         sizes = self.ints(rank, 1, (70, 19, 8)[rank - 1])
@@ -241,6 +244,34 @@ def linear(dice: Dice) -> Args:
             "weight": dice.normal(outputs, terms + dice.rarely(0, 1)), "bias": dice.maybe(dice.normal(outputs))}
 
 
+def quantized_linear(dice: Dice) -> Args:
+    format, outputs, blocks = dice.choice([*BLOCKS, "Grouped4"]), dice.randint(1, 90), dice.randint(1, 4)
+    size, terms, floats = BLOCKS.get(format, (half := dice.choice([3, 16, 64]), 2 * half, []))
+    weight = dice.bytes(outputs, blocks, size + dice.rarely(0, 1))
+    weight[..., floats] &= 0x8F
+    is_grouped = format not in BLOCKS
+    return {"x": dice.normal(*dice.ints(dice.randint(0, 2), 1, 4), blocks * terms), "weight": weight.flatten(1),
+            "format": format, "scales": dice.normal(outputs, blocks) / 8 if is_grouped else None,
+            "zeros": dice.maybe(dice.bytes(outputs, blocks) & 15) if is_grouped else None,
+            "bias": dice.maybe(dice.normal(outputs))}
+
+
+def scaled_linear(dice: Dice) -> Args:
+    batch, outputs, width = dice.ints(dice.randint(0, 2), 1, 9), dice.randint(1, 150), dice.randint(1, 400)
+    rows, terms = dice.choice([1, 128]), dice.choice([None, 32, 128])
+    dtype, blocks = dice.choice([torch.int8, torch.float8_e4m3fn]), -(-width // (terms or width))
+    return {"x": (9 * dice.normal(*batch, width)).to(dtype), "weight": (9 * dice.normal(outputs, width)).to(dtype),
+            "x_scale": dice.normal(*batch, blocks).float() / 9,
+            "weight_scale": dice.normal(-(-outputs // rows), blocks).float() / 9,
+            "bias": dice.normal(outputs), "rows": rows, "terms": terms}
+
+
+def expert_linear(dice: Dice) -> Args:
+    batch, (experts, outputs, terms) = dice.ints(dice.randint(1, 2), 1, 24), [dice.randint(1, 9), *dice.ints(2, 1, 70)]
+    return {"x": dice.normal(*batch, terms), "weight": dice.normal(experts, outputs, terms),
+            "chosen": dice.indices(experts, *batch, *dice.ints(dice.randint(0, 1), 1, 3))}
+
+
 def matmul(dice: Dice) -> Args:
     batch, (height, terms, width) = dice.ints(dice.randint(0, 3), 1, 4), dice.ints(3, 1, 40)
     shared = batch[dice.randint(0, len(batch)) :]
@@ -333,7 +364,8 @@ GENERATORS: dict[str, Callable[[Dice], Args]] = {
         col2im, unfold_output, scale_sub_region, max_unpool2d, grid_sample, roi_align, deform_conv2d, pad2d,
         pixel_shuffle, pixel_unshuffle, channel_shuffle, embedding, embedding_bag, gather, index_select,
         index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul, attention, paged_attention, cross_entropy,
-        linear_cross_entropy, cumprod, linear_recurrence, selective_scan, topk, write_rows, adamw)},
+        linear_cross_entropy, cumprod, linear_recurrence, selective_scan, topk, write_rows, adamw,
+        quantized_linear, scaled_linear, expert_linear)},
     "cumsum": long_axis,
     "cummax": long_axis,
     "sort": lambda dice: {**long_axis(dice), "descending": dice.flag()},

@@ -5,10 +5,9 @@
 
 #[path = "../examples/train/network.rs"]
 mod network;
+mod timing;
 
-use std::time::Instant;
-
-use candle_core::{Device, Result, Tensor, Var, bail};
+use candle_core::{Device, Result, Tensor, Var};
 
 use network::{Layers, Network, Opforge, Random};
 
@@ -32,38 +31,13 @@ impl Layers for Candle {
     }
 }
 
-/// The result of a first call, and the median milliseconds of the later ones.
-fn time(device: &Device, work: &dyn Fn() -> Result<Tensor>) -> Result<(Tensor, f64)> {
-    let first = work()?;
-    let (mut times, began) = (Vec::new(), Instant::now());
-    while times.len() < 3 || times.len() < 50 && began.elapsed().as_secs_f64() < 0.5 {
-        device.synchronize()?;
-        let start = Instant::now();
-        work()?;
-        device.synchronize()?;
-        times.push(start.elapsed().as_secs_f64() * 1e3);
-    }
-    times.sort_by(f64::total_cmp);
-    Ok((first, times[times.len() / 2]))
-}
-
 fn row(
     name: &str,
     device: &Device,
     candle: &dyn Fn() -> Result<Tensor>,
     ours: &dyn Fn() -> Result<Tensor>,
 ) -> Result<()> {
-    let ((expected, theirs), (found, ours)) = (time(device, candle)?, time(device, ours)?);
-    let largest = |tensor: Tensor| tensor.abs()?.max_all()?.to_scalar::<f32>();
-    let error = largest((found - &expected)?)? / largest(expected)?;
-    if error.is_nan() || error > 1e-3 {
-        bail!("{name}: the results differ by {error} of the largest element");
-    }
-    println!(
-        "| {name} | {theirs:.3} | {ours:.3} | {:.1}× |",
-        theirs / ours
-    );
-    Ok(())
+    timing::row(name, device, 1e-3, candle, ours)
 }
 
 /// All the gradients of the sum of `y`; gives that of `of`.

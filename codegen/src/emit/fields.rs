@@ -173,9 +173,13 @@ impl Printer<'_> {
 
     /// The parts of `(field + constant) × scale`, where the scale is an element of `dtype`.
     fn scaled_field(&mut self, id: Id, dtype: DType) -> Option<(Field, i64, Option<Id>)> {
+        let is_element = |id: Id| match *self.g.node(id) {
+            Node::FromBits(held, _) | Node::Round(held, _) => held == dtype,
+            _ => self.is_moved(id, dtype),
+        };
         let (real, scale) = match *self.g.node(id) {
-            Node::RealOp(RealOp::Mul, a, b) if self.is_moved(b, dtype) => (a, Some(b)),
-            Node::RealOp(RealOp::Mul, a, b) if self.is_moved(a, dtype) => (b, Some(a)),
+            Node::RealOp(RealOp::Mul, a, b) if is_element(b) => (a, Some(b)),
+            Node::RealOp(RealOp::Mul, a, b) if is_element(a) => (b, Some(a)),
             _ => (id, None),
         };
         let Node::ToReal(integer) = *self.g.node(real) else {
@@ -186,5 +190,56 @@ impl Printer<'_> {
             return None;
         };
         Some((self.field(term)?, sum.constant, scale))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_biased_float_holds_its_field_exactly() {
+        let words = (1..40_u32).map(|seed| seed.wrapping_mul(0x9e37_79b9).rotate_left(seed));
+        let mut checked = 0;
+        for (shift, width) in
+            (0..32).flat_map(|shift| (1..=16.min(32 - shift)).map(move |width| (shift, width)))
+        {
+            for (is_signed, scale, most) in
+                [(false, 0, 23), (true, 0, 23), (false, 4, 22), (true, 1, 22)]
+            {
+                let flip = u32::from(is_signed) << (width - 1);
+                let field = Field {
+                    word: String::new(),
+                    shift,
+                    width,
+                    flip,
+                    offset: -i64::from(flip),
+                };
+                let Some(Biased {
+                    moved,
+                    mask,
+                    bits,
+                    bias,
+                }) = field.biased(scale, most)
+                else {
+                    continue;
+                };
+                for word in words.clone() {
+                    let expected =
+                        i64::from(word >> shift & ((1 << width) - 1) ^ flip) + field.offset;
+                    let word = if moved < 0 {
+                        word << -moved
+                    } else {
+                        word >> moved
+                    };
+                    assert_eq!(
+                        f64::from(f32::from_bits(word & mask ^ bits)),
+                        (bias + (expected << scale)) as f64
+                    );
+                    checked += 1;
+                }
+            }
+        }
+        assert!(checked > 50_000);
     }
 }

@@ -55,7 +55,11 @@ impl Arithmetic {
 /// The two factors, if the fold is a sum of products.
 pub fn as_products(graph: &Graph, fold: &Fold) -> Option<[Id; 2]> {
     match *graph.node(unguarded(graph, fold.body[0])) {
-        Node::RealOp(RealOp::Mul, a, b) if fold.op() == Some(ReduceOp::Sum) => Some([a, b]),
+        Node::RealOp(RealOp::Mul, a, b) | Node::IntOp(IntOp::Mul, a, b)
+            if fold.op() == Some(ReduceOp::Sum) =>
+        {
+            Some([a, b])
+        }
         _ => None,
     }
 }
@@ -87,7 +91,9 @@ struct Loops {
 impl Loops {
     /// Gives the fold's distinct steps.
     fn enter(&mut self, graph: &Graph, fold: &Fold) -> f64 {
-        let by_data = (fold.over.iter()).filter(|over| !graph.is_known_at_launch(over.1));
+        // A count that is all or none is taken to be all.
+        let by_data =
+            (fold.over.iter()).filter(|over| !graph.is_known_at_launch(unguarded(graph, over.1)));
         self.ended_by_data.extend(by_data.map(|over| over.0));
         let (own, vars) = (fold.vars(), self.indices(&stepped_by(graph, fold)));
         for state in graph.bound_vars(fold).filter(|var| !own.contains(var)) {

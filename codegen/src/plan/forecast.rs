@@ -86,15 +86,20 @@ impl Forecast {
     }
 }
 
-/// The data's type is that of the largest input of reals, so scales and biases may be wider.
+/// The data's type is that of the two largest inputs if it has 8 bits, and else that of the largest
+/// input of wider reals. So scales and biases may be wider.
 fn fastest_matrix(graph: &Graph, inputs: &[TensorId], request: &Request) -> Matrix {
-    let reals = inputs.iter().map(|&id| graph.tensor(id));
-    let reals = reals.filter(|tensor| tensor.dtype.is_float());
-    let data = reals.max_by_key(|tensor| tensor.elements());
+    let mut tensors = Vec::from_iter(inputs.iter().map(|&id| graph.tensor(id)));
+    tensors.sort_by_key(|tensor| tensor.elements());
+    let mut dtypes = tensors.iter().rev().map(|tensor| tensor.dtype);
+    let data = match tensors[..] {
+        [.., a, b] if a.dtype == b.dtype && a.dtype.size() == 1 => vec![a.dtype, DType::F16],
+        _ => Vec::from_iter(dtypes.find(|dtype| dtype.is_float() && dtype.size() > 1)),
+    };
     let allowed =
         |&dtype: &DType| graph.precision() == DType::F32 && (dtype != DType::F32 || request.tf32);
-    let element = data.map(|tensor| tensor.dtype).filter(allowed);
-    let on_tensor_cores = element.and_then(|element| request.target.matrix(element));
+    let mut elements = data.into_iter().filter(allowed);
+    let on_tensor_cores = elements.find_map(|element| request.target.matrix(element));
     on_tensor_cores.unwrap_or(Matrix::scalar(graph.precision()))
 }
 

@@ -8,6 +8,7 @@ use crate::schedule::product::{Route, Tiles};
 use crate::schedule::{Memory, Schedule, Step};
 use crate::target::{Engine, LINE_BYTES, Target, WARP};
 use crate::transform::contraction::fits;
+use crate::transform::is_packed;
 use crate::transform::scan::{Scan, Summary};
 
 /// A plan is slow if it takes this many times the least that it could, and this long.
@@ -356,7 +357,16 @@ impl Suspect<'_> {
         let operands = tiles.blocking.operands.iter().zip(&tiles.factors);
         let mut slow =
             operands.filter(|(it, _)| matches!(it.route, Route::Gathered | Route::Computed));
-        let read = self.list(&self.graph.tensors_read(slow.next()?.1))?;
+        let factors = slow.next()?.1;
+        let read = self.list(&self.graph.tensors_read(factors))?;
+        if is_packed(self.graph, factors[0]) && self.plan.matrix.element.size() > 2 {
+            return cause(
+                format!(
+                    "a factor is decoded from {read} one element at a time, as the other is not of 16 bits"
+                ),
+                "`f16` or `bf16` as the type of the other factor",
+            );
+        }
         cause(
             format!("a factor is gathered from {read} one element at a time, for every tile"),
             "a plain read as that factor, in a layout with a summed axis contiguous and a multiple \

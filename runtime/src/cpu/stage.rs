@@ -20,7 +20,7 @@ use super::{Failure, columns};
 /// Lanes in a tile: enough to outweigh dispatch, few enough for some registers to fit the cache.
 const TILE: usize = 4096;
 /// Fewer, where a stage has many results and so many registers.
-const SEVERAL: usize = 512;
+const SEVERAL: usize = 2048;
 /// The widest tile when there are many rows to share what is computed for the columns.
 const WIDE: usize = 1024;
 /// The widest tile when each column is read from a cache line of its own.

@@ -384,7 +384,8 @@ fn so_do_other_schedules() {
 }
 
 /// Each is long enough to be tiled, or to be cut into parts.
-const LONG_LINES: [&str; 8] = [
+const LONG_LINES: [&str; 9] = [
+    "experts x=139,64 w=7,32,64 ids=139",
     "linear x=80,64 w=48,64 bias=48",
     "linear x=67,64 w=48,64 bias=48",
     "filter x=16,131 w=32,16,3",

@@ -171,7 +171,7 @@ macro_rules! cases {
 
 cases! {
     one_row: "nibbles x=1,1024 q=72,512 scales=72,8" => "decoded",
-    many_tokens: "nibbles x=70,256 q=40,128 scales=40,2" => "decoded",
+    many_rows: "nibbles x=70,256 q=40,128 scales=40,2" => "decoded",
     last_step_short: "nibbles x=5,352 q=67,176 scales=67,11" => "decoded",
     named_stage: "named_nibbles x=9,256 q=64,128 scales=64,4 bias=64" => "decoded",
     nested_sums: "by_blocks x=4,256 q=80,8,16 scales=80,8" => "decoded",
@@ -197,19 +197,14 @@ cases! {
     flat_mixture: "flat_mixture x=50,64 v=5,32,64 chosen=50,3 gates=50,3" => "grouped products",
     gated_experts: "gated_experts x=130,64 u=5,32,64 v=5,32,64 chosen=130" => "shares a factor",
     some_experts: "some_experts x=150,64 v=3,32,64 chosen=150" => "grouped products",
-    packed_experts: "packed_experts x=40,128 q=5,64,64 scales=5,64,4 chosen=40" => "decoded",
+    packed_experts: "packed_experts x=40,128 q=5,64,64 scales=5,64,4 chosen=40" => "grouped products",
+    few_tokens: "packed_experts x=6,256 q=5,64,128 scales=5,64,8 chosen=6" => "decoded",
     f8_experts: "f8_experts e=40,256 f=5,32,256 left=40,2 scales=5,2 chosen=40" => "added up in f32",
 }
 
 #[test]
 fn rows_with_no_expert_may_still_have_terms() -> Result<()> {
     let line = "default_expert x=150,64 v=3,32,64 chosen=150";
-    on_device(line, &Device::cpu(), &[Setting::default()])
-}
-
-#[test]
-fn experts_of_any_number_of_rows() -> Result<()> {
-    let line = "any_tokens x=150,64 v=5,32,64 chosen=150";
     on_device(line, &Device::cpu(), &[Setting::default()])
 }
 

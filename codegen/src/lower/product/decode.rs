@@ -46,8 +46,10 @@ impl<'a> Packed<'a> {
             let (unit, copies) = (excerpt.unit(), excerpt.copies(&b.g));
             let (pitch, len) = (excerpt.pitch(&b.g), excerpt.len(&b.g));
             let (all, span) = (excerpt.lines * copies, b.memory.span(&b.g, excerpt.tensor));
-            let start = b.g.substitute(excerpt.start, &self.at(step));
-            let start = b.lowered(start);
+            let [start, is_any] = [excerpt.start, excerpt.exists].map(|id| {
+                let id = b.g.substitute(id, &self.at(step));
+                b.lowered(id)
+            });
             for round in 0..ceil_div(all, b.threads()) {
                 let first = round * b.threads();
                 let g = &mut b.g;
@@ -58,6 +60,7 @@ impl<'a> Packed<'a> {
                 let from = g.linear(&[(aligned, unit), (within, unit)], excerpt.first());
                 let to = g.linear(&[(stage, len), (line, pitch), (within, unit)], 0);
                 let (exists, is_wanted) = (g.in_range(from, span), g.below(number, all));
+                let exists = g.and(exists, is_any);
                 let from = Place::new(g, Space::Global(excerpt.tensor), from, exists);
                 let to = Place::new(g, space, to, is_wanted);
                 // Short lines share their sectors with those of the next steps.

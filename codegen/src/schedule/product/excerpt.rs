@@ -26,6 +26,8 @@ pub struct Excerpt {
     pub stand_in: TensorId,
     /// Of the batch, the tile and the step.
     pub start: Id,
+    /// Of the batch. It is all zeros where this fails.
+    pub exists: Id,
     pub stride: i64,
     pub lines: i64,
     pub along: Interval,
@@ -97,6 +99,7 @@ impl Decoder {
             memory,
             pairs: outer.at(graph, position),
             inside: [&[row], &product.summed[1..]].concat(),
+            summed: &product.summed,
             excerpts: Vec::new(),
         };
         let (guard, mut value) = graph.as_guarded(product.factors[side]);
@@ -178,6 +181,7 @@ struct Finder<'a> {
     pairs: Vec<(Var, Id)>,
     /// The variables that run within one step of one tile.
     inside: Vec<Var>,
+    summed: &'a [Var],
     excerpts: Vec<Excerpt>,
 }
 
@@ -198,12 +202,7 @@ impl Finder<'_> {
             layout.alignment as i64,
         );
         let widest = gcd(whole, VECTOR_BYTES);
-        let varies = self
-            .inside
-            .iter()
-            .chain(self.pairs.iter().map(|pair| &pair.0))
-            .any(|&var| graph.mentions(read, var));
-        if source.has_lengths() || widest < WORD_BYTES || !varies {
+        if source.has_lengths() || widest < WORD_BYTES || !self.varies(graph, read) {
             return None;
         }
         let tamed = |(&at, &size): (&Id, &i64)| match graph.is_known_at_launch(at) {
@@ -224,9 +223,16 @@ impl Finder<'_> {
             return None;
         }
 
+        let inside = graph.in_bounds(tensor, &index);
+        let (own, whole): (Vec<Id>, Vec<Id>) = graph
+            .conjuncts(inside)
+            .into_iter()
+            .partition(|&id| self.varies(graph, id));
+        let (own, exists) = (graph.all(own), graph.all(whole));
         let is_near = |each: &&mut Excerpt| {
             let gap = (each.along.low - range.high).max(range.low - each.along.high);
             (each.tensor, each.start, each.stride, each.lines) == (tensor, start, stride, lines)
+                && each.exists == exists
                 && gap * size <= NEAR_BYTES
         };
         let stand_in = if let Some(known) = self.excerpts.iter_mut().find(is_near) {
@@ -240,6 +246,7 @@ impl Finder<'_> {
                 tensor,
                 stand_in,
                 start,
+                exists,
                 stride,
                 lines,
                 along: range,
@@ -248,11 +255,16 @@ impl Finder<'_> {
             });
             stand_in
         };
-        let (exists, staged) = (
-            graph.in_bounds(tensor, &index),
-            graph.load(stand_in, &[line, along]),
-        );
-        Some(graph.guarded(exists, staged))
+        let staged = graph.load(stand_in, &[line, along]);
+        Some(graph.guarded(own, staged))
+    }
+
+    /// Whether it changes with the row or the term.
+    fn varies(&self, graph: &Graph, id: Id) -> bool {
+        let outer = self.pairs.iter().map(|pair| pair.0);
+        outer
+            .chain(self.summed.iter().copied())
+            .any(|var| graph.mentions(id, var))
     }
 
     /// The terms of an address that move an excerpt, as a sum, and those that move within it.

@@ -4,7 +4,7 @@ use super::phases::Product;
 use crate::DType;
 use crate::ir::{Graph, Id, Type};
 use crate::schedule::Request;
-use crate::target::{LINE_BYTES, Matrix, Target};
+use crate::target::{Matrix, Target};
 use crate::transform::contraction::{Bytewise, fits};
 
 /// The fastest whose elements hold every factor exactly, or as TF32 if that is allowed. There is
@@ -29,7 +29,7 @@ pub fn take_scales(graph: &mut Graph, product: &mut Product, target: Target) {
     if graph.precision() == DType::F32
         && target.matrix(DType::I8).is_some()
         && product.exact_term.is_none()
-        && let Some(bytes) = Bytewise::of(graph, product.factors, &product.summed, LINE_BYTES)
+        && let Some(bytes) = Bytewise::of(graph, product.factors, &product.summed)
         && bytes.factors != product.factors
     {
         (product.factors, product.scale) = (bytes.factors, Some(bytes.scale));

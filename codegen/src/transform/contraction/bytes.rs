@@ -6,6 +6,9 @@ use crate::ir::{Graph, Id, Node, Var, ceil_div};
 use crate::transform::build::unflatten_vars;
 use crate::transform::product::{Factor, multiply, take_factors};
 
+/// The terms for which a scale must last: those of one step of a kernel.
+const RUN: i64 = 128;
+
 /// `Σ (a · s) (b · t) = Σ over runs of s · t · Σ a · b`
 pub struct Bytewise {
     /// Both are 8-bit floats, or both are integers of one 8-bit type.
@@ -15,8 +18,8 @@ pub struct Bytewise {
 }
 
 impl Bytewise {
-    pub fn of(graph: &mut Graph, factors: [Id; 2], summed: &[Var], run: i64) -> Option<Bytewise> {
-        let [number, within] = [ceil_div(graph.points(summed), run), run].map(|n| graph.new_var(n));
+    pub fn of(graph: &mut Graph, factors: [Id; 2], summed: &[Var]) -> Option<Bytewise> {
+        let [number, within] = [ceil_div(graph.points(summed), RUN), RUN].map(|n| graph.new_var(n));
         let position = graph.flatten_vars(&[number, within]);
         let pairs = unflatten_vars(graph, summed, position);
         let is_scale = |graph: &mut Graph, factor: Factor| {

@@ -77,6 +77,7 @@ impl Key {
                     Node::RealOp(RealOp::Mul, a, b) if graph.is_zero(a) || graph.is_zero(b) => {
                         graph.real(0.0)
                     }
+                    _ if graph.as_real(id) == Some(0.0) => graph.real(0.0),
                     _ => id,
                 })[0];
                 graph.is_zero(term)

@@ -9,7 +9,7 @@ mod sides;
 mod stage;
 
 use super::build::{VarLengths, mentioned, mentions_any, set_roots, times, with_program};
-use super::contraction::fits;
+use super::contraction::{Bytewise, fits};
 use super::differentiate::detach_cancelling_extrema;
 use super::product::{Factor, multiply, take_factors};
 use super::{hoist, is_packed, share};
@@ -163,6 +163,10 @@ impl Rewriter {
     /// The guarded product of the two sides, to which `sides.scale` is still to be applied.
     fn term(&mut self, graph: &mut Graph, sides: &mut Sides) -> Option<Id> {
         let element = self.data.element(graph, sides)?;
+        let are_packed = sides.values.iter().all(|&id| is_packed(graph, id));
+        if are_packed && Bytewise::of(graph, sides.values, &sides.summed).is_some() {
+            return None;
+        }
         let [left, right] = [0, 1].map(|side| self.side(graph, sides, side, element));
         if [left, right] == sides.values && sides.scale.is_empty() {
             return None;

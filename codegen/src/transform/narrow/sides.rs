@@ -179,8 +179,9 @@ fn packed_parting(
     let packed = *(varying.iter().filter(|&&id| is_packed(graph, id))).max_by_key(size)?;
     let of_packed = mentioned(graph, outer, &[packed]);
     let (own, rows): (Vec<Id>, Vec<Id>) = varying.iter().partition(|&&id| {
-        let vars = mentioned(graph, outer, &[id]);
-        !vars.is_empty() && vars.iter().all(|var| of_packed.contains(var))
+        let mut columns = of_packed.clone();
+        columns.retain(|&var| !graph.mentions(id, var));
+        graph.points(&columns) < PACKED_COLUMNS
     });
     let uses =
         [&own, &rows].map(|ids| graph.points(outer) / graph.points(&mentioned(graph, outer, ids)));

@@ -1,4 +1,4 @@
-//! Decoding blocks of a packed factor with vector instructions: into a panel, or into dot products.
+//! Decoding one block of a product's packed factor: into a panel, or into dot products.
 
 use std::array::from_fn;
 
@@ -7,19 +7,15 @@ use opforge_codegen::DType;
 use opforge_codegen::ir::{Graph, Id, TensorId, Var};
 
 use super::Product;
-use super::format::{Bits, CODES, Format, Piece};
+use super::format::{CODES, Format, LANES, Piece};
+use super::vectors::{ROWS, Rows, Use, VECTORS};
 use crate::cpu::flatten::{self, Strides};
-use crate::cpu::lanes::vectorized;
 use crate::cpu::machine::{Arguments, Machine};
 use crate::cpu::stage::{Sink, Stage};
 use crate::cpu::{Buffer, Failure};
 
-/// Sums that are under way at once, to hide the latency of each addition.
-const CHAINS: usize = 4;
-
 /// Its stages take the numbers of a block of the product, as a panel's does.
 pub struct Decoder {
-    lanes: usize,
     pieces: Vec<Piece>,
     /// The rows and the format's blocks in one block of the product.
     size: [usize; 2],
@@ -79,7 +75,6 @@ impl Decoder {
         });
         Decoder {
             sources: sources.collect(),
-            lanes: format.lanes,
             pieces,
             size: [graph.points(rows), graph.extent(block)].map(|n| n as usize),
             numbers: (!values.is_empty())
@@ -99,7 +94,7 @@ impl Decoder {
 
     /// The terms of one of the format's blocks.
     fn period(&self) -> usize {
-        self.lanes * self.pieces.len()
+        LANES * self.pieces.len()
     }
 }
 
@@ -114,24 +109,18 @@ pub struct Decoding<'a> {
     zeros: Vec<u8>,
 }
 
-/// One piece of each block of a row.
-struct Run<'a> {
-    /// For each of its bits, the bytes from the first block's on, and the stride of the blocks.
-    bits: [(Bits, &'a [u8], usize); 2],
-    numbers: [&'a [f32]; 3],
-    table: &'a [f32; CODES],
-}
-
 impl<'a> Decoding<'a> {
     pub fn new(decoder: &'a Decoder) -> Result<Self, Failure> {
         let [rows, blocks] = decoder.size;
         let count = decoder.varying + decoder.constants.len();
-        let mut numbers = Buffer::zeroed(count * rows * blocks * size_of::<f32>())?;
+        let mut numbers = Buffer::zeroed((count * rows + ROWS) * blocks * size_of::<f32>())?;
         let each = cast_slice_mut::<u8, f32>(numbers.bytes_mut()).chunks_mut(rows * blocks);
         (each.skip(decoder.varying).zip(&decoder.constants))
             .for_each(|(all, &value)| all.fill(value));
         let bits = decoder.pieces.iter().flat_map(|piece| &piece.bits);
-        let reach = bits.map(|bits| bits.first + decoder.lanes).max();
+        let reach = bits
+            .map(|bits| bits.first + LANES + blocks * decoder.sources[bits.source].1)
+            .max();
         Ok(Decoding {
             machines: decoder
                 .stages()
@@ -168,7 +157,8 @@ impl<'a> Decoding<'a> {
         }
     }
 
-    /// Writes so many rows and terms, each row from the start of a row of the panel.
+    /// Writes so many rows and terms, each row from the start of a row of the panel. That must have
+    /// room for whole groups of rows.
     pub fn fill(
         &self,
         product: &Product,
@@ -177,193 +167,74 @@ impl<'a> Decoding<'a> {
         panel: &mut [f32],
     ) {
         let pitch = self.decoder.size[1] * self.decoder.period();
-        self.each_row(product, arguments, sizes, Fill { panel, pitch });
+        self.each_group(product, arguments, sizes, |first, rows| {
+            let panel = &mut panel[first * pitch..];
+            rows.decode(Use::Store { panel, pitch });
+        });
     }
 
-    /// The sum over so many terms of each of so many rows, times the `vector`.
+    /// Gives `take` each vector's number, a row, and their dot product.
     pub fn dot(
         &self,
         product: &Product,
         arguments: Arguments,
-        terms: usize,
-        vector: &[f32],
-        sums: &mut [f32],
+        sizes: [usize; 2],
+        vectors: &[&[f32]],
+        mut take: impl FnMut(usize, usize, f32),
     ) {
-        self.each_row(
-            product,
-            arguments,
-            [sums.len(), terms],
-            Dot { vector, sums },
-        );
+        self.each_group(product, arguments, sizes, |first, rows| {
+            for (number, some) in vectors.chunks(VECTORS).enumerate() {
+                let (vectors, count) = (from_fn(|at| some[at % some.len()]), some.len());
+                let mut sums = [[0.0; ROWS]; VECTORS];
+                rows.decode(Use::Dot {
+                    vectors,
+                    count,
+                    sums: &mut sums,
+                });
+                for (vector, sums) in sums.iter().enumerate().take(count) {
+                    for (row, &sum) in (first..sizes[0]).zip(sums) {
+                        take(number * VECTORS + vector, row, sum);
+                    }
+                }
+            }
+        });
     }
 
-    fn each_row(
+    /// The last group may reach past the rows, into what stands for those outside a tensor.
+    fn each_group(
         &self,
         product: &Product,
         arguments: Arguments,
-        sizes: [usize; 2],
-        mut taker: impl Taker,
-    ) {
-        let sources = self.decoder.sources.iter();
-        let memories = Vec::from_iter(sources.map(|source| product.argument(arguments, source.0)));
-        vectorized(
-            #[inline(always)]
-            || match self.decoder.lanes {
-                16 => self.rows::<16>(&memories, sizes, &mut taker),
-                _ => self.rows::<8>(&memories, sizes, &mut taker),
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn rows<const L: usize>(
-        &self,
-        memories: &[&[u8]],
         [rows, terms]: [usize; 2],
-        taker: &mut impl Taker,
+        mut visit: impl FnMut(usize, &Rows),
     ) {
-        let (decoder, numbers) = (self.decoder, cast_slice::<u8, f32>(self.numbers.bytes()));
-        let ([all_rows, all_blocks], period) = (decoder.size, decoder.period());
-        let blocks = terms / period;
-        for row in 0..rows {
-            let mut sums = [[0.0; L]; CHAINS];
-            for (number, piece) in decoder.pieces.iter().enumerate() {
-                let bytes = |bits: Bits| match usize::try_from(self.starts[bits.source][row]) {
-                    Ok(start) => (
-                        bits,
-                        &memories[bits.source][start + bits.first..],
-                        decoder.sources[bits.source].1,
-                    ),
-                    Err(_) => (bits, &self.zeros[..], 0),
-                };
-                let of_row = |at: usize| {
-                    &numbers[(piece.numbers[at] * all_rows + row) * all_blocks..][..blocks]
-                };
-                let run = Run {
-                    bits: [
-                        bytes(piece.bits[0]),
-                        bytes(piece.bits[piece.bits.len() - 1]),
-                    ],
-                    numbers: [of_row(0), of_row(1), of_row(2)],
-                    table: &self.table,
-                };
-                let place = [row, number * L, period];
-                match (piece.bits.len(), decoder.table.is_some()) {
-                    (1, false) => taker.take::<L, false, false>(&run, place, &mut sums),
-                    (1, true) => taker.take::<L, false, true>(&run, place, &mut sums),
-                    (_, false) => taker.take::<L, true, false>(&run, place, &mut sums),
-                    (_, true) => taker.take::<L, true, true>(&run, place, &mut sums),
-                }
-            }
-            taker.end(row, &sums);
-        }
-    }
-}
-
-impl Run<'_> {
-    fn blocks(&self) -> usize {
-        self.numbers[0].len()
-    }
-
-    #[inline(always)]
-    fn codes<const L: usize>(&self, which: usize, block: usize) -> [u32; L] {
-        let (bits, bytes, stride) = self.bits[which];
-        let (bytes, mut codes) = (&bytes[block * stride..][..L], [0; L]);
-        for lane in 0..L {
-            codes[lane] =
-                (u32::from(bytes[lane]) >> bits.shift & bits.mask ^ bits.flip) << bits.weight;
-        }
-        codes
-    }
-
-    #[inline(always)]
-    fn values<const L: usize, const TWO: bool, const TABLE: bool>(&self, block: usize) -> [f32; L] {
-        let (low, high) = (
-            self.codes::<L>(0, block),
-            if TWO { self.codes(1, block) } else { [0; L] },
+        let (decoder, mut sources) = (self.decoder, Vec::new());
+        let memories = Vec::from_iter(
+            decoder
+                .sources
+                .iter()
+                .map(|source| product.argument(arguments, source.0)),
         );
-        let [scale, zero, offset] = [
-            self.numbers[0][block],
-            self.numbers[1][block],
-            self.numbers[2][block],
-        ];
-        let mut values = [0.0; L];
-        for lane in 0..L {
-            let code = low[lane] + high[lane];
-            let meaning = if TABLE {
-                self.table[code as usize % CODES]
-            } else {
-                code as i32 as f32 + zero
-            };
-            values[lane] = meaning.mul_add(scale, offset);
-        }
-        values
-    }
-}
-
-/// What becomes of the decoded values.
-trait Taker {
-    /// `place` has the row, the run's first term and the terms of a block.
-    fn take<const L: usize, const TWO: bool, const TABLE: bool>(
-        &mut self,
-        run: &Run,
-        place: [usize; 3],
-        sums: &mut [[f32; L]; CHAINS],
-    );
-
-    fn end<const L: usize>(&mut self, _row: usize, _sums: &[[f32; L]; CHAINS]) {}
-}
-
-struct Fill<'a> {
-    panel: &'a mut [f32],
-    pitch: usize,
-}
-
-impl Taker for Fill<'_> {
-    #[inline(always)]
-    fn take<const L: usize, const TWO: bool, const TABLE: bool>(
-        &mut self,
-        run: &Run,
-        [row, first, period]: [usize; 3],
-        _: &mut [[f32; L]; CHAINS],
-    ) {
-        let row = &mut self.panel[row * self.pitch + first..];
-        for block in 0..run.blocks() {
-            row[block * period..][..L].copy_from_slice(&run.values::<L, TWO, TABLE>(block));
-        }
-    }
-}
-
-struct Dot<'a> {
-    vector: &'a [f32],
-    sums: &'a mut [f32],
-}
-
-impl Taker for Dot<'_> {
-    #[inline(always)]
-    fn take<const L: usize, const TWO: bool, const TABLE: bool>(
-        &mut self,
-        run: &Run,
-        [_, first, period]: [usize; 3],
-        sums: &mut [[f32; L]; CHAINS],
-    ) {
-        let vector = &self.vector[first..];
-        for block in 0..run.blocks() {
-            let (values, terms) = (
-                run.values::<L, TWO, TABLE>(block),
-                &vector[block * period..][..L],
-            );
-            let mut sum = sums[0];
-            for lane in 0..L {
-                sum[lane] = values[lane].mul_add(terms[lane], sum[lane]);
+        let [all_rows, all_blocks] = decoder.size;
+        for first in (0..rows).step_by(ROWS) {
+            sources.clear();
+            for ((starts, memory), source) in
+                self.starts.iter().zip(&memories).zip(&decoder.sources)
+            {
+                let start = |row: usize| usize::try_from(*starts[..rows].get(row)?).ok();
+                let bytes =
+                    from_fn(|row| start(first + row).map_or(&self.zeros[..], |at| &memory[at..]));
+                sources.push((bytes, source.1));
             }
-            *sums = [sums[1], sums[2], sums[3], sum];
+            let group = Rows {
+                pieces: &decoder.pieces,
+                blocks: terms / decoder.period(),
+                sources: &sources,
+                numbers: &cast_slice(self.numbers.bytes())[first * all_blocks..],
+                strides: [all_rows * all_blocks, all_blocks],
+                table: decoder.table.as_ref().map(|_| &self.table),
+            };
+            visit(first, &group);
         }
-    }
-
-    #[inline(always)]
-    fn end<const L: usize>(&mut self, row: usize, [a, b, c, d]: &[[f32; L]; CHAINS]) {
-        let lanes: [f32; L] = from_fn(|lane| (a[lane] + b[lane]) + (c[lane] + d[lane]));
-        self.sums[row] = lanes.iter().sum();
     }
 }

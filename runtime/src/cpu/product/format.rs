@@ -6,9 +6,11 @@ use opforge_codegen::ir::{Field, Graph, Id, Node, RealOp, TensorId, Unary, Var};
 
 use crate::cpu::flatten::{self, Strides};
 
-/// The terms after which a format may repeat, and the lanes that a vector may have.
+/// The terms after which a format may repeat.
 const PERIODS: [i64; 4] = [32, 64, 128, 256];
-const LANES: [usize; 2] = [16, 8];
+/// The codes of a piece, and the fewest neighbouring terms that must share their scale.
+pub const LANES: usize = 16;
+const SHORTEST_RUN: i64 = 8;
 /// The most codes that a table can give meanings to.
 pub const CODES: usize = 256;
 
@@ -23,10 +25,18 @@ pub struct Bits {
     pub first: usize,
 }
 
+impl Bits {
+    /// The float whose mantissa has these bits where each counts its weight.
+    pub fn bias(self) -> f32 {
+        (1_u64 << (f32::MANTISSA_DIGITS - 1 - self.shift + self.weight)) as f32
+    }
+}
+
 /// One vector of each block.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Piece {
-    /// Its scale, zero and offset, by their places among the format's numbers.
+    /// Its scale, its zero less the first bits' bias, and its offset, by their places among the
+    /// format's numbers.
     pub numbers: [usize; 3],
     /// One or two, which add up to the codes.
     pub bits: Vec<Bits>,
@@ -44,7 +54,6 @@ pub struct Source {
 pub struct Format {
     /// Numbers the blocks of a row.
     pub block: Var,
-    pub lanes: usize,
     pub pieces: Vec<Piece>,
     /// Which term of its block each lane of each piece is.
     pub terms: Vec<i64>,
@@ -67,10 +76,7 @@ impl Format {
                 .numbers
                 .iter()
                 .filter(|&&id| graph.as_real(id).is_none());
-            (
-                LANES[0] / format.lanes,
-                varying.count() * CODES / format.terms.len(),
-            )
+            varying.count() * CODES / format.terms.len()
         })
     }
 
@@ -81,7 +87,7 @@ impl Format {
         summed: &[Var],
         period: i64,
     ) -> Option<Format> {
-        let least = LANES[1] as i64;
+        let least = SHORTEST_RUN;
         let [block, run, lane] =
             [graph.points(summed) / period, period / least, least].map(|n| graph.new_var(n));
         let position = graph.flatten_vars(&[block, run, lane]);
@@ -96,7 +102,6 @@ impl Format {
         let form = Affine::of(graph, factor, lane)?;
         let mut format = Format {
             block,
-            lanes: 0,
             pieces: Vec::new(),
             terms: Vec::new(),
             numbers: Vec::new(),
@@ -117,18 +122,16 @@ impl Format {
             let firsts = Vec::from_iter(piece.bits.iter().map(|bits| bits.first));
             (piece.moved(|_| 0), firsts)
         });
-        format.lanes = LANES.into_iter().find(|&lanes| {
-            elements.chunks(lanes).all(|vector| {
-                let is_next = |(lane, each): (usize, &(Piece, i64))| {
-                    each.0 == vector[0].0.moved(|first| first + lane)
-                };
-                vector.iter().enumerate().all(is_next)
-            })
-        })?;
+        for vector in elements.chunks(LANES) {
+            let is_next = |(lane, each): (usize, &(Piece, i64))| {
+                each.0 == vector[0].0.moved(|first| first + lane)
+            };
+            vector.iter().enumerate().all(is_next).then_some(())?;
+        }
         format.terms = elements.iter().map(|each| each.1).collect();
         format.pieces = elements
             .into_iter()
-            .step_by(format.lanes)
+            .step_by(LANES)
             .map(|each| each.0)
             .collect();
         Some(format)
@@ -160,8 +163,17 @@ impl Format {
             });
         }
         bits.sort_unstable_by_key(|bits| bits.weight);
-        let is_whole = (1..=2).contains(&bits.len()) && (self.table.is_none() || constant == 0);
-        let zero = graph.offset(parts[1], constant);
+        let (low, high) = (*bits.first()?, bits[bits.len() - 1]);
+        let is_whole = match self.table {
+            Some(_) => {
+                constant == 0
+                    && high.weight < 8
+                    && (bits.len() == 1 || low.mask >> high.weight == 0)
+            }
+            None => true,
+        } && bits.len() <= 2
+            && low.weight == 0;
+        let zero = graph.offset(parts[1], constant - low.bias() as i64);
         let numbers =
             [parts[0], graph.to_real(zero), parts[2]].map(|id| place_in(&mut self.numbers, id));
         is_whole.then_some(Piece { numbers, bits })
@@ -248,7 +260,7 @@ impl Affine {
                 terms.retain(|term| graph.mentions(term.0, lane));
                 let code = graph.exact_linear(&terms, 0)?;
                 let zero = graph.sub(integer, code);
-                let is_exact = graph.range(zero).low > -1 << 23 && graph.range(zero).high < 1 << 23;
+                let is_exact = graph.range(zero).low > -1 << 22 && graph.range(zero).high < 1 << 22;
                 is_exact.then(|| plain(code, zero, None))
             }
             Node::Load(tensor, _)

@@ -4,6 +4,7 @@ mod cut;
 mod decode;
 mod format;
 mod run;
+mod vectors;
 
 use opforge_codegen::DType;
 use opforge_codegen::ir::{
@@ -23,9 +24,8 @@ use format::Format;
 const BLOCK_ROWS: usize = 256;
 const BLOCK_COLUMNS: usize = 384;
 const BLOCK_TERMS: usize = 384;
-/// Those of a decoded panel, whose rows are whole blocks of their format.
-const DECODED_COLUMNS: usize = 96;
-const DECODED_TERMS: usize = 2048;
+/// All three where a panel is decoded, which makes both factors dearer to gather.
+const DECODED_SIZE: usize = 512;
 /// Where data end a sum, so that little is gathered beyond its end.
 const RAGGED_TERMS: usize = 128;
 /// With fewer blocks of results than this, the sum is split among tasks too.
@@ -34,7 +34,7 @@ const FEW_BLOCKS: usize = 16;
 const GATHER: f64 = 32.0;
 
 /// Up to this many rows take dot products with a packed factor as it is decoded.
-const FEW_ROWS: i64 = 2;
+const FEW_ROWS: i64 = 16;
 /// The most terms and elements of such a factor's block.
 const DOTTED_TERMS: usize = 1 << 15;
 const DOTTED_ELEMENTS: usize = 1 << 19;
@@ -232,18 +232,23 @@ impl Builder<'_> {
             phase.summed[at..].rotate_left(1);
         }
         let mut batch = Cut::new(self.graph, &phase.batch, 1);
-        let mut rows = Cut::new(self.graph, &phase.rows, BLOCK_ROWS);
+        let height = if format.is_some() {
+            DECODED_SIZE
+        } else {
+            BLOCK_ROWS
+        };
+        let mut rows = Cut::new(self.graph, &phase.rows, height);
         let is_dotted = format.is_some() && self.graph.points(&phase.rows) <= FEW_ROWS;
         let terms = match &format {
             Some(_) if is_dotted => DOTTED_TERMS,
-            Some(_) => DECODED_TERMS,
+            Some(_) => DECODED_SIZE,
             None if phase.count.is_some() && phase.summed.len() > 1 => RAGGED_TERMS,
             None => BLOCK_TERMS,
         };
         let mut summed = Cut::new(self.graph, &phase.summed, terms);
         let width = match &format {
             Some(_) if is_dotted => DOTTED_ELEMENTS / summed.size(),
-            Some(_) => DECODED_COLUMNS,
+            Some(_) => DECODED_SIZE,
             None => BLOCK_COLUMNS,
         };
         let mut columns = Cut::new(self.graph, &phase.columns, width);

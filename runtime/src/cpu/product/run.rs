@@ -9,6 +9,7 @@ use opforge_codegen::ir::TensorId;
 use rayon::prelude::*;
 
 use super::decode::Decoding;
+use super::vectors::ROWS;
 use super::{Filler, Panel, Product};
 use crate::cpu::machine::{Arguments, Machine};
 use crate::cpu::stage::Stage;
@@ -61,7 +62,7 @@ impl<'a> Gathered<'a> {
             ),
             Filler::Decoder(decoder) => {
                 let terms = if product.is_dotted {
-                    1
+                    0
                 } else {
                     product.summed.size()
                 };
@@ -70,7 +71,9 @@ impl<'a> Gathered<'a> {
         };
         Ok(Gathered {
             worker,
-            elements: Buffer::zeroed(panel.side.size() * terms * product.precision.size())?,
+            elements: Buffer::zeroed(
+                panel.side.size().next_multiple_of(ROWS) * terms * product.precision.size(),
+            )?,
             holds: None,
         })
     }
@@ -229,14 +232,14 @@ impl Product {
             let left = left.block(self, arguments, [batch, row, terms], [height, depth]);
             if let (Worker::Decoding(decoding), true) = (&mut right.worker, self.is_dotted) {
                 decoding.start(self, arguments, &[batch, column, terms].map(|n| n as i64));
-                let dots = &mut cast_slice_mut(right.elements.bytes_mut())[..width];
-                for (row, vector) in cast_slice(left)
-                    .chunks(self.summed.size())
-                    .take(height)
-                    .enumerate()
-                {
-                    decoding.dot(self, arguments, depth, vector, dots);
-                    for (column, &dot) in dots.iter().enumerate() {
+                let vectors =
+                    Vec::from_iter(cast_slice(left).chunks(self.summed.size()).take(height));
+                decoding.dot(
+                    self,
+                    arguments,
+                    [width, depth],
+                    &vectors,
+                    |row, column, dot| {
                         // SAFETY: the element lies in this task's block, which is its own, as below.
                         unsafe {
                             sums.put(
@@ -244,9 +247,9 @@ impl Product {
                                 dot,
                                 add,
                             )
-                        };
-                    }
-                }
+                        }
+                    },
+                );
                 continue;
             }
             let right = right.block(self, arguments, [batch, column, terms], [width, depth]);
