@@ -134,7 +134,7 @@ fn with_library(root: Root<'_>) -> source::Source<'_> {
         "mod.rs" "adaptive_pool.rs" "attend.rs" "avg_pool.rs" "conv.rs" "conv_transpose.rs"
         "elementwise.rs" "layout.rs" "lookup.rs" "loss.rs" "matrix.rs" "max_pool.rs" "noise.rs"
         "order.rs" "quantized.rs" "resize.rs" "sample.rs" "scan.rs" "sequence.rs" "unfold.rs"
-        "update.rs" "windows.rs"
+        "norm.rs" "update.rs" "windows.rs"
     );
     source::Source { root, library }
 }

@@ -1,8 +1,10 @@
-//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--generic] [--pause]`.
+//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--seeds A..B] [--generic] [--pause]`.
 //!
 //! | Suite | What it times |
 //! |---|---|
 //! | `memory`, `awkward`, `hard`, `assorted`, `lookup` | Those rows of `workloads.json`, each checked against the CPU first |
+//! | `generated` | One op for each seed, likewise, with a list of those furthest from the floor |
+//! | `predicted` | Nothing: it gives that list by the cost model, with no GPU |
 //! | `scaling` | The `memory` rows with ten times the batch |
 //! | `lengths` | Ops with `dynamic`, beside the same ops without it |
 //! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
@@ -16,7 +18,9 @@ mod case;
 mod classic;
 mod conv;
 mod data;
+mod generate;
 mod lengths;
+mod predict;
 mod rows;
 mod subject;
 mod suite;
@@ -35,10 +39,11 @@ use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--generic] [--pause]";
+const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--seeds A..B] [--generic] [--pause]";
 
 struct Options {
     only: Vec<String>,
+    seeds: std::ops::Range<u64>,
     generic: bool,
     pause: bool,
 }
@@ -89,22 +94,34 @@ fn run() -> Result<()> {
     let (suite, out) = words.next().zip(words.next()).ok_or(USAGE)?;
     let mut options = Options {
         only: Vec::new(),
+        seeds: 0..100,
         generic: false,
         pause: false,
     };
     while let Some(flag) = words.next() {
         match flag.as_str() {
             "--only" => options.only.push(words.next().ok_or(USAGE)?),
+            "--seeds" => {
+                let range = words.next().ok_or(USAGE)?;
+                let (first, end) = range.split_once("..").ok_or(USAGE)?;
+                options.seeds = first.parse()?..end.parse()?;
+            }
             "--generic" => options.generic = true,
             "--pause" => options.pause = true,
             _ => return Err(USAGE.into()),
         }
     }
+    if suite == "predicted" {
+        return Ok(std::fs::write(
+            out,
+            json!({"rows": predict::run(&options)?}).to_string(),
+        )?);
+    }
     let device = Device::cuda(0)?;
     // SAFETY: all work is on one stream. A capture cannot wait for events from outside it.
     unsafe { timing::stream(&device)?.context().disable_event_tracking() };
     let rows = match suite.as_str() {
-        "memory" | "awkward" | "hard" | "assorted" | "lookup" => {
+        "memory" | "awkward" | "hard" | "assorted" | "lookup" | "generated" => {
             suite::checked(&device, &suite, &options)?
         }
         "conv" | "conv-other" => conv::run(&device, &suite, &options)?,

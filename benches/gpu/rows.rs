@@ -1,14 +1,22 @@
 //! The rows of `workloads.json`, one for each dtype and pass.
 
+use opforge::text::Op;
 use serde_json::{Value, json};
 
-use crate::{Options, Result};
+use crate::{Options, Result, data, generate};
 
 /// A workload's own fields, with its `dtype` and `pass`.
 #[derive(Clone)]
 pub struct Row(pub Value);
 
 pub fn rows(suite: &str, options: &Options) -> Result<Vec<Row>> {
+    if suite == "generated" {
+        return Ok(options
+            .seeds
+            .clone()
+            .map(|seed| Row(generate::row(seed)))
+            .collect());
+    }
     let workloads: Value = serde_json::from_str(include_str!("../workloads.json"))?;
     let mut rows = Vec::new();
     for workload in workloads[suite]
@@ -42,6 +50,13 @@ pub fn sizes(list: &Value) -> Vec<usize> {
 impl Row {
     pub fn text(&self, key: &str) -> &str {
         self.0[key].as_str().unwrap_or_default()
+    }
+
+    pub fn op(&self) -> Result<Op> {
+        match self.text("source") {
+            "" => data::op(self.text("op")),
+            source => Ok(Op::parse(source, self.text("op"))?),
+        }
     }
 
     /// The float inputs, each with its shape.

@@ -6,7 +6,6 @@ use opforge::text::{Arguments, Op};
 use opforge::{Device, Float, Tensor, View};
 
 use crate::Result;
-use crate::data::op;
 use crate::rows::{Row, sizes};
 
 const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
@@ -81,7 +80,7 @@ impl Subject {
             });
         Ok(Subject {
             row: row.clone(),
-            op: op(row.text("op"))?,
+            op: row.op()?,
             layouts: Layouts {
                 channels_last: row.0["channels_last"] == true,
             },

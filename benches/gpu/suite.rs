@@ -55,7 +55,7 @@ pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Va
     })?;
     options.await_turn()?;
     let copy_speed = copy_bytes_per_us(device)?;
-    let (mut results, mut logs) = (Vec::new(), Vec::new());
+    let mut results = Vec::new();
     for (mut row, check) in rows.into_iter().zip(checks) {
         if let Err(error) = check {
             results.push(failure(&row, &error));
@@ -64,13 +64,33 @@ pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Va
         let time = case(device, &row, SETS)?.time(tuning, REPLAYS)?;
         let floor = row.0["floor_bytes"].as_f64().unwrap_or(0.0) / copy_speed;
         println!("{row:60} {time:8.1} µs {:4.0}%", 100.0 * floor / time);
-        logs.push((floor / time).ln());
         (row.0["opforge"], row.0["floor"]) = (json!(time), json!(floor));
         results.push(row.0);
     }
-    let percent = 100.0 * (logs.iter().sum::<f64>() / logs.len() as f64).exp();
-    println!("{} rows: {percent:.1}% of the floor of bytes", logs.len());
+    summarise(&results);
     Ok(results)
+}
+
+/// Prints the tenth of the rows that are furthest from the floor, and the mean of all.
+pub fn summarise(results: &[Value]) {
+    let share = |row: &Value| {
+        Some((
+            100.0 * row["floor"].as_f64()? / row["opforge"].as_f64()?,
+            Row(row.clone()),
+        ))
+    };
+    let mut shares = Vec::from_iter(results.iter().filter_map(share));
+    shares.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let furthest = &shares[..shares.len().div_ceil(10)];
+    for (share, row) in furthest {
+        println!("{row:60} {share:4.0}%");
+    }
+    let mean = (shares.iter().map(|each| each.0.ln()).sum::<f64>() / shares.len() as f64).exp();
+    let tenth = furthest.last().map_or(mean, |each| each.0);
+    println!(
+        "{} rows: {mean:.1}% of the floor, and {tenth:.1}% at the tenth percentile",
+        shares.len()
+    );
 }
 
 /// These sizes are beyond a quick check on the CPU, so they are only timed.

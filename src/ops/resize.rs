@@ -12,6 +12,10 @@ pub struct Resize {
     /// Whether the centres of the corner pixels line up, rather than their outer edges.
     #[default(false)]
     pub align_corners: bool,
+    /// Whether the filter widens as the image shrinks, so that every pixel counts. [`affine_grid()`]
+    /// has none.
+    #[default(false)]
+    pub antialias: bool,
 }
 
 /// Repeats each pixel of `img: [.., H, W]` `factor` times both ways, and multiplies it by `scale`.
@@ -79,7 +83,7 @@ fn denominator(to: i64, align_corners: bool) -> i64 {
     }
 }
 
-/// Resizes `img: [.., H, W]` by blending the four nearest pixels, without antialiasing.
+/// Resizes `img: [.., H, W]` by blending the four nearest pixels, or more with `antialias`.
 ///
 /// Row `y` lies at `(y + ½)·H / OH − ½` of the image, or at `y·(H − 1) / (OH − 1)` with
 /// `align_corners`, and columns likewise. The edge repeats. All four sizes must be positive.
@@ -102,6 +106,7 @@ pub fn resize_bilinear<T: Float>(
     let Resize {
         size: [OH, OW],
         align_corners,
+        antialias,
     } = options;
     assert!(H.min(W).min(OH).min(OW) > 0, "the sizes must be positive");
     let tap = |i, tap, from, to| {
@@ -113,11 +118,15 @@ pub fn resize_bilinear<T: Float>(
         let weight = if tap == 0 { 1.0 - past } else { past };
         ((at / unit + tap).clamp(0, from - 1), weight)
     };
-    |..b, y, x| {
-        sum(0..2, 0..2, |i, j| {
-            let ((row, down), (col, across)) = (tap(y, i, H, OH), tap(x, j, W, OW));
-            down * across * img[[..b, row, col]]
-        })
+    if antialias {
+        antialiased(img, OH, OW, 1, align_corners)
+    } else {
+        |..b, y, x| {
+            sum(0..2, 0..2, |i, j| {
+                let ((row, down), (col, across)) = (tap(y, i, H, OH), tap(x, j, W, OW));
+                down * across * img[[..b, row, col]]
+            })
+        }
     }
 }
 
@@ -132,10 +141,10 @@ fn cubic_weight(tap: i64, past: real) -> real {
     }
 }
 
-/// Resizes `img: [.., H, W]` by blending the sixteen nearest pixels, without antialiasing.
+/// Resizes `img: [.., H, W]` by blending the sixteen nearest pixels, or more with `antialias`.
 ///
-/// The weights are Keys' cubic with a = −0.75, so results may overshoot the inputs. Positions and
-/// edges are those of [`resize_bilinear()`].
+/// The weights are Keys' cubic with a = −0.75, or −0.5 with `antialias`, so results may overshoot
+/// the inputs. Positions and edges are those of [`resize_bilinear()`].
 ///
 /// ```
 /// use opforge::ops::{Resize, resize_bicubic};
@@ -155,6 +164,7 @@ pub fn resize_bicubic<T: Float>(
     let Resize {
         size: [OH, OW],
         align_corners,
+        antialias,
     } = options;
     assert!(H.min(W).min(OH).min(OW) > 0, "the sizes must be positive");
     let tap = |i, tap, from, to| {
@@ -165,10 +175,79 @@ pub fn resize_bicubic<T: Float>(
         let weight = cubic_weight(tap, (at % unit) as real / unit as real);
         ((at / unit + tap - 1).clamp(0, from - 1), weight)
     };
+    if antialias {
+        antialiased(img, OH, OW, 2, align_corners)
+    } else {
+        |..b, y, x| {
+            sum(0..4, 0..4, |i, j| {
+                let ((row, down), (col, across)) = (tap(y, i, H, OH), tap(x, j, W, OW));
+                down * across * img[[..b, row, col]]
+            })
+        }
+    }
+}
+
+/// Resizes one axis after the other, by a filter of `radius` pixels of the smaller image: a triangle
+/// for 1, and Keys' cubic for 2. Taps outside the image are left out, and the others add up to 1.
+#[op]
+fn antialiased<T: Float>(
+    img: [T; [..B, H, W]],
+    OH: usize,
+    OW: usize,
+    radius: usize,
+    align_corners: bool,
+) -> [T; [..B, OH, OW]] {
+    // The ratio of the sizes is `p / q`, and the filter is stretched by `widest / q`.
+    let ratio = |from, to| {
+        let (p, q) = if !align_corners {
+            (from, to)
+        } else if to > 1 {
+            (from - 1, to - 1)
+        } else {
+            (0, 1)
+        };
+        (p, q, p.max(q))
+    };
+    let taps = |from, to| {
+        let (_, q, widest) = ratio(from, to);
+        (2 * radius * widest).div_ceil(q) + 1
+    };
+    let first = |i, from, to| {
+        let (p, q, widest) = ratio(from, to);
+        (p * (2 * i + 1) - 2 * radius * widest + q) / (2 * q)
+    };
+    let weight = |i, tap, from, to| {
+        let ((p, q, widest), at) = (ratio(from, to), first(i, from, to) + tap);
+        let t = (q * (2 * at + 1) - p * (2 * i + 1)).abs() as real / (2 * widest) as real;
+        if at < 0 || at >= from || t >= radius as real {
+            0.0
+        } else if radius == 1 {
+            1.0 - t
+        } else if t < 1.0 {
+            (1.5 * t - 2.5) * t * t + 1.0
+        } else {
+            ((-0.5 * t + 2.5) * t - 4.0) * t + 2.0
+        }
+    };
+    let share = |i, tap, from, to| {
+        let total = sum(0..taps(from, to), |other| weight(i, other, from, to));
+        if total == 0.0 {
+            0.0
+        } else {
+            weight(i, tap, from, to) / total
+        }
+    };
+    let (I, J) = (taps(H, OH), taps(W, OW));
+    let down: [real; [OH, I]] = |y, i| share(y, i, H, OH);
+    let across: [real; [J, OW]] = |j, x| share(x, j, W, OW);
+    let rows: [real; [..B, OH, W]] = |..b, y, x| {
+        sum(0..I, |i| {
+            down[[y, i]] * img.get([..b, first(y, H, OH) + i, x]).unwrap_or(0.0)
+        })
+    };
     |..b, y, x| {
-        sum(0..4, 0..4, |i, j| {
-            let ((row, down), (col, across)) = (tap(y, i, H, OH), tap(x, j, W, OW));
-            down * across * img[[..b, row, col]]
+        sum(0..J, |j| {
+            across[[j, x]] * rows.get([..b, y, first(x, W, OW) + j]).unwrap_or(0.0)
         })
     }
 }
@@ -198,7 +277,9 @@ pub fn affine_grid<T: Float>(
     let Resize {
         size: [H, W],
         align_corners,
+        antialias,
     } = options;
+    assert!(!antialias, "a grid has no antialiasing");
     assert!(H > 0 && W > 0, "the size must be positive");
     let centre = |i, len| {
         let extent = if align_corners { (len - 1).max(1) } else { len };

@@ -81,9 +81,9 @@ def max_unpool2d(values: Tensor, indices: Tensor, kernel_size: Any, stride: Any,
 
 def interpolate(x: Tensor, size: Any = None, *, scale_factor: float | None, mode: str, align_corners: bool | None,
                 recompute_scale_factor: bool | None = None, antialias: bool = False) -> Calls:
-    if x.dim() == 4 and not antialias:
+    if x.dim() == 4:
         scaled = [math.floor(n * (scale_factor or 1)) for n in x.shape[2:]]
-        options = {} if mode == "nearest" else {"align_corners": bool(align_corners)}
+        options = {} if mode == "nearest" else {"align_corners": bool(align_corners), "antialias": antialias}
         yield f"resize_{mode}", {"img": x, "size": per_axis(2, size) or scaled, **options}
 
 

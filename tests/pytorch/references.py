@@ -157,6 +157,22 @@ def selective_scan(x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, ski
     return (states * c[:, :, None]).sum(-1) + (0 if skip is None else skip * x)
 
 
+def per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The gradient of PyTorch's own `group_norm` fails where it has a bias and no weight."""
+    x = x if weight is None else (x.movedim(1, -1) * weight).movedim(-1, 1)
+    return x if bias is None else (x.movedim(1, -1) + bias).movedim(-1, 1)
+
+
+def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None,
+               eps: float) -> tuple[Tensor, ...]:
+    """PyTorch gives no gradient to statistics that it is given."""
+    if mean is None or variance is None:
+        variance, mean = torch.var_mean(x.transpose(0, 1).flatten(1), 1, correction=0)
+        return torch.batch_norm(x, weight, bias, None, None, True, 0, eps, False), mean, variance
+    unit = per_channel(per_channel(x, None, -mean), (variance + eps).rsqrt(), None)
+    return per_channel(unit, weight, bias), mean, variance
+
+
 def gguf_weights(weight: Tensor, format: str) -> Tensor:
     """By the layout of each block, where opforge declares each element."""
     blocks = weight.unflatten(1, (-1, BLOCKS[format][0]))
@@ -260,10 +276,10 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "adaptive_max_pool2d_with_indices": lambda img, size: F.adaptive_max_pool2d(img, size, True),
     "max_unpool2d": max_unpool2d,
     "resize_nearest": lambda img, size: F.interpolate(img, size),
-    "resize_bilinear": lambda img, size, align_corners: F.interpolate(
-        img, size, mode="bilinear", align_corners=align_corners),
-    "resize_bicubic": lambda img, size, align_corners: F.interpolate(
-        img, size, mode="bicubic", align_corners=align_corners),
+    "resize_bilinear": lambda img, size, align_corners, antialias: F.interpolate(
+        img, size, mode="bilinear", align_corners=align_corners, antialias=antialias),
+    "resize_bicubic": lambda img, size, align_corners, antialias: F.interpolate(
+        img, size, mode="bicubic", align_corners=align_corners, antialias=antialias),
     "grid_sample": lambda img, grid, interpolation, border, align_corners: F.grid_sample(
         img, grid, interpolation.lower(), BORDERS[border], align_corners),
     "affine_grid": lambda theta, size, align_corners: F.affine_grid(
@@ -285,6 +301,9 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "index_add": lambda base, indices, source, axis: base.index_add(axis, indices, source),
     "softmax": lambda x, axis: x.softmax(axis),
     "log_softmax": lambda x, axis: x.log_softmax(axis),
+    "group_norm": lambda x, weight, bias, groups, eps: per_channel(torch.group_norm(x, groups, eps=eps), weight, bias),
+    "instance_norm": lambda x, weight, bias, eps: per_channel(torch.group_norm(x, x.shape[1], eps=eps), weight, bias),
+    "batch_norm": batch_norm,
     "layer_norm": lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     "rms_norm": lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     "rope": rope,

@@ -128,7 +128,7 @@ def sized(dice: Dice) -> Args:
 
 
 def resize(dice: Dice) -> Args:
-    return {**sized(dice), "align_corners": dice.flag()}
+    return {**sized(dice), "align_corners": dice.flag(), "antialias": dice.flag()}
 
 
 def grid_sample(dice: Dice) -> Args:
@@ -230,6 +230,20 @@ def rms_norm(dice: Dice) -> Args:
 def layer_norm(dice: Dice) -> Args:
     args = rms_norm(dice)
     return {**args, "bias": dice.maybe(dice.normal(args["x"].shape[-1]))}
+
+
+def instance_norm(dice: Dice) -> Args:
+    x = dice.normal(dice.randint(2, 4), 6, *dice.ints(dice.randint(1, 3), 2, 9))
+    return {"x": x, "weight": dice.maybe(dice.normal(dice.rarely(6, 5))), "bias": dice.maybe(dice.normal(6)), "eps": 1e-2}
+
+
+def group_norm(dice: Dice) -> Args:
+    return {**instance_norm(dice), "groups": dice.rarely(dice.choice([1, 2, 3, 6]), 4)}
+
+
+def batch_norm(dice: Dice) -> Args:
+    mean = dice.maybe(dice.normal(6))
+    return {**instance_norm(dice), "mean": mean, "variance": None if mean is None else dice.normal(6).exp()}
 
 
 def causal_conv1d(dice: Dice) -> Args:
@@ -365,7 +379,7 @@ GENERATORS: dict[str, Callable[[Dice], Args]] = {
         pixel_shuffle, pixel_unshuffle, channel_shuffle, embedding, embedding_bag, gather, index_select,
         index_add, layer_norm, rms_norm, causal_conv1d, linear, matmul, attention, paged_attention, cross_entropy,
         linear_cross_entropy, cumprod, linear_recurrence, selective_scan, topk, write_rows, adamw,
-        quantized_linear, scaled_linear, expert_linear)},
+        quantized_linear, scaled_linear, expert_linear, instance_norm, group_norm, batch_norm)},
     "cumsum": long_axis,
     "cummax": long_axis,
     "sort": lambda dice: {**long_axis(dice), "descending": dice.flag()},

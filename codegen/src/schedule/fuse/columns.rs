@@ -33,12 +33,6 @@ impl Stepping {
 }
 
 impl Fuser<'_> {
-    pub(super) fn note_reads(&mut self, stage: Stage) {
-        for producer in self.program.graph.producers(stage.tensor) {
-            self.readers.entry(producer).or_default().push(stage.tensor);
-        }
-    }
-
     pub(super) fn step_through_rows(&mut self, mut stage: Stage) {
         let Some(longest) = self.longest(&stage) else {
             return;

@@ -63,7 +63,7 @@ struct Fuser<'a> {
     special: &'a Special,
     decisions: FxHashMap<TensorId, Decision>,
     ever_on_chip: FxHashSet<TensorId>,
-    /// The maps that read each tensor, once producers are on chip.
+    /// The maps that read each tensor.
     readers: FxHashMap<TensorId, Vec<TensorId>>,
     /// By rows and steps.
     steppings: FxHashMap<(i64, i64), Stepping>,
@@ -99,8 +99,9 @@ pub fn fuse(
     fuser.for_each_stage(Fuser::tabulate_costly_constants);
     fuser.for_each_stage(Fuser::expose_reductions);
     fuser.for_each_stage(Fuser::follow_input_layout);
+    fuser.note_readers();
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
-    fuser.for_each_stage(Fuser::note_reads);
+    fuser.note_readers();
     fuser.for_each_stage(Fuser::step_through_rows);
     fuser.for_each_stage(Fuser::split_if_long);
     fuser.merged_work()
@@ -130,6 +131,19 @@ impl Fuser<'_> {
                 visit(self, stage);
             }
         }
+    }
+
+    fn note_readers(&mut self) {
+        self.readers.clear();
+        self.for_each_stage(|fuser, stage| {
+            for producer in fuser.program.graph.producers(stage.tensor) {
+                fuser
+                    .readers
+                    .entry(producer)
+                    .or_default()
+                    .push(stage.tensor);
+            }
+        });
     }
 
     fn redefine(&mut self, stage: &mut Stage, value: Id) {

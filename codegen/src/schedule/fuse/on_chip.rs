@@ -54,6 +54,7 @@ impl Fuser<'_> {
                 continue;
             };
             let rows = self.shared_rows(&producer, stage.value);
+            let rows = rows.filter(|_| !self.would_read_again(&producer, &stage));
             if let Some(rows) = rows.filter(|rows| self.can_work_by_rows(&stage, &producer, rows)) {
                 self.decisions.entry(stage.tensor).or_default().rows = Some(rows);
                 self.inline(&mut stage, producer.tensor);
@@ -61,6 +62,30 @@ impl Fuser<'_> {
                 self.inline(&mut stage, producer.tensor);
             }
         }
+    }
+
+    /// Whether others need the producer too, and the stage has no other use for its largest input.
+    fn would_read_again(&self, producer: &Stage, stage: &Stage) -> bool {
+        let graph = &self.program.graph;
+        let inputs = graph.producers(producer.tensor).into_iter();
+        let Some(input) = inputs.max_by_key(|&id| graph.tensor(id).bytes()) else {
+            return false;
+        };
+        let reads_it = |&other: &TensorId| {
+            let is_on_chip = || {
+                self.stage(other)
+                    .is_some_and(|other| self.shared_rows(&other, stage.value).is_some())
+            };
+            other == input
+                || other != producer.tensor
+                    && graph.producers(other).contains(&input)
+                    && is_on_chip()
+        };
+        let has_others = self
+            .readers
+            .get(&producer.tensor)
+            .is_some_and(|readers| readers.len() > 1);
+        has_others && !graph.producers(stage.tensor).iter().any(reads_it)
     }
 
     pub(super) fn inline(&mut self, stage: &mut Stage, producer: TensorId) {

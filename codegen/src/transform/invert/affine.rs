@@ -119,7 +119,8 @@ impl Solver {
                 let is_few = problem.quotients.contains(&var) && extent <= FEW_QUOTIENTS;
                 let period = stride / gcd(stride, coefficient);
                 let count = if is_few { 0 } else { (extent - 1) / period + 1 };
-                (count, coefficient.abs(), std::cmp::Reverse(var))
+                // Of equals the later is solved for: it runs along memory, as the targets then do.
+                (count, coefficient.abs(), var)
             };
             let at = (0..terms.len()).min_by_key(terms_to_sum).unwrap_or(0);
             let stride = stride_without(at);

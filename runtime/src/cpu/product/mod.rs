@@ -42,7 +42,7 @@ const DOTTED_ELEMENTS: usize = 1 << 19;
 /// What makes a block of a factor.
 enum Filler {
     /// Takes the numbers of the batch, the side's block and the sum's block as a tensor.
-    Stage(Stage),
+    Stage(Box<Stage>),
     Decoder(Box<Decoder>),
 }
 
@@ -365,14 +365,14 @@ impl Builder<'_> {
             accumulate: false,
         };
         Panel {
-            filler: Filler::Stage(Stage::new(
+            filler: Filler::Stage(Box::new(Stage::new(
                 graph,
                 self.strides,
                 &vars,
                 value[0],
                 sink,
                 self.exact,
-            )),
+            ))),
             side,
             strides,
         }
