@@ -11,7 +11,7 @@ export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
 
 cd "$root"
 version=$(cargo pkgid | sed 's/.*[#@]//')
-cargo package --workspace --exclude opforge-released --exclude opforge-python "$@"
+cargo package --workspace --exclude opforge-released --exclude opforge-python --exclude opforge-llm "$@"
 
 echo '[patch.crates-io]' >"$work/packages.toml"
 for name in opforge{,-codegen,-macros,-runtime,-templates}; do

@@ -41,7 +41,7 @@ pub mod text;
 ///
 /// A module cannot share the type's name, so `mod pool; pub use pool::pool;` is an error.
 ///
-/// On a function of `i64`, `real` and `bool`, the attribute declares a helper that other ops can
+/// On a function that gives `i64`, `real`, `bool` or a tuple of them, the attribute declares a helper that other ops can
 /// call. On a struct, it declares options: it adds `new`, which takes the fields that have no
 /// `#[default(..)]` and are no `Option`, and one method for each field. An op takes the struct as a
 /// parameter marked `#[options]`.
@@ -50,6 +50,8 @@ pub mod text;
 /// share one plan. `#[op(vjp = backward)]` names the op that gives the gradients. `#[op(crate = path)]` serves a renamed dependency.
 pub use opforge_macros::op;
 pub use opforge_runtime::call::{Call, Destination, Outputs, Saved, Together, together};
+#[cfg(feature = "safetensors")]
+pub use opforge_runtime::files::{AnyTensor, save_tensors};
 pub use opforge_runtime::{
     AsView, AsViewMut, Counters, Device, Element, Error, Float, Int, Result, Tensor, View, ViewMut,
     bf16, cudarc, f8e4m3, f8e5m2, f16,
@@ -59,6 +61,7 @@ pub use opforge_runtime::{
 #[doc(hidden)]
 pub mod __private {
     pub use crate::op_glue::*;
+    pub use crate::put_op_on_a_fn_to_call_it_from_an_op;
     pub use opforge_codegen as codegen;
     pub use opforge_codegen::front::decl::interface::offers;
     pub use opforge_codegen::front::decl::{StaticDecl, Value};

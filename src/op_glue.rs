@@ -25,7 +25,19 @@ pub trait Op {
     fn decl() -> &'static Arc<Decl>;
 }
 
+/// The type of a callee. A plain `fn` has none, and of rustc's error for that only this macro's name
+/// is ours to choose. The `::<>` makes the error the macro's.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! put_op_on_a_fn_to_call_it_from_an_op {
+    ($($path:tt)*) => { $($path)*::<> };
+}
+
 /// An op that gives tensors.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an op on tensors",
+    label = "only an op that gives tensors, or writes them, can be applied"
+)]
 pub trait TensorOp: Op {
     /// An `X`, or a tuple with one for each output.
     type Results<X>;
@@ -35,13 +47,26 @@ pub trait TensorOp: Op {
 }
 
 /// The tuple of the arguments of the op `O`, with an `X` for each tensor, or an `M` if it is `&mut`.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` is not the tuple of the arguments of `{O}`",
-    label = "give every argument in order, with a `{X}` for each tensor, or a `{M}` if it is `&mut`"
-)]
 pub trait Arguments<O, X, M> {
     /// Appends the arguments with every tensor absent, and gives the tensors with their places.
     fn spread(self, args: &mut Vec<Argument<'static>>, read: fn(M) -> X) -> Vec<(usize, X)>;
+}
+
+/// The same from the op's side. An op has one impl, so rustc's error shows the tuple that would fit.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not take the arguments `{A}`",
+    label = "give a tuple of all its arguments in order",
+    note = "a tensor is a `{X}`, or a `{M}` if it is `&mut`; a tuple of one is written `(&x,)`"
+)]
+pub trait Accepts<A, X, M> {
+    /// As [`Arguments::spread`].
+    fn spread(given: A, args: &mut Vec<Argument<'static>>, read: fn(M) -> X) -> Vec<(usize, X)>;
+}
+
+impl<A, O: Accepts<A, X, M>, X, M> Arguments<O, X, M> for A {
+    fn spread(self, args: &mut Vec<Argument<'static>>, read: fn(M) -> X) -> Vec<(usize, X)> {
+        O::spread(self, args, read)
+    }
 }
 
 /// Appends an absent tensor, and gives `tensor` with that place.

@@ -58,7 +58,7 @@ impl Input {
                 .map(|param| Arg::Tensor(typed(param.1, &param.2)))
                 .collect(),
             vjps: (0..self.order).map(step).collect(),
-            saving: None,
+            ..Binding::default()
         };
         let decls = parse_file(&text).map_err(|error| error.to_string())?;
         bind(&decls[0], &binding).map_err(|error| error.to_string())

@@ -24,7 +24,7 @@ pub enum Error {
     Fault {
         /// The op's name.
         op: String,
-        /// The kind of fault.
+        /// The kind of fault, its line and, for a read or a write, the tensor, the index and its bound.
         message: String,
     },
     /// A tensor or view cannot have the shape, strides or memory asked for.
@@ -33,6 +33,9 @@ pub enum Error {
     /// The text of an op has a mistake.
     #[error("{0}")]
     Declaration(String),
+    /// A file of tensors cannot be read or written, or lacks what was asked for.
+    #[error("{0}")]
+    File(String),
     /// An allocation failed. The device still works.
     #[error("out of memory on {device}: {bytes} bytes were asked for")]
     #[non_exhaustive]

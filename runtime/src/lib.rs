@@ -8,9 +8,12 @@ mod counters;
 pub mod cpu;
 pub mod cuda;
 mod device;
+mod display;
 mod element;
 mod error;
 mod f8;
+#[cfg(feature = "safetensors")]
+pub mod files;
 mod layout;
 mod lent;
 #[cfg(feature = "ndarray")]

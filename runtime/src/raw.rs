@@ -224,7 +224,7 @@ fn gather(memory: &[u8], layout: &Layout, size: usize, into: &mut [u8]) {
     }
 }
 
-fn zeroed<T: bytemuck::Pod>(bytes: usize) -> Result<Vec<T>> {
+pub(crate) fn zeroed<T: bytemuck::Pod>(bytes: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<T>())).map_err(|()| Error::OutOfMemory {
         device: CPU.to_string(),
         bytes,
@@ -283,6 +283,16 @@ impl RawTensor {
         let mut tensor = Self::allocate(device, dtype, Arc::new(layout))?;
         tensor.write(bytes)?;
         Ok(tensor)
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        let mut copy = Self::allocate(&self.device, self.dtype, Arc::clone(&self.layout))?;
+        match (&mut copy.storage, &self.storage) {
+            (Storage::Host(to), Storage::Host(from)) => to.copy_from_slice(from),
+            (Storage::Pooled(to), Storage::Pooled(from)) => to.copy_from(from)?,
+            _ => unreachable!("{ON_THE_CPU}"),
+        }
+        Ok(copy)
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {

@@ -35,6 +35,22 @@ impl<T: Element> Tensor<T> {
             .map(Self::from_raw)
     }
 
+    /// As [`from_slice`](Self::from_slice), from a vector.
+    ///
+    /// # Errors
+    /// As [`from_slice`](Self::from_slice).
+    pub fn from_vec(device: &Device, values: Vec<T>, shape: &[usize]) -> Result<Self> {
+        Self::from_slice(device, &values, shape)
+    }
+
+    /// A copy on the same device. On a GPU it is queued, and waits for nothing.
+    ///
+    /// # Errors
+    /// If the device is out of memory.
+    pub fn try_clone(&self) -> Result<Self> {
+        self.raw.try_clone().map(Self::from_raw)
+    }
+
     /// A tensor of zeros.
     ///
     /// # Errors
@@ -106,6 +122,15 @@ impl<T: Element> AsView<T> for Tensor<T> {
 impl<T: Element> AsViewMut<T> for Tensor<T> {
     fn view_mut(&mut self) -> ViewMut<'_, T> {
         self.view_mut()
+    }
+}
+
+/// # Panics
+/// Where [`Tensor::try_clone`] gives an error.
+impl<T: Element> Clone for Tensor<T> {
+    fn clone(&self) -> Self {
+        self.try_clone()
+            .unwrap_or_else(|error| panic!("cannot clone a tensor: {error}"))
     }
 }
 

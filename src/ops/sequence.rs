@@ -2,7 +2,7 @@
 
 use crate::op;
 
-/// The options of [`rope()`].
+/// The options of [`rope()`] and [`rope_at()`].
 #[op]
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -175,38 +175,70 @@ pub fn rms_norm<T: Float>(x: [T; [..B, D]], weight: Option<[T; [D]]>, eps: f64) 
 /// ```
 #[op(dynamic(offset))]
 pub fn rope<T: Float>(x: [T; [..B, L, D]], #[options] options: Rope) -> [T; [..B, L, D]] {
-    let Rope {
-        offset,
-        theta,
-        interleaved,
-    } = options;
+    let positions: [i64; [L]] = |t| options.offset + t;
+    turned(positions, x, options)
+}
+
+/// As [`rope()`], with each token at `offset` plus its entry in `positions`.
+///
+/// `positions` is `[L]`, or also has the first axes of `x`: `[B, L]` for `x: [B, H, L, D]`.
+///
+/// ```
+/// use opforge::ops::{Rope, rope_at};
+/// # use opforge::{Device, Tensor};
+/// # let cpu = Device::cpu();
+///
+/// let x = Tensor::<f32>::from_slice(&cpu, &[1.0, 0.0, 1.0, 0.0], &[2, 2])?;
+/// let positions = Tensor::<i32>::from_slice(&cpu, &[7, 0], &[2])?;
+/// let out = rope_at(&x, &positions, Rope::new())?.to_vec()?;
+/// assert!((out[1] - 7.0_f32.sin()).abs() < 1e-6 && out[3] == 0.0);
+/// # Ok::<(), opforge::Error>(())
+/// ```
+#[op(dynamic(offset))]
+pub fn rope_at<T: Float, I: Int>(
+    x: [T; [..B, L, D]],
+    positions: [I; [..A, L]],
+    #[options] options: Rope,
+) -> [T; [..B, L, D]] {
+    let shifted: [i64; [..A, L]] = |..a, t| options.offset + positions[[..a, t]];
+    turned(shifted, x, options)
+}
+
+#[op]
+fn turned<T: Float>(
+    positions: [i64; [..A, L]],
+    x: [T; [..A, ..B, L, D]],
+    #[options] options: Rope,
+) -> [T; [..A, ..B, L, D]] {
     assert!(D % 2 == 0, "the features must form pairs");
     let (P, two) = (D / 2, 2);
-    let angle = |t, p| (offset + t) as real * theta.powf(-(p as real) / P as real);
-    let cos: [real; [L, P]] = |t, p| angle(t, p).cos();
-    let sin: [real; [L, P]] = |t, p| angle(t, p).sin();
-    let turn = |t, p, part, own, partner| {
+    let angle = |position, p| position as real * options.theta.powf(-(p as real) / P as real);
+    let cos: [real; [..A, L, P]] = |..a, t, p| angle(positions[[..a, t]], p).cos();
+    let sin: [real; [..A, L, P]] = |..a, t, p| angle(positions[[..a, t]], p).sin();
+    let turn = |part, own, partner, cos, sin| {
         let signed = if part == 0 { -partner } else { partner };
-        own * cos[[t, p]] + signed * sin[[t, p]]
+        own * cos + signed * sin
     };
-    if interleaved {
-        |..b, t, (p, part): (P, two)| {
+    if options.interleaved {
+        |..a, ..b, t, (p, part): (P, two)| {
+            let feature = |part| x[[..a, ..b, t, 2 * p + part]];
             turn(
-                t,
-                p,
                 part,
-                x[[..b, t, 2 * p + part]],
-                x[[..b, t, 2 * p + 1 - part]],
+                feature(part),
+                feature(1 - part),
+                cos[[..a, t, p]],
+                sin[[..a, t, p]],
             )
         }
     } else {
-        |..b, t, (part, p): (two, P)| {
+        |..a, ..b, t, (part, p): (two, P)| {
+            let feature = |part| x[[..a, ..b, t, part * P + p]];
             turn(
-                t,
-                p,
                 part,
-                x[[..b, t, part * P + p]],
-                x[[..b, t, (1 - part) * P + p]],
+                feature(part),
+                feature(1 - part),
+                cos[[..a, t, p]],
+                sin[[..a, t, p]],
             )
         }
     }

@@ -4,6 +4,7 @@ mod attribute;
 mod chains;
 mod contraction;
 mod damage;
+mod debugging;
 mod folds;
 mod lengths;
 mod lowbit;

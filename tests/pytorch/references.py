@@ -96,6 +96,17 @@ def rope(x: Tensor, offset: int, theta: float, interleaved: bool) -> Tensor:
 ROPE_TABLES: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
 
+def rope_at(x: Tensor, positions: Tensor, offset: int, theta: float, interleaved: bool) -> Tensor:
+    length, width = x.shape[-2:]
+    if width % 2:
+        raise ValueError("the features must form pairs")
+    rates = theta ** (-torch.arange(0, width, 2, dtype=torch.float64, device=x.device) / width)
+    angles = (positions + offset).view(*positions.shape[:-1], *[1] * (x.dim() - positions.dim() - 1), length, 1) * rates
+    cos, sin = angles.cos().to(x), angles.sin().to(x)
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., : width // 2], x[..., width // 2 :])
+    return torch.stack((a * cos - b * sin, b * cos + a * sin), -1 if interleaved else -2).flatten(-2)
+
+
 def swiglu(x: Tensor) -> Tensor:
     gate, value = x.unflatten(-1, (2, -1)).unbind(-2)
     return F.silu(gate) * value
@@ -307,6 +318,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     "rms_norm": lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     "rope": rope,
+    "rope_at": rope_at,
     "swiglu": swiglu,
     "causal_conv1d": causal_conv1d,
     "cumsum": lambda x, axis: x.cumsum(axis),

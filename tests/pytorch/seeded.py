@@ -373,6 +373,13 @@ def adamw(dice: Dice) -> Args:
             "betas": [dice.uniform(0.5, 0.95), dice.uniform(0.9, 0.999)], "eps": 1e-3, "weight_decay": dice.uniform(0, 1)}
 
 
+def rope_at(dice: Dice) -> Args:
+    args = GENERATORS["rope"](dice)
+    shape = args["x"].shape
+    shape = shape[: dice.randint(0, max(len(shape) - 2, 0))] + shape[-2:-1]
+    return args | {"positions": torch.tensor([dice.randint(0, 20) for _ in range(shape.numel())], dtype=torch.int64).view(shape)}
+
+
 GENERATORS: dict[str, Callable[[Dice], Args]] = {
     **{make.__name__: make for make in (
         col2im, unfold_output, scale_sub_region, max_unpool2d, grid_sample, roi_align, deform_conv2d, pad2d,
@@ -404,6 +411,7 @@ GENERATORS: dict[str, Callable[[Dice], Args]] = {
     "log_softmax": Dice.along_axis,
     "rope": lambda dice: {"x": rows(dice), "offset": dice.randint(0, 9), "theta": dice.choice([100.0, 1e4]),
                           "interleaved": dice.flag()},
+    "rope_at": rope_at,
     "swiglu": lambda dice: {"x": rows(dice)},
 }
 for rank in INPUT_NAMES:

@@ -35,7 +35,7 @@ pub fn apply_with<'a, O: TensorOp>(
     settings: Settings,
 ) -> Result<O::Results<Tensor>> {
     let mut scalars = Vec::new();
-    let given = args.spread(&mut scalars, Var::as_tensor).into_iter();
+    let given = Arguments::<O, _, _>::spread(args, &mut scalars, Var::as_tensor).into_iter();
     let (places, tensors): (Vec<_>, Vec<_>) =
         given.map(|(place, tensor)| (place, tensor.clone())).unzip();
     let recipe = recipe::new(O::decl(), scalars, places.clone(), settings)?;

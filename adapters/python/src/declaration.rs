@@ -105,14 +105,20 @@ impl Declaration {
         params.map(|param| describe(py, param)).collect()
     }
 
+    #[pyo3(signature = (operands, steps, stage = None))]
     fn run<'py>(
         &self,
         py: Python<'py>,
         operands: Vec<Bound<'py, PyAny>>,
         steps: Vec<usize>,
+        stage: Option<String>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let run = || execute::run(&Operands::new(self.op.decl(), &operands)?, &steps);
+        let run = || execute::run(&Operands::new(self.op.decl(), &operands)?, &steps, stage);
         PyTuple::new(py, guarded(run)?)
+    }
+
+    fn profile(&self, operands: Vec<Bound<'_, PyAny>>, steps: Vec<usize>) -> PyResult<String> {
+        guarded(|| execute::profile(&Operands::new(self.op.decl(), &operands)?, &steps))
     }
 
     fn describe(

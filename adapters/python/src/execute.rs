@@ -1,7 +1,8 @@
 //! Calls on the memory of PyTorch's tensors, and on its streams.
 
 use opforge::__private::codegen::DType;
-use opforge::__private::runtime::call::listing;
+use opforge::__private::codegen::front::bind::Probe;
+use opforge::__private::runtime::call::{RawCall, Recipe, listing};
 use opforge::__private::runtime::raw::RawView;
 use opforge::Device;
 use pyo3::exceptions::PyValueError;
@@ -15,26 +16,16 @@ use crate::error::{Failure, Result, Unreadable};
 use crate::operands::{Object, Operands};
 use crate::torch;
 
-pub fn run<'py>(operands: &Operands<'_, 'py>, steps: &[usize]) -> Result<Vec<Object<'py>>> {
+/// With a `stage`, that named tensor is the one result.
+pub fn run<'py>(
+    operands: &Operands<'_, 'py>,
+    steps: &[usize],
+    stage: Option<String>,
+) -> Result<Vec<Object<'py>>> {
     let py = operands.device.py();
-    let recipe = operands.recipe(steps)?;
-    let home = home(operands, operands.tensors())?;
-    let views = (operands.tensors()).map(|(name, tensor)| {
-        let (view, address) = view(operands, name, tensor, &home.device)?;
-        // A storage that has been freed, as FSDP's are between uses, starts at address 0.
-        let offset: u64 = tensor
-            .call_method0(intern!(py, "storage_offset"))?
-            .extract()?;
-        match address == offset * view.dtype().size() as u64 && !view.shape().contains(&0) {
-            true => Err(unreadable(operands, name, "has no memory behind it")),
-            // SAFETY: the call refuses a tensor that shares memory with another of its own. As with
-            // PyTorch's ops, it is for the program to keep its other threads away.
-            false if operands.is_written(name) => Ok(unsafe { view.lent_by_host() }),
-            false => Ok(view),
-        }
-    });
-    let mut call = recipe.call(views.collect::<Result<SmallVec<[_; 4]>>>()?);
-    call.device = Some(&home.device);
+    let (recipe, home) = (operands.recipe(steps)?, home(operands, operands.tensors())?);
+    let mut call = runnable(operands, &recipe, &home.device)?;
+    call.probe = stage.map(|name| Probe { name, dtype: None });
     let named = home.named.as_unbound();
     let on_current_gpu = match home.device.stream() {
         Some(stream) => stream.context().ordinal() == torch::current_gpu(py)?,
@@ -55,6 +46,36 @@ pub fn run<'py>(operands: &Operands<'_, 'py>, steps: &[usize]) -> Result<Vec<Obj
     let results = py.detach(|| unsafe { call.run_hosted(allocate) })?;
     let tensors = allocated.into_iter().map(|tensor| tensor.into_bound(py));
     Ok(tensors.take(results).collect())
+}
+
+pub fn profile(operands: &Operands<'_, '_>, steps: &[usize]) -> Result<String> {
+    let (recipe, home) = (operands.recipe(steps)?, home(operands, operands.tensors())?);
+    let call = runnable(operands, &recipe, &home.device)?;
+    Ok(operands.device.py().detach(|| call.profile())?)
+}
+
+fn runnable<'a>(
+    operands: &Operands<'_, '_>,
+    recipe: &'a Recipe,
+    device: &'a Device,
+) -> Result<RawCall<'a>> {
+    let views = (operands.tensors()).map(|(name, tensor)| {
+        let (view, address) = view(operands, name, tensor, device)?;
+        // A storage that has been freed, as FSDP's are between uses, starts at address 0.
+        let offset: u64 = tensor
+            .call_method0(intern!(py, "storage_offset"))?
+            .extract()?;
+        match address == offset * view.dtype().size() as u64 && !view.shape().contains(&0) {
+            true => Err(unreadable(operands, name, "has no memory behind it")),
+            // SAFETY: the call refuses a tensor that shares memory with another of its own. As with
+            // PyTorch's ops, it is for the program to keep its other threads away.
+            false if operands.is_written(name) => Ok(unsafe { view.lent_by_host() }),
+            false => Ok(view),
+        }
+    });
+    let mut call = recipe.call(views.collect::<Result<SmallVec<[_; 4]>>>()?);
+    call.device = Some(device);
+    Ok(call)
 }
 
 /// `meta` tensors may stand for those of any device.

@@ -280,3 +280,19 @@ def test_bools_and_eight_bit_floats(device, name, dtype):
     expected = (x * on).clamp(max=torch.finfo(dtype).max).to(dtype)
     assert torch.equal(y.view(torch.uint8), expected.view(torch.uint8)) and torch.equal(off, ~on)
     assert torch.equal(torch.autograd.grad(y.float().sum(), x)[0], on.float())
+
+
+def test_a_stage_is_given_by_its_name():
+    q = torch.randn(1, 2, 5, 4)
+    scores = opforge.ops.attention.stage("scores", q, q, q, scale=1.0)
+    torch.testing.assert_close(scores, q @ q.mT)
+    with pytest.raises(ValueError, match="no stage `score`; there are: scores, weights"):
+        opforge.ops.attention.stage("score", q, q, q)
+
+
+def test_a_profile_covers_the_gradients_and_writes_nothing():
+    x = torch.randn(4, 8, requires_grad=True)
+    assert opforge.ops.softmax.profile(x, -1).count("in all") == 2
+    cache = torch.zeros(3, 2)
+    assert "`cache`" in opforge.ops.write_rows.profile(cache, torch.ones(1, 2), torch.tensor([1]))
+    assert not cache.any()

@@ -328,7 +328,7 @@ impl<'a> Signature<'a> {
         })
     }
 
-    /// The `TensorOp` and `Arguments` impls, by which another library's tensors, `__X`, and its
+    /// The `TensorOp` and `Accepts` impls, by which another library's tensors, `__X`, and its
     /// variables, `__M`, fill a call.
     fn for_adapters(&self) -> TokenStream {
         let (glue, name) = (&self.context.glue, &self.function.sig.ident);
@@ -358,6 +358,7 @@ impl<'a> Signature<'a> {
             #(#args)*
             ::core::mem::take(__tensors)
         });
+        let tuple = quote!((#(#types,)*));
         let result_types = self.outputs.iter().map(|_| quote!(__X));
         let results = self.outputs.iter().map(|_| quote!(__next()));
         quote! {
@@ -368,13 +369,13 @@ impl<'a> Signature<'a> {
                     (#(#results),*)
                 }
             }
-            impl<__X, __M> #glue::Arguments<#name, __X, __M> for (#(#types,)*) {
+            impl<__X, __M> #glue::Accepts<#tuple, __X, __M> for #name {
                 fn spread(
-                    self,
+                    __given: #tuple,
                     __args: &mut ::std::vec::Vec<#glue::Argument<'static>>,
                     __read: fn(__M) -> __X,
                 ) -> ::std::vec::Vec<(::core::primitive::usize, __X)> {
-                    let (#(#names,)*) = self;
+                    let (#(#names,)*) = __given;
                     #body
                 }
             }

@@ -43,7 +43,12 @@ fn expand(attribute: TokenStream, item: TokenStream) -> TokenStream {
         Ok(Some(path)) => quote!(#path),
         _ => quote!(::opforge),
     };
-    let checked = attribute.and_then(|attribute| syntax::check(&attribute, &item));
+    let mut checked = attribute.and_then(|attribute| syntax::check(&attribute, &item));
+    if let Ok(checked) = &mut checked {
+        checked
+            .item
+            .set_file(proc_macro::Span::call_site().file().as_ref());
+    }
     let context = Context {
         glue: quote!(#root::__private),
         root,

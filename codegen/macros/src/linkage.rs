@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use opforge_codegen::front::syntax::Checked;
 use proc_macro2::{Literal, Span, TokenStream, TokenTree};
-use quote::{quote, quote_spanned};
+use quote::{format_ident, quote, quote_spanned};
 use syn::Ident;
 use syn::spanned::Spanned;
 
@@ -24,10 +24,17 @@ pub(crate) fn expand(context: &Context<'_>, name: &Ident) -> TokenStream {
             impl<const PART: u64, __T> #glue::Takes<PART, __T> for #name {}
         };
     };
-    let (links, bytes) = (
-        &checked.links,
-        Literal::byte_string(&checked.item.to_bytes()),
-    );
+    let bytes = Literal::byte_string(&checked.item.to_bytes());
+    let links = Vec::from_iter(checked.links.iter().enumerate().map(|(place, path)| {
+        format_ident!(
+            "__Link{place}",
+            span = Span::call_site().located_at(path.span())
+        )
+    }));
+    let aliases = links.iter().zip(&checked.links).map(|(link, path)| {
+        let glue = located_at(path.span(), glue.clone());
+        quote_spanned!(path.span()=> type #link = #glue::put_op_on_a_fn_to_call_it_from_an_op!(#path);)
+    });
     let interface = checked.interface.iter().map(|offer| {
         let (part, kind) = (offer.part.key(), offer.kind.0);
         quote!((#part, #kind))
@@ -42,8 +49,9 @@ pub(crate) fn expand(context: &Context<'_>, name: &Ident) -> TokenStream {
             .iter()
             .map(move |variant| quote!(#path::#variant as i64))
     });
-    let checks = checks(glue, checked, name);
+    let checks = checks(glue, checked, &links, name);
     quote! {
+        #(#aliases)*
         impl #glue::Op for #name {
             const INTERFACE: &'static [(u64, u32)] = &[#(#interface),*];
             const DEPTH: usize = #glue::depth_above(&[#(<#links as #glue::Op>::DEPTH),*]);
@@ -62,16 +70,12 @@ pub(crate) fn expand(context: &Context<'_>, name: &Ident) -> TokenStream {
     }
 }
 
-fn checks(glue: &TokenStream, checked: &Checked, name: &Ident) -> TokenStream {
+fn checks(glue: &TokenStream, checked: &Checked, links: &[Ident], name: &Ident) -> TokenStream {
     let mut checks = TokenStream::new();
     let mut seen = HashSet::new();
     for expectation in &checked.expectations {
         let (wanted, span) = (&expectation.wanted, expectation.span);
-        let (link, part, kind) = (
-            &checked.links[expectation.link],
-            wanted.part.key(),
-            wanted.kind.0,
-        );
+        let (link, part, kind) = (&links[expectation.link], wanted.part.key(), wanted.kind.0);
         if seen.insert((expectation.link, part, kind)) {
             let message = &expectation.message;
             let refuse = quote_spanned!(span=> ::core::panic!("{}", #message));

@@ -49,7 +49,7 @@ pub enum Argument {
     Real64(u32),
     /// A constant of the plan; a four-byte parameter takes its low half.
     Constant(i64),
-    /// The address of a `u32` to which a kernel stores a fault's code.
+    /// The address of three `i64`s, to which a kernel stores a fault's code and then its numbers.
     FaultFlag,
     /// The non-zero `u32` code of the program's check at this position.
     FaultCode(usize),

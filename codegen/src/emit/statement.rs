@@ -93,12 +93,18 @@ impl Printer<'_> {
                 self.line("announce_start(); __syncthreads(); await_cluster();".into());
             }
             Statement::Barrier => self.line("__syncthreads();".into()),
-            Statement::Fault { check, when } => {
+            Statement::Fault {
+                check,
+                when,
+                numbers,
+            } => {
                 let flag = self.parameters.at_launch(Argument::FaultFlag);
                 let code = self.parameters.at_launch(Argument::FaultCode(check));
-                let when = self.text(when);
-                // The first fault is kept until the host has taken it.
-                self.line(format!("if ({when} && *{flag} == 0) *{flag} = {code};"));
+                let (when, [report, bound]) = (self.text(when), numbers.map(|id| self.text(id)));
+                self.call_line(
+                    "fault",
+                    format!("if ({when}) raise_fault({flag}, {code}, {report}, {bound});"),
+                );
             }
             Statement::Loop {
                 var,

@@ -5,6 +5,7 @@
 //! so does a division by zero, and integer arithmetic wraps. Any node may therefore be evaluated
 //! early, or in a branch that is not taken. Faults are stated apart, as [`Check`]s.
 
+mod check;
 mod condition;
 mod divide;
 mod eval;
@@ -28,6 +29,7 @@ mod verify;
 mod winner;
 pub mod work;
 
+pub use check::Check;
 pub use eval::Value;
 pub use field::Field;
 pub use fold::{Combine, Fold, Reduce, Rule, Written};
@@ -35,6 +37,6 @@ pub use graph::Graph;
 pub use interval::Interval;
 pub use lengths::{ALIGNMENT, Class, Dynamic, Formulas, Held, Length};
 pub use node::{Comparison, Id, IntOp, Linear, Node, RealOp, ReduceOp, TensorId, Type, Unary, Var};
-pub use program::{Check, Program, Requirement, Source, Tensor, Write, dependency_order};
+pub use program::{Program, Requirement, Source, Tensor, Write, dependency_order};
 pub use rewrite::Substitution;
 pub use scalar::{ceil_div, floor_div, floor_mod, gcd};

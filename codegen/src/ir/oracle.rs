@@ -37,7 +37,7 @@ pub fn run(program: &Program, arguments: &Arguments) -> Outcome {
     for check in &program.checks {
         let mut found = false;
         oracle.for_each_point(graph.free_vars(check.bad), &mut |oracle| {
-            found = found || oracle.value(check.bad).is_true();
+            found = found || !matches!(oracle.value(check.bad), Value::Bool(false) | Value::Int(0));
         });
         if found {
             faults.push(check.message.clone());

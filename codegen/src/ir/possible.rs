@@ -66,7 +66,8 @@ impl Graph {
         None
     }
 
-    /// The alternatives of a disjunction, or the point at which a count of faults finds one.
+    /// The alternatives of a disjunction, or the point at which a count of faults, or their greatest
+    /// report, finds one.
     fn choices(&mut self, part: Id, whole: Id) -> Option<Vec<Id>> {
         match *self.node(part) {
             _ if self.is_known_on_host(part) => None,
@@ -76,10 +77,14 @@ impl Graph {
             }
             Node::AtLeast(count, 1) if let Some(sum) = self.as_reduce(count) => {
                 let is_new = |&(var, _): &(_, Id)| !self.mentions(whole, var);
-                if sum.op != ReduceOp::Sum || !sum.over.iter().all(is_new) {
+                if sum.op == ReduceOp::Min || !sum.over.iter().all(is_new) {
                     return None;
                 }
                 let mut conditions = vec![self.as_guarded(sum.body).0];
+                // An empty maximum is the least term that could be.
+                if sum.op == ReduceOp::Max && self.range(sum.body).low > 0 {
+                    return None;
+                }
                 for &(var, count) in &sum.over {
                     let at = self.var(var);
                     conditions.push(self.compare(Comparison::Less, at, count));

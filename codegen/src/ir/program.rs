@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Dynamic, Graph, Id, Interval, Length, Node, TensorId, Value, Var, work};
+use super::{Check, Dynamic, Graph, Id, Interval, Length, Node, TensorId, Value, Var, work};
 use crate::DType;
 
 #[derive(Clone, Debug, Hash)]
@@ -79,14 +79,6 @@ impl Source {
             Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => Vec::new(),
         }
     }
-}
-
-/// A fault, if `bad` holds for any values of the variables that it mentions.
-#[derive(Clone, Debug, Hash)]
-pub struct Check {
-    pub bad: Id,
-    /// What went wrong, such as "an index into `table` is out of range".
-    pub message: String,
 }
 
 /// Gives `value` to the element of an input at `index`, at each point of `over` where `guard` holds.

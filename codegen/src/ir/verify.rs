@@ -15,8 +15,8 @@ impl Program {
     fn first_broken_invariant(&self) -> Result<(), String> {
         let graph = &self.graph;
         let mut roots: Vec<Id> = self.checks.iter().map(|check| check.bad).collect();
-        if roots.iter().any(|&bad| graph.ty(bad) != Type::Bool) {
-            return Err("a check is not a condition".into());
+        if roots.iter().any(|&bad| graph.ty(bad) == Type::Real) {
+            return Err("a check is no report".into());
         }
         for write in &self.writes {
             let target = graph.tensor(write.target);

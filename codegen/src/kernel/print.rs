@@ -243,7 +243,9 @@ impl Printer<'_> {
             }
             Statement::WarpBarrier => "warp barrier".into(),
             Statement::Barrier => "barrier".into(),
-            Statement::Fault { check, when } => format!("fault {check} if {}", self.value(when)),
+            Statement::Fault { check, when, .. } => {
+                format!("fault {check} if {}", self.value(when))
+            }
             Statement::Loop {
                 var,
                 count,

@@ -113,6 +113,8 @@ pub enum Statement {
     Fault {
         check: usize,
         when: Id,
+        /// Those of [`Check::describe`](crate::ir::Check::describe).
+        numbers: [Id; 2],
     },
     /// The accumulators all take their next values at once.
     Loop {
@@ -174,9 +176,14 @@ impl Statement {
                 Lane::Across(_) => vec![value],
                 Lane::At(lane) => vec![value, lane],
             },
-            &Statement::Vote { condition: id, .. }
-            | &Statement::CountOnes { bits: id, .. }
-            | &Statement::Fault { when: id, .. } => vec![id],
+            &Statement::Vote { condition: id, .. } | &Statement::CountOnes { bits: id, .. } => {
+                vec![id]
+            }
+            &Statement::Fault {
+                when,
+                numbers: [report, bound],
+                ..
+            } => vec![when, report, bound],
             Statement::CommitCopies
             | Statement::AwaitCopies { .. }
             | Statement::Publish

@@ -50,7 +50,8 @@ enum Definition {
     /// With the barrier that it must follow, if any.
     Read(Place, Option<Id>),
     Write(Place, Id),
-    Fault(usize, Id),
+    /// As [`Statement::Fault`](crate::kernel::Statement::Fault).
+    Fault(usize, Id, [Id; 2]),
     Shuffle(Id, i64),
     /// Follows these writes.
     Barrier(Vec<Id>),
@@ -78,7 +79,8 @@ impl Definition {
                 .chain(*after)
                 .collect(),
             Definition::Write(place, value) => vec![place.base, place.guard, *value],
-            Definition::Fault(_, value) | Definition::Shuffle(value, _) => vec![*value],
+            &Definition::Fault(_, when, [report, bound]) => vec![when, report, bound],
+            Definition::Shuffle(value, _) => vec![*value],
             Definition::Barrier(effects) => effects.clone(),
             Definition::Current => Vec::new(),
             Definition::Fold {
@@ -338,9 +340,11 @@ impl<'a> Lowering<'a> {
         }
         let value = self.value(g, sink.value);
         match &sink.destination {
-            Destination::Fault(check) => {
-                let when = g.and(guard, value);
-                Some(self.effect(g, Definition::Fault(*check, when)))
+            Destination::Fault(check, bound) => {
+                let (when, report) = g.split_report(value);
+                let (when, bound) = (g.and(guard, when), bound.map(|bound| self.value(g, bound)));
+                let numbers = [report, bound].map(|number| number.unwrap_or(g.int(0)));
+                Some(self.effect(g, Definition::Fault(*check, when, numbers)))
             }
             Destination::Element(tensor, index) => {
                 let index = self.values(g, index);

@@ -303,7 +303,11 @@ impl<'a> Scope<'a> {
                 let header = definition.and_then(Definition::header);
                 self.one_loop(header.expect("a loop's members have its header"), &members)
             }
-            (None, Some(&Definition::Fault(check, when))) => Statement::Fault { check, when },
+            (None, Some(&Definition::Fault(check, when, numbers))) => Statement::Fault {
+                check,
+                when,
+                numbers,
+            },
             (None, Some(&Definition::Shuffle(value, distance))) => Statement::Shuffle {
                 result: id,
                 value,

@@ -111,6 +111,21 @@ pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForeca
     format!("{schedule}\nAbout {time}, for {work}{bytes} of traffic.")
 }
 
+/// What a launch computes, in a few words.
+pub fn label(graph: &Graph, step: &Step) -> String {
+    let written = match &step.schedule {
+        Schedule::Loops(group, _) => group.writes(),
+        Schedule::Tiles(tiles) => tiles.writes(),
+        Schedule::Chain(pass) => pass.writes(),
+        Schedule::Scan(scanning) => vec![scanning.scan.tensor],
+        Schedule::Sort(_) => return "a pass of a sort".into(),
+    };
+    match &Vec::from_iter(written.into_iter().map(|id| tensor(graph, id)))[..] {
+        [] => "checks on the data".into(),
+        names => names.join(" and "),
+    }
+}
+
 fn sort(sorting: &Sorting) -> String {
     let bits = |shift: i64| format!("bits {shift} to {}", shift + DIGIT_BITS - 1);
     let work = match sorting.pass {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::ir::oracle::{self, Arguments, Outcome};
-use crate::ir::{Program, Source, Value};
+use crate::ir::{Check, Program, Source, Value};
 use crate::kernel::{Kernel, Machine};
 use crate::schedule::{Request, Scheduled, schedule};
 
@@ -53,11 +53,16 @@ pub fn interpret_edited(
     let targets = program.targets();
     let outputs = program.outputs.iter().chain(&targets);
     let outputs = outputs.map(|&tensor| machine.elements(graph, tensor));
-    let faults = (0..program.checks.len()).filter(|check| machine.faults.contains(check));
+    let faults = program
+        .checks
+        .iter()
+        .enumerate()
+        .filter_map(|(position, check)| {
+            let first = machine.faults.iter().find(|fault| fault.0 == position)?;
+            Some(Check::describe(&check.message, first.1))
+        });
     Ok(Outcome {
         outputs: outputs.collect::<Result<_, _>>()?,
-        faults: faults
-            .map(|check| program.checks[check].message.clone())
-            .collect(),
+        faults: faults.collect(),
     })
 }

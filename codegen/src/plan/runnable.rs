@@ -17,6 +17,8 @@ pub struct Runnable {
     pub tables: Vec<u8>,
     /// The message of each check.
     pub faults: Vec<String>,
+    /// What each launch computes, and its predicted microseconds.
+    pub forecasts: Vec<(String, f64)>,
     /// Why the plan is slow, if it is.
     pub warning: Option<String>,
 }
@@ -30,6 +32,7 @@ impl Runnable {
             scratch_bytes: plan.scratch_bytes,
             tables: plan.tables,
             faults: checks.map(|check| check.message).collect(),
+            forecasts: plan.labels.into_iter().zip(plan.microseconds).collect(),
             warning: plan.warning,
         }
     }

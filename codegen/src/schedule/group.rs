@@ -1,6 +1,6 @@
 //! The work of one kernel, before it is scheduled.
 
-use crate::ir::{Fold, Graph, Id, Source, TensorId, Var};
+use crate::ir::{Check, Fold, Graph, Id, Source, TensorId, Var};
 
 /// The fewest terms for which a team shares out a reduction.
 pub const SHORTEST_SHARED: i64 = 8;
@@ -8,8 +8,8 @@ pub const SHORTEST_SHARED: i64 = 8;
 #[derive(Clone, Debug)]
 pub enum Destination {
     Element(TensorId, Vec<Id>),
-    /// The value is the condition of the program's check at this position.
-    Fault(usize),
+    /// The value is the report of the program's check at this position, which may have a bound.
+    Fault(usize, Option<Id>),
 }
 
 /// One result of a kernel.
@@ -40,14 +40,14 @@ impl Sink {
     pub fn tensor(&self) -> Option<TensorId> {
         match self.destination {
             Destination::Element(tensor, _) => Some(tensor),
-            Destination::Fault(_) => None,
+            Destination::Fault(..) => None,
         }
     }
 
     pub fn index(&self) -> &[Id] {
         match &self.destination {
             Destination::Element(_, index) => index,
-            Destination::Fault(_) => &[],
+            Destination::Fault(..) => &[],
         }
     }
 
@@ -95,9 +95,14 @@ impl Group {
         Some(Group::plain(graph, axes.concat(), destination, value))
     }
 
-    pub fn of_check(graph: &mut Graph, position: usize, bad: Id) -> Group {
-        let rows = graph.free_vars(bad).to_vec();
-        Group::plain(graph, rows, Destination::Fault(position), bad)
+    pub fn of_check(graph: &mut Graph, position: usize, check: &Check) -> Group {
+        let rows = graph.free_vars(check.bad).to_vec();
+        Group::plain(
+            graph,
+            rows,
+            Destination::Fault(position, check.bound),
+            check.bad,
+        )
     }
 
     pub fn values(&self) -> Vec<Id> {

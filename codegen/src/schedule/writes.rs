@@ -92,11 +92,11 @@ pub fn take_checks(program: &mut Program, group: &mut Group) {
             .copied()
             .map(row)
             .collect::<Option<Vec<_>>>();
-        if let Some(pairs) = pairs.filter(|_| graph.as_bool(check.bad).is_none()) {
+        if let Some(pairs) = pairs.filter(|_| graph.as_constant(check.bad).is_none()) {
             let pairs = Vec::from_iter(pairs.into_iter().map(|(var, row)| (var, graph.var(row))));
             let bad = std::mem::replace(&mut check.bad, graph.bool(false));
             group.sinks.push(Sink {
-                destination: Destination::Fault(position),
+                destination: Destination::Fault(position, check.bound),
                 value: graph.substitute(bad, &pairs),
                 guard: graph.bool(true),
                 within: Vec::new(),

@@ -12,22 +12,36 @@ const MOST_POINTS: i64 = 1 << 15;
 pub(super) fn settle(program: &mut Program) -> Result<(), PrepareError> {
     let graph = &mut program.graph;
     let (mut open, mut seen) = (Vec::new(), FxHashSet::default());
-    for Check { bad, message } in work::while_allowed(std::mem::take(&mut program.checks)) {
-        let mut causes = Vec::new();
+    for check in work::while_allowed(std::mem::take(&mut program.checks)) {
+        let ((bad, index), mut causes) = (graph.split_report(check.bad), Vec::new());
         for cause in alternatives(graph, bad) {
             match ever_holds(graph, cause) {
-                Some(true) => return Err(PrepareError { message }),
+                Some(true) => {
+                    let report = index.and_then(|index| first_report(graph, cause, index));
+                    let message = Check::describe(&check.message, [report.unwrap_or(0), 0]);
+                    return Err(PrepareError { message });
+                }
                 Some(false) => {}
                 None => causes.push(cause),
             }
         }
         let bad = graph.any(causes);
         if graph.as_bool(bad).is_none() && seen.insert(bad) {
-            open.push(Check { bad, message });
+            let bad = graph.join_report(bad, index);
+            open.push(Check { bad, ..check });
         }
     }
     program.checks = open;
     Ok(())
+}
+
+fn first_report(graph: &mut Graph, cause: Id, index: Id) -> Option<i64> {
+    let (report, vars) = (graph.guarded(cause, index), graph.free_vars(index).to_vec());
+    let report = graph.report_without(report, &vars);
+    let reports = graph.tabulate(graph.free_vars(report), report)?.into_iter();
+    reports
+        .map(|report| report.int())
+        .find(|&report| report != 0)
 }
 
 /// The conditions whose disjunction this is. Each tends to mention fewer variables than the whole.

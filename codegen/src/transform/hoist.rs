@@ -76,8 +76,8 @@ pub(super) fn move_reductions(
     }
     for check in work::while_allowed(&mut program.checks) {
         let outer = graph.free_vars(check.bad).to_vec();
-        let bad = check.bad;
-        check.bad = move_within(graph, &[bad], &outer, Some(bad), None, &mut should_move)[0];
+        let (bad, when) = (check.bad, graph.is_raised(check.bad));
+        check.bad = move_within(graph, &[bad], &outer, Some(when), None, &mut should_move)[0];
     }
 }
 

@@ -17,7 +17,8 @@ pub(super) fn shorten_maps(program: &mut Program) {
     let mut demands = Demands::default();
     for check in &program.checks {
         let vars = graph.free_vars(check.bad).to_vec();
-        demands.add(graph, check.bad, &vars, check.bad);
+        let when = graph.is_raised(check.bad);
+        demands.add(graph, check.bad, &vars, when);
     }
     for tensor in tensors.into_iter().rev() {
         match graph.tensor(tensor).source.clone() {

@@ -32,7 +32,7 @@ fn bound(params: &[(&str, DType, &[usize])], shape: &[usize], body: &str, order:
             .map(|param| Arg::Tensor(typed(param.1, param.2)))
             .collect(),
         vjps: (0..order).map(step).collect(),
-        saving: None,
+        ..Binding::default()
     };
     bind(&syntax::parse_file(&text).unwrap()[0], &binding).unwrap()
 }

@@ -216,6 +216,7 @@ impl RawCall<'_> {
                 everything: saving.everything,
                 given: saving.given.iter().map(ty).collect(),
             }),
+            probe: self.probe.clone(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use opforge_codegen::front::decl::Decl;
-use opforge_codegen::ir::Program;
+use opforge_codegen::ir::{Check, Program};
 use opforge_codegen::plan::{self, Request};
 use opforge_codegen::{DType, transform};
 
@@ -30,8 +30,7 @@ struct Planned {
 pub enum Executor {
     Cpu {
         executable: Box<cpu::Executable>,
-        /// The message of each check.
-        faults: Vec<String>,
+        faults: Vec<Check>,
     },
     Gpu(Arc<LoadedPlan>),
 }
@@ -199,11 +198,7 @@ fn for_cpu(
         let program = prepare(op, program)?;
         Ok(Executor::Cpu {
             executable: Box::new(cpu::Executable::new(&program, &request)),
-            faults: program
-                .checks
-                .iter()
-                .map(|check| check.message.clone())
-                .collect(),
+            faults: program.checks,
         })
     })
 }

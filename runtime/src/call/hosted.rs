@@ -86,7 +86,7 @@ impl RawCall<'_> {
                     capacity: layout.len(),
                 });
             }
-            self.run_on_cpu(&ready, &mut views)?;
+            self.run_on_cpu(&ready, &mut views, &mut || ())?;
             return Ok(views.len());
         };
         let mut guards = Vec::new();
@@ -104,7 +104,16 @@ impl RawCall<'_> {
         let (entered, addresses) = (stream.enter()?, [&inputs[..], &outputs[..]]);
         // SAFETY: the plan's key holds this context and the inputs' types, layouts and alignments,
         // and the caller vouches for the rest.
-        unsafe { plan.launch_with(&entered, addresses, scratch, ready.ints(), self.reals()) }?;
+        unsafe {
+            plan.launch_with(
+                &entered,
+                addresses,
+                scratch,
+                ready.ints(),
+                self.reals(),
+                &mut || (),
+            )
+        }?;
         Ok(outputs.len())
     }
 }

@@ -149,6 +149,11 @@ pub fn for_binding(call: &RawCall, held: &[Held]) -> Vec<usize> {
         words.extend(&saving.inputs);
         (saving.given.iter()).for_each(|view| push_tensor(&mut words, Some(view)));
     }
+    words.push(call.probe.as_ref().map_or(0, |probe| 1 + probe.name.len()));
+    if let Some(probe) = &call.probe {
+        words.extend(probe.name.bytes().map(usize::from));
+        words.push(probe.dtype.map_or(usize::MAX, |dtype| dtype as usize));
+    }
     if held.is_empty() {
         words.extend(call.ints().map(|int| int as usize));
         call.inputs().for_each(|input| words.extend(input.shape()));

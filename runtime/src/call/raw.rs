@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use opforge_codegen::DType;
-use opforge_codegen::front::bind::TensorType;
+use opforge_codegen::front::bind::{Probe, TensorType};
 use opforge_codegen::front::decl::{Decl, Value};
+use opforge_codegen::ir::Check;
 use smallvec::SmallVec;
 
 use super::bound::{Bound, Summary};
@@ -65,6 +66,7 @@ pub struct RawCall<'a> {
     pub args: Vec<Argument<'a>>,
     pub steps: Vec<GradientStep<'a>>,
     pub saving: Option<Saving<'a>>,
+    pub probe: Option<Probe>,
     /// Where to run; needed only if there is no tensor to tell.
     pub device: Option<&'a Device>,
     pub options: Options,
@@ -78,6 +80,7 @@ impl<'a> RawCall<'a> {
             args,
             steps: Vec::new(),
             saving: None,
+            probe: None,
             device: None,
             options: Options::default(),
         }
@@ -109,13 +112,23 @@ impl<'a> RawCall<'a> {
 
     /// Does all that the first [`run`](Self::run) would, short of running.
     pub fn compile(&self) -> Result<()> {
+        self.ready_at(&self.addresses_at_rest()?).map(drop)
+    }
+
+    /// The plan of [`run`](Self::run), for inputs that are aligned as these `addresses` are.
+    pub(super) fn ready_at(&self, addresses: &[u64]) -> Result<Ready> {
         let device = self.device(&[])?;
         let mut key = key::for_plan(self, device, &[], false)?;
-        key.align(&self.addresses_at_rest(device)?);
-        cold::ready(self, key, device, &[], false).map(drop)
+        key.align(addresses);
+        cold::ready(self, key, device, &[], false)
     }
 
     pub fn run(&self) -> Result<Vec<RawTensor>> {
+        self.run_marked(&mut || ())
+    }
+
+    /// `mark` is called before the first step or launch, and after each.
+    pub(super) fn run_marked(&self, mark: &mut dyn FnMut()) -> Result<Vec<RawTensor>> {
         let (device, _turn) = (self.device(&[])?, self.turn()?);
         let mut key = key::for_plan(self, device, &[], false)?;
         let Some(stream) = &device.stream else {
@@ -128,7 +141,7 @@ impl<'a> RawCall<'a> {
                 .map(allocate)
                 .collect::<Result<Vec<_>>>()?;
             let mut views: Vec<_> = results.iter_mut().map(RawTensor::view_mut).collect();
-            self.run_on_cpu(&ready, &mut views)?;
+            self.run_on_cpu(&ready, &mut views, mark)?;
             return Ok(results);
         };
         let entered = stream.enter()?;
@@ -157,6 +170,7 @@ impl<'a> RawCall<'a> {
                 addresses.split_at(input_count).into(),
                 ready.ints(),
                 self.reals(),
+                mark,
             )
         }?;
         Ok(results)
@@ -176,7 +190,7 @@ impl<'a> RawCall<'a> {
         let mut key = key::for_plan(self, device, &placements, accumulate)?;
         let Some(stream) = &device.stream else {
             let ready = cold::ready(self, key, device, &placements, accumulate)?;
-            return self.run_on_cpu(&ready, outputs);
+            return self.run_on_cpu(&ready, outputs, &mut || ());
         };
         let entered = stream.enter()?;
         let mut guards = Vec::new();
@@ -208,6 +222,7 @@ impl<'a> RawCall<'a> {
                 addresses.split_at(input_count).into(),
                 ready.ints(),
                 self.reals(),
+                &mut || (),
             )
         }
     }
@@ -245,7 +260,12 @@ impl<'a> RawCall<'a> {
     }
 
     /// The caller has the call's [turn](Self::turn).
-    pub(super) fn run_on_cpu(&self, ready: &Ready, outputs: &mut [RawViewMut<'_>]) -> Result<()> {
+    pub(super) fn run_on_cpu(
+        &self,
+        ready: &Ready,
+        outputs: &mut [RawViewMut<'_>],
+        mark: &mut dyn FnMut(),
+    ) -> Result<()> {
         let Executor::Cpu { executable, faults } = ready.executor() else {
             unreachable!("a plan's key holds its device");
         };
@@ -261,20 +281,31 @@ impl<'a> RawCall<'a> {
             }
         }
         let reals: Vec<_> = self.reals().collect();
-        (executable.run(&inputs, &mut outputs, ready.ints(), &reals)).map_err(|failure| {
-            match failure {
-                Failure::Fault(check) => Error::fault(self.decl.name(), &faults[check]),
+        (executable.run_marked(&inputs, &mut outputs, (ready.ints(), &reals), mark)).map_err(
+            |failure| match failure {
+                Failure::Fault(check, report) => self.fault(&faults[check], report),
                 Failure::OutOfMemory(bytes) => Error::OutOfMemory {
                     device: CPU.to_string(),
                     bytes,
                 },
-            }
-        })
+            },
+        )
+    }
+
+    fn fault(&self, check: &Check, report: i64) -> Error {
+        let bound = check.bound.zip(Bound::of(self).ok());
+        let bound = bound.map_or(0, |(size, call)| {
+            call.program().graph.at_launch(size, &call.ints)
+        });
+        Error::fault(
+            self.decl.name(),
+            Check::describe(&check.message, [report, bound]),
+        )
     }
 
     /// The addresses of the inputs, for their alignment alone; none on the CPU.
-    pub(super) fn addresses_at_rest(&self, device: &Device) -> Result<Vec<u64>> {
-        let Some(stream) = &device.stream else {
+    pub(super) fn addresses_at_rest(&self) -> Result<Vec<u64>> {
+        let Some(stream) = &self.device(&[])?.stream else {
             return Ok(Vec::new());
         };
         let (_entered, _turn) = (stream.enter()?, Turn::take(self.inputs())?);

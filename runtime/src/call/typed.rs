@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 
+use opforge_codegen::front::bind::Probe;
 use opforge_codegen::plan::{Plan, Target};
 
 use super::RawCall;
@@ -62,6 +64,41 @@ impl<'a, O: Outputs> Call<'a, O> {
     /// If the arguments do not fit the op, or the kernels cannot be compiled or loaded.
     pub fn compile(&self) -> Result<()> {
         self.raw.compile()
+    }
+
+    /// As [`compile`](Self::compile), for all of these values of the op's `dynamic` sizes and
+    /// integers, and in parallel. Shapes that follow from them change with them. A contiguous
+    /// tensor is taken to be so at every length, and any other to keep its strides. Lengths that the
+    /// op refuses are passed over.
+    ///
+    /// # Errors
+    /// As [`compile`](Self::compile); if a name is not dynamic; and if the op refuses all lengths.
+    pub fn compile_for(&self, lengths: &[(&str, RangeInclusive<usize>)]) -> Result<()> {
+        self.raw.compile_for(lengths)
+    }
+
+    /// The call that gives the tensor which the op's body calls `name`, in place of the results.
+    /// One of a callee is `callee::name`, and of several with one name it is the last.
+    ///
+    /// `T` is the tensor's type or a wider one: a float, or `i64`. The call writes no `&mut`
+    /// parameter, and meets no fault that comes after that tensor.
+    pub fn stage<T: Element>(&self, name: &str) -> Call<'a, Tensor<T>> {
+        let mut raw = self.raw.clone();
+        raw.probe = Some(Probe {
+            name: name.to_owned(),
+            dtype: Some(T::DTYPE),
+        });
+        Call::new(raw, 0)
+    }
+
+    /// Runs the call, and gives a table of each kernel's measured time beside its predicted one.
+    /// An op with a `&mut` parameter runs once, and any other several times. The text is for
+    /// reading, and any release may change it.
+    ///
+    /// # Errors
+    /// As [`run`](Self::run), and if the device has met a fault.
+    pub fn profile(&self) -> Result<String> {
+        self.raw.profile()
     }
 
     /// Computes the result into new memory.

@@ -117,7 +117,7 @@ pub enum Instruction {
         address: Address,
         producer: Option<Box<Instruction>>,
     },
-    /// Ends the stage if the condition holds in any lane.
+    /// Ends the stage if any lane reports a fault.
     Raise(Register),
     /// Runs `body` up to the largest count in the tile, which is at most `extent`.
     Loop {

@@ -28,11 +28,11 @@ pub struct Target<'a> {
     pub origin: i64,
 }
 
-/// The stage's condition held.
-pub struct Raised;
+/// The stage's first report of a fault.
+pub struct Raised(pub i64);
 
 enum Stop {
-    Raised,
+    Raised(i64),
     /// The rows' counts differ so much that most of a loop's work would be masked out.
     Ragged,
 }
@@ -83,7 +83,7 @@ impl<'a> Machine<'a> {
         for block in (SETUP..=PER_TILE).filter(|&block| due[block]) {
             match self.run(&self.code.blocks[block], arguments, target) {
                 Ok(()) => {}
-                Err(Stop::Raised) => return Err(Raised),
+                Err(Stop::Raised(report)) => return Err(Raised(report)),
                 Err(Stop::Ragged) => {
                     let middle = rows.start.midpoint(rows.end);
                     self.run_tile(rows.start..middle, columns.clone(), arguments, target)?;
@@ -136,9 +136,17 @@ impl<'a> Machine<'a> {
                         self.run(body, arguments, target)?;
                     }
                 }
-                Instruction::Raise(condition) => {
-                    if self.split(None, arguments).1.bytes(*condition).contains(&1) {
-                        return Err(Stop::Raised);
+                Instruction::Raise(reports) => {
+                    let lanes = self.split(None, arguments).1.bytes(*reports);
+                    if lanes.iter().fold(0, |any, byte| any | byte) != 0 {
+                        let first = match reports.size {
+                            1 => None,
+                            _ => cast_slice(lanes)
+                                .iter()
+                                .copied()
+                                .find(|&report| report != 0),
+                        };
+                        return Err(Stop::Raised(first.unwrap_or(0)));
                     }
                 }
                 _ => self.compute(instruction, arguments, target),

@@ -48,8 +48,8 @@ pub struct Request {
 /// Why a run gave no valid result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// The program's check at this position failed.
-    Fault(usize),
+    /// The program's check at this position failed, with this report.
+    Fault(usize, i64),
     /// A temporary of this many bytes could not be allocated.
     OutOfMemory(usize),
 }
@@ -85,6 +85,23 @@ impl Executable {
         ints: &[i64],
         reals: &[f64],
     ) -> Result<(), Failure> {
+        self.run_marked(inputs, outputs, (ints, reals), &mut || ())
+    }
+
+    /// What each step computes.
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.plan.labels.iter().map(String::as_str)
+    }
+
+    /// As [`run`](Self::run). `mark` is called before the first step, and after each.
+    pub fn run_marked(
+        &self,
+        inputs: &[&[u8]],
+        outputs: &mut [&mut [u8]],
+        (ints, reals): (&[i64], &[f64]),
+        mark: &mut dyn FnMut(),
+    ) -> Result<(), Failure> {
+        mark();
         let plan = &self.plan;
         let mut temporaries: Vec<Option<Buffer>> = plan.temporaries.iter().map(|_| None).collect();
         let mut fault = Ok(());
@@ -119,7 +136,7 @@ impl Executable {
                 target,
             ) {
                 // The entries that have no fault are written all the same, as on a GPU.
-                Err(met @ Failure::Fault(_)) if !plan.targets.is_empty() => {
+                Err(met @ Failure::Fault(..)) if !plan.targets.is_empty() => {
                     fault = fault.and(Err(met))
                 }
                 outcome => outcome?,
@@ -131,6 +148,7 @@ impl Executable {
                 temporaries[at] = Some(buffer);
             }
             dead.iter().for_each(|&at| temporaries[at] = None);
+            mark();
         }
         fault
     }
@@ -147,8 +165,8 @@ fn run_step(step: &Step, arguments: Arguments, target: &mut [u8]) -> Result<(), 
             Ok(())
         }
         Step::Check(stage, position) => match stage.run(arguments, target)? {
-            true => Err(Failure::Fault(*position)),
-            false => Ok(()),
+            Some(report) => Err(Failure::Fault(*position, report)),
+            None => Ok(()),
         },
     }
 }

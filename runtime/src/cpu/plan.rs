@@ -13,7 +13,7 @@ use super::sort::Sort;
 use super::stage::{Sink, Stage};
 use super::{Request, launch, lower, scan, split};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Input(usize),
     Output(usize),
@@ -60,6 +60,8 @@ impl Step {
 pub struct Plan {
     /// Each step, and the temporaries that are not needed after it.
     pub steps: Vec<(Step, Vec<usize>)>,
+    /// What each computes, in words.
+    pub labels: Vec<String>,
     pub places: FxHashMap<TensorId, Place>,
     /// The size of each temporary in bytes.
     pub temporaries: Vec<usize>,
@@ -77,6 +79,8 @@ struct Planner<'a> {
     exact: FxHashSet<TensorId>,
     /// By the tensor that holds their results.
     chains: FxHashMap<TensorId, Blocked>,
+    /// The inverse of the plan's places.
+    tenants: FxHashMap<Place, TensorId>,
     plan: Plan,
 }
 
@@ -90,8 +94,10 @@ impl Plan {
             request,
             strides: Strides::default(),
             exact: decisive_tensors(program),
+            tenants: FxHashMap::default(),
             plan: Plan {
                 steps: Vec::new(),
+                labels: Vec::new(),
                 places: FxHashMap::default(),
                 temporaries: Vec::new(),
                 tables: Vec::new(),
@@ -101,7 +107,7 @@ impl Plan {
         for target in program.targets() {
             if let Source::Input(position) = program.graph.tensor(target).source {
                 let place = Place::Output(program.outputs.len() + planner.plan.targets.len());
-                planner.plan.places.insert(target, place);
+                planner.settle(target, place);
                 planner.plan.targets.push(position);
                 planner
                     .strides
@@ -169,7 +175,27 @@ fn may_overlap(shape: &[i64], strides: &[i64]) -> bool {
 
 impl Planner<'_> {
     fn push(&mut self, step: Step) {
+        let way = match step {
+            Step::Product(..) => ", as a matrix product",
+            Step::Chain(..) => ", a block of rows at a time",
+            Step::Sort(..) => ", by a sort",
+            Step::Entries(..) => ", at some entries",
+            Step::Map(..) | Step::Check(..) => "",
+        };
+        let label = step.target().map_or("checks on the data".into(), |place| {
+            let tensor = self.graph.tensor(self.tenants[&place]);
+            format!(
+                "`{}` ({} {:?}){way}",
+                tensor.name, tensor.dtype, tensor.shape
+            )
+        });
+        self.plan.labels.push(label);
         self.plan.steps.push((step, Vec::new()));
+    }
+
+    fn settle(&mut self, tensor: TensorId, place: Place) {
+        self.plan.places.insert(tensor, place);
+        self.tenants.insert(place, tensor);
     }
 
     /// Plans all that is needed to read the `wanted` tensors.
@@ -190,7 +216,7 @@ impl Planner<'_> {
             &layout.strides
         ));
         self.strides.insert(tensor, layout);
-        self.plan.places.insert(tensor, Place::Output(position));
+        self.settle(tensor, Place::Output(position));
         self.compute(tensor, false, self.request.accumulate);
     }
 
@@ -246,7 +272,7 @@ impl Planner<'_> {
                 Place::Temporary(self.plan.temporaries.len() - 1)
             }
         };
-        self.plan.places.insert(id, place);
+        self.settle(id, place);
         self.compute(id, self.exact.contains(&id), false);
     }
 

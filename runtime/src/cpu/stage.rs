@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use opforge_codegen::ir::{Comparison, Fold, Graph, Id, Node, RealOp, TensorId, Type, Var};
 use opforge_codegen::transform::lengths::assuming;
@@ -43,7 +42,7 @@ pub enum Sink<'a> {
         index: &'a [Id],
         accumulate: bool,
     },
-    /// Reports whether it holds anywhere.
+    /// Finds the first point at which it reports a fault.
     Raise,
 }
 
@@ -193,7 +192,7 @@ impl Stage {
                 flatten::position_of(graph, strides, tensor, index),
                 graph.within_lengths(tensor, index, 1),
             ),
-            Sink::Raise => (graph.int(0), value),
+            Sink::Raise => (graph.int(0), graph.is_raised(value)),
         };
         // Each variable ends where the lengths say, and no guard need say so again.
         let mut inside = graph.bool(true);
@@ -345,8 +344,8 @@ impl Stage {
         ]
     }
 
-    /// Runs the stage on rayon's threads, and says whether its condition held anywhere.
-    pub fn run(&self, arguments: Arguments, target: &mut [u8]) -> Result<bool, Failure> {
+    /// Runs the stage on rayon's threads, and gives its first report of a fault.
+    pub fn run(&self, arguments: Arguments, target: &mut [u8]) -> Result<Option<i64>, Failure> {
         let numbers = self.numbers.at(arguments.ints);
         let axes @ [rows, columns] = &self.axes(&numbers);
         let (chunks, work) = (
@@ -354,7 +353,7 @@ impl Stage {
             rows.len as f64 * columns.len as f64 * self.steps,
         );
         if work == 0.0 {
-            return Ok(false);
+            return Ok(None);
         }
         let unit = if self.interleaves { chunks } else { 1 };
         let units = rows.tiles().saturating_mul(chunks / unit);
@@ -374,20 +373,20 @@ impl Stage {
             tasks.push((tiles, Target { bytes, origin }));
         }
         tasks.reverse();
-        let raised = AtomicBool::new(false);
-        tasks.into_par_iter().try_for_each(|(tiles, mut target)| {
-            if !raised.load(Ordering::Relaxed) {
-                let outcome =
-                    self.run_tiles(&mut self.machine()?, axes, tiles, arguments, &mut target);
-                raised.fetch_or(outcome.is_err(), Ordering::Relaxed);
-            }
-            Ok(())
-        })?;
-        Ok(raised.into_inner())
+        let outcomes = tasks.into_par_iter().map(|(tiles, mut target)| {
+            let outcome = self.run_tiles(&mut self.machine()?, axes, tiles, arguments, &mut target);
+            Ok(outcome.err().map(|Raised(report)| report))
+        });
+        outcomes.find_map_first(Result::transpose).transpose()
     }
 
-    /// Runs the whole stage on the calling thread, and says whether its condition held anywhere.
-    pub fn run_alone(&self, machine: &mut Machine, arguments: Arguments, bytes: &mut [u8]) -> bool {
+    /// Runs the whole stage on the calling thread, and gives its first report of a fault.
+    pub fn run_alone(
+        &self,
+        machine: &mut Machine,
+        arguments: Arguments,
+        bytes: &mut [u8],
+    ) -> Option<i64> {
         machine.reset();
         let numbers = self.numbers.at(arguments.ints);
         let axes @ [rows, columns] = &self.axes(&numbers);
@@ -399,7 +398,8 @@ impl Stage {
             arguments,
             &mut Target { bytes, origin: 0 },
         )
-        .is_err()
+        .err()
+        .map(|Raised(report)| report)
     }
 
     /// Runs tiles, which are numbered band by band.

@@ -112,6 +112,18 @@ impl Buffer {
         Ok(())
     }
 
+    /// `source` is of the same stream and size.
+    pub fn copy_from(&mut self, source: &Buffer) -> Result<()> {
+        assert!(source.bytes == self.bytes && Arc::ptr_eq(&source.stream, &self.stream));
+        let entered = self.stream.enter()?;
+        let stream = entered.stream.cuda.cu_stream();
+        if self.bytes > 0 {
+            // SAFETY: each range is its buffer's own, and both are ordered on the stream.
+            unsafe { result::memcpy_dtod_async(self.address, source.address, self.bytes, stream) }?;
+        }
+        Ok(())
+    }
+
     pub fn upload(&mut self, contents: &[u8]) -> Result<()> {
         assert_eq!(contents.len(), self.bytes);
         let entered = self.stream.enter_to("copy from the host")?;

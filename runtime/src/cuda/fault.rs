@@ -4,13 +4,19 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use opforge_codegen::ir::Check;
+
 use crate::Error;
 
-static FAULTS: Mutex<Vec<Error>> = Mutex::new(Vec::new());
+/// What a kernel stores: a fault's code, and then its numbers. All zero while there is none.
+pub type Flag = [i64; 3];
+
+/// The op and the message of each code.
+static FAULTS: Mutex<Vec<(String, String)>> = Mutex::new(Vec::new());
 
 /// Never zero.
 pub fn code(op: &str, message: &str) -> u32 {
-    let fault = Error::fault(op, message);
+    let fault = (op.to_owned(), message.to_owned());
     let mut faults = FAULTS.lock().unwrap_or_else(PoisonError::into_inner);
     let place = faults
         .iter()
@@ -22,7 +28,8 @@ pub fn code(op: &str, message: &str) -> u32 {
     place as u32 + 1
 }
 
-pub fn meaning(code: u32) -> Option<Error> {
+pub fn meaning([code, report, bound]: Flag) -> Option<Error> {
     let faults = FAULTS.lock().unwrap_or_else(PoisonError::into_inner);
-    faults.get(code.checked_sub(1)? as usize).cloned()
+    let (op, message) = faults.get((code as usize).checked_sub(1)?)?;
+    Some(Error::fault(op, Check::describe(message, [report, bound])))
 }

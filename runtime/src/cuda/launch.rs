@@ -20,6 +20,8 @@ const IN_THE_KEY: &str = "a plan's key holds the kind of each argument";
 pub struct LoadedPlan {
     launches: Vec<(Arc<Kernel>, Launch)>,
     pub scratch_bytes: usize,
+    /// As [`Runnable::forecasts`].
+    pub forecasts: Vec<(String, f64)>,
     tables: Resident,
     fault_codes: Vec<u32>,
     pinned: AtomicBool,
@@ -39,6 +41,7 @@ impl LoadedPlan {
         Ok(Some(Self {
             launches: kernels.into_iter().zip(plan.launches).collect(),
             scratch_bytes: plan.scratch_bytes,
+            forecasts: plan.forecasts,
             tables: Resident::new(context, &plan.tables)?,
             fault_codes: (plan.faults.iter())
                 .map(|message| fault::code(op, message))
@@ -47,7 +50,7 @@ impl LoadedPlan {
         }))
     }
 
-    /// Queues the launches.
+    /// Queues the launches. `mark` is called before the first, and after each.
     ///
     /// # Safety
     /// `entered` must be a stream of the plan's context. The addresses must be of memory
@@ -59,12 +62,13 @@ impl LoadedPlan {
         addresses: [&[u64]; 2],
         ints: &[i64],
         reals: impl Iterator<Item = f64> + Clone,
+        mark: &mut dyn FnMut(),
     ) -> Result<()> {
         let scratch = (self.scratch_bytes > 0).then(|| entered.allocate(self.scratch_bytes));
         let scratch = scratch.transpose()?;
         let scratch_address = scratch.as_ref().map_or(0, Buffer::address);
         // SAFETY: the scratch is freed after the last launch, and the caller vouches for the rest.
-        unsafe { self.launch_with(entered, addresses, scratch_address, ints, reals) }
+        unsafe { self.launch_with(entered, addresses, scratch_address, ints, reals, mark) }
     }
 
     /// # Safety
@@ -76,6 +80,7 @@ impl LoadedPlan {
         scratch_address: u64,
         ints: &[i64],
         reals: impl Iterator<Item = f64> + Clone,
+        mark: &mut dyn FnMut(),
     ) -> Result<()> {
         entered.check_captor()?;
         let fault_flag = match self.fault_codes[..] {
@@ -103,6 +108,7 @@ impl LoadedPlan {
             Argument::FaultFlag => fault_flag,
             Argument::FaultCode(check) => self.fault_codes[check].into(),
         };
+        mark();
         for (kernel, launch) in &self.launches {
             let mut slots = SmallVec::<[u64; 32]>::new();
             slots.extend(launch.arguments.iter().map(value));
@@ -128,6 +134,7 @@ impl LoadedPlan {
                     &mut pointers,
                 )
             }?;
+            mark();
         }
         Ok(())
     }

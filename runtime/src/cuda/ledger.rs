@@ -12,7 +12,7 @@ use super::Context;
 use super::resident::Resident;
 use crate::Result;
 
-const FLAG_BYTES: usize = size_of::<u32>();
+const FLAG_BYTES: usize = size_of::<super::fault::Flag>();
 const FLAGS_AT_ONCE: usize = 1024;
 
 /// A stream's handle, and its thread if it is CUDA's per-thread stream.

@@ -10,6 +10,7 @@ mod library;
 mod locate;
 mod nvrtc;
 mod resident;
+mod stopwatch;
 mod stream;
 mod window;
 
@@ -19,4 +20,5 @@ pub use context::{driver_version, gpu_count};
 pub(crate) use launch::LoadedPlan;
 pub use locate::use_bundled_nvrtc;
 pub use nvrtc::{Nvrtc, Origin, Version};
+pub(crate) use stopwatch::Stopwatch;
 pub(crate) use stream::{Captures, Entered, Stream};

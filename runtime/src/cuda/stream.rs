@@ -136,8 +136,9 @@ impl Stream {
         let entered = self.enter_to("take a fault")?;
         let fault = entered.finish()?;
         if fault.is_some() {
-            // SAFETY: the flag is four bytes of this stream's own.
-            unsafe { result::memset_d8_async(entered.fault_flag()?, 0, 4, self.cuda.cu_stream()) }?;
+            let (flag, bytes) = (entered.fault_flag()?, size_of::<fault::Flag>());
+            // SAFETY: the flag is this stream's own.
+            unsafe { result::memset_d8_async(flag, 0, bytes, self.cuda.cu_stream()) }?;
         }
         Ok(fault)
     }
@@ -210,14 +211,14 @@ impl Entered<'_> {
                 stream.context.ledger().flag(handle, id)
             }
         };
-        let mut code = [0_u32];
+        let mut held = fault::Flag::default();
         if let Some(flag) = flag {
-            // SAFETY: the flag is one `u32`, and the stream is drained before `code` is used.
-            unsafe { result::memcpy_dtoh_async(&mut code, flag, stream.cuda.cu_stream()) }?;
+            // SAFETY: the flag has that type, and the stream is drained before `held` is used.
+            unsafe { result::memcpy_dtoh_async(&mut held, flag, stream.cuda.cu_stream()) }?;
         }
         // SAFETY: the stream is live, and its context is current.
         unsafe { result::stream::synchronize(stream.cuda.cu_stream()) }?;
-        Ok(fault::meaning(code[0]))
+        Ok(fault::meaning(held))
     }
 }
 

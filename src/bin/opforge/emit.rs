@@ -1,6 +1,7 @@
 //! `emit` and `compile`: planning from shapes alone.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::decl::{Bound, Decl, Elem, ParamKind};
@@ -16,33 +17,53 @@ use crate::Result;
 use crate::invocation::{Invocation, name_and_value};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Shaped {
     #[command(flatten)]
-    invocation: Invocation,
+    pub invocation: Invocation,
     /// A tensor's shape, as in img=1,3,5,5. Without --dtype its type is f32, or i64 for an `Int`
     #[arg(long = "shape", value_name = "NAME=SIZES", value_parser = name_and_shape)]
-    shapes: Vec<(String, Vec<usize>)>,
+    pub shapes: Vec<(String, Vec<usize>)>,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    shaped: Shaped,
     /// The GPU's architecture
     #[arg(long, default_value = "sm_90", value_parser = architecture)]
     arch: u32,
 }
 
+#[derive(clap::Args)]
+pub struct Ahead {
+    #[command(flatten)]
+    options: Options,
+    /// All these values of a dynamic size or integer, as in S=1..=4096
+    #[arg(long = "lengths", value_name = "NAME=RANGE", value_parser = name_and_range)]
+    lengths: Vec<(String, RangeInclusive<usize>)>,
+}
+
 /// Shows the kernels of the gradients if any are asked for, else those of the outputs.
 pub fn emit(options: &Options) -> Result<String> {
-    let op = options.invocation.op()?;
-    let (forward, gradients) = options.calls(&op)?;
+    let op = options.shaped.invocation.op()?;
+    let (forward, gradients) = options.shaped.calls(&op)?;
     let target = Target::typical(options.arch);
     Ok(listing(&gradients.unwrap_or(forward).plan(Some(target))?))
 }
 
 /// Compiles all that `run` would with the same arguments: the outputs, and any gradients.
-pub fn compile(options: &Options) -> Result<String> {
-    let op = options.invocation.op()?;
-    let (forward, gradients) = options.calls(&op)?;
-    let mut launches = Vec::new();
+pub fn compile(Ahead { options, lengths }: &Ahead) -> Result<String> {
+    let op = options.shaped.invocation.op()?;
+    let (forward, gradients) = options.shaped.calls(&op)?;
+    let lengths = Vec::from_iter(lengths.iter().map(|(name, range)| (&**name, range.clone())));
+    let mut calls = Vec::new();
     for call in [forward].iter().chain(&gradients) {
-        launches.extend(call.plan_ahead(Target::typical(options.arch))?.launches);
+        calls.extend(call.for_lengths(&lengths)?);
     }
+    let plans = threads::map(&calls, |call| {
+        call.plan_ahead(Target::typical(options.arch))
+    })?;
+    let mut launches = Vec::from_iter(plans.into_iter().flat_map(|plan| plan.launches));
     let mut sources = HashSet::new();
     launches.retain(|launch| sources.insert(launch.source.clone()));
     let disk =
@@ -69,7 +90,7 @@ pub fn compile(options: &Options) -> Result<String> {
     ))
 }
 
-impl Options {
+impl Shaped {
     /// The call for the outputs, and the one for the gradients if any are asked for.
     fn calls<'a>(&self, op: &'a Op) -> Result<(RawCall<'a>, Option<RawCall<'a>>)> {
         let mut arguments = self.invocation.arguments(op);
@@ -93,7 +114,7 @@ impl Options {
     }
 
     /// A name that is not a tensor's gets any type, and is refused with the other arguments.
-    fn dtype_of(&self, decl: &Decl, tensor: &str) -> DType {
+    pub fn dtype_of(&self, decl: &Decl, tensor: &str) -> DType {
         let param = decl.params().iter().find(|param| param.name == tensor);
         let Some(ParamKind::Tensor(tensor)) = param.map(|param| &param.kind) else {
             return DType::F32;
@@ -126,6 +147,19 @@ fn name_and_shape(text: &str) -> std::result::Result<(String, Vec<usize>), Strin
             .map_err(|_| format!("`{size}` is not a size"))
     });
     Ok((name, sizes.collect::<std::result::Result<_, _>>()?))
+}
+
+fn name_and_range(text: &str) -> std::result::Result<(String, RangeInclusive<usize>), String> {
+    let (name, range) = name_and_value(text)?;
+    let read = || {
+        let (start, end) = range.split_once("..")?;
+        let last = match end.strip_prefix('=') {
+            Some(last) => last.parse().ok()?,
+            None => end.parse::<usize>().ok()?.checked_sub(1)?,
+        };
+        Some(start.parse().ok()?..=last)
+    };
+    Ok((name, read().ok_or("expected a range, as in 1..=4096")?))
 }
 
 fn architecture(text: &str) -> std::result::Result<u32, &'static str> {

@@ -1,9 +1,10 @@
-//! What `emit`, `compile` and `run` all take: an op, and its arguments other than tensors.
+//! What the subcommands share: an op, its arguments other than tensors, and the device.
 
 use std::path::{Path, PathBuf};
 
 use opforge::__private::codegen::DType;
 use opforge::__private::codegen::front::syntax::source::LIBRARY;
+use opforge::Device;
 use opforge::text::{Arguments, Op, Source};
 
 use crate::Result;
@@ -76,6 +77,29 @@ impl Invocation {
             .enumerate()
             .filter(|(at, name)| !self.grads[..*at].contains(name));
         firsts.map(|(_, name)| name.as_str()).collect()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Where {
+    /// Where to run [default: GPU 0 if there is one, else the CPU]
+    #[arg(long)]
+    device: Option<DeviceKind>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DeviceKind {
+    Cpu,
+    Cuda,
+}
+
+impl Where {
+    pub fn device(&self) -> opforge::Result<Device> {
+        match self.device {
+            None => Device::best(),
+            Some(DeviceKind::Cpu) => Ok(Device::cpu()),
+            Some(DeviceKind::Cuda) => Device::cuda(0),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod doctor;
 mod emit;
 mod invocation;
+mod profile;
 mod run;
 
 use std::io::{self, Write};
@@ -21,9 +22,11 @@ enum Command {
     /// Print an op's CUDA C and launch geometry; needs no GPU
     Emit(emit::Options),
     /// Compile an op's kernels into the disk cache; needs NVRTC, but no GPU
-    Compile(emit::Options),
+    Compile(emit::Ahead),
     /// Run an op on the tensors of a safetensors file
     Run(run::Options),
+    /// Run an op, and print each kernel's measured time beside its prediction
+    Profile(profile::Options),
     /// Say what was found of the driver, NVRTC and the cache, and how to mend what was not
     Doctor,
 }
@@ -36,6 +39,7 @@ impl Command {
             Self::Emit(options) => emit::emit(&options),
             Self::Compile(options) => emit::compile(&options),
             Self::Run(options) => run::run(&options).map(|()| String::new()),
+            Self::Profile(options) => profile::profile(&options),
             Self::Doctor => doctor::report(),
         }
     }

@@ -1,19 +1,17 @@
 //! `run`: from one safetensors file to another.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
-use opforge::__private::codegen::DType;
+use opforge::__private::codegen::front::bind::Probe;
 use opforge::__private::codegen::front::decl::ParamKind;
 use opforge::__private::runtime::call::RawCall;
+use opforge::__private::runtime::files::Reader;
 use opforge::__private::runtime::raw::RawTensor;
-use opforge::Device;
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use opforge::{AnyTensor, Device, save_tensors};
 
 use crate::Result;
-use crate::invocation::Invocation;
+use crate::invocation::{Invocation, Where};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,31 +23,28 @@ pub struct Options {
     /// Where to write `out` (or `out0`, ...), each `&mut` parameter by its name, and `grad_NAME` for each --grad
     #[arg(long = "out", value_name = "FILE")]
     output: PathBuf,
-    /// Where to run [default: GPU 0 if there is one, else the CPU]
-    #[arg(long)]
-    device: Option<DeviceKind>,
+    /// A named tensor of the op's body, to write under its name in place of the results
+    #[arg(long = "stage", value_name = "NAME", conflicts_with = "grads")]
+    stages: Vec<String>,
+    #[command(flatten)]
+    device: Where,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum DeviceKind {
-    Cpu,
-    Cuda,
+/// The whole file is read first, since it may be a pipe.
+pub fn open(path: &Path) -> Result<Reader<Cursor<Vec<u8>>>> {
+    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    Ok(Reader::new(path, Cursor::new(bytes))?)
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let op = options.invocation.op()?;
     let grads = options.invocation.grads();
-    let bytes = fs::read(&options.input).map_err(|error| in_file(&options.input, &error))?;
-    let file = SafeTensors::deserialize(&bytes)
-        .map_err(|error| unreadable(&options.input, &bytes, &error))?;
-    let device = match options.device {
-        None => Device::best()?,
-        Some(DeviceKind::Cpu) => Device::cpu(),
-        Some(DeviceKind::Cuda) => Device::cuda(0)?,
-    };
-    let load = |name: &str| {
-        load(&file, name, &device)
-            .map_err(|error| format!("{}: `{name}`: {error}", op.decl().name()))
+    let (mut file, device) = (open(&options.input)?, options.device.device()?);
+    let mut load = |name: &str| {
+        file.load(name, None, &device).map_err(|error| match error {
+            opforge::Error::File(_) => format!("{}: {error}", op.decl().name()),
+            _ => format!("{}: `{name}`: {error}", op.decl().name()),
+        })
     };
     let count = op.decl().outputs().len();
     let numbered = |stem: &str, place: usize| match count {
@@ -78,6 +73,18 @@ pub fn run(options: &Options) -> Result<()> {
             op.decl().name()
         )
         .into());
+    }
+    if !options.stages.is_empty() {
+        let mut stages = Vec::new();
+        for name in &options.stages {
+            let mut call = arguments.raw_call()?;
+            call.probe = Some(Probe {
+                name: name.clone(),
+                dtype: None,
+            });
+            stages.extend(run_on(&device, call)?);
+        }
+        return save(options, &options.stages, stages.iter());
     }
     let outputs = run_on(&device, arguments.raw_call()?)?;
 
@@ -109,96 +116,22 @@ pub fn run(options: &Options) -> Result<()> {
         .iter()
         .chain(&gradients)
         .chain(written.map(|(_, tensor)| tensor));
-    save(options, names.into_iter(), &tensors.collect::<Vec<_>>())
+    save(options, &names, tensors)
 }
 
-fn in_file(path: &Path, error: &std::io::Error) -> String {
-    format!("{}: {error}", path.display())
-}
-
-/// The format has no magic number, so the reader's own error says little about another format.
-fn unreadable(path: &Path, bytes: &[u8], error: &SafeTensorError) -> String {
-    let why = match bytes {
-        [] => "it is empty".into(),
-        // Eight bytes give the length of the header, which is a JSON object.
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => format!("it is cut short or damaged ({error})"),
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "it is a zip archive or a pickle, as \
-            `torch.save` writes; save the tensors with `safetensors.torch.save_file`"
-            .into(),
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer; fetch the file with `git lfs pull`".into()
-        }
-        _ if bytes.starts_with(b"\x93NUMPY") => {
-            "it is a NumPy array; save it with `safetensors.numpy.save_file`".into()
-        }
-        _ => "it does not start with the format's header".to_owned(),
-    };
-    format!("{} is not a safetensors file: {why}", path.display())
+fn save<'a>(
+    options: &Options,
+    names: &[String],
+    tensors: impl Iterator<Item = &'a RawTensor>,
+) -> Result<()> {
+    let entries = names
+        .iter()
+        .zip(tensors)
+        .map(|(name, tensor)| (&**name, tensor as &dyn AnyTensor));
+    Ok(save_tensors(&options.output, &Vec::from_iter(entries))?)
 }
 
 fn run_on<'a>(device: &'a Device, mut call: RawCall<'a>) -> opforge::Result<Vec<RawTensor>> {
     call.device = Some(device);
     call.run()
-}
-
-fn load(file: &SafeTensors, name: &str, device: &Device) -> Result<Option<RawTensor>> {
-    let Ok(tensor) = file.tensor(name) else {
-        return Ok(None);
-    };
-    let dtype = (DType::ALL
-        .into_iter()
-        .find(|&dtype| stored_as(dtype) == tensor.dtype()))
-    .ok_or_else(|| format!("no op takes elements of {:?}", tensor.dtype()))?;
-    Ok(Some(RawTensor::from_bytes(
-        device,
-        dtype,
-        tensor.shape(),
-        tensor.data(),
-    )?))
-}
-
-/// Reads every tensor back first, so that a fault leaves no file.
-fn save(
-    options: &Options,
-    names: impl Iterator<Item = String>,
-    tensors: &[&RawTensor],
-) -> Result<()> {
-    let contents = tensors.iter().map(|tensor| tensor.view().read::<u8>());
-    let contents = contents.collect::<opforge::Result<Vec<_>>>()?;
-    let mut entries = Vec::new();
-    for ((name, tensor), bytes) in names.zip(tensors).zip(&contents) {
-        let view = tensor.view();
-        entries.push((
-            name,
-            TensorView::new(stored_as(view.dtype()), view.shape().to_vec(), bytes)?,
-        ));
-    }
-    let (path, bytes) = (&options.output, safetensors::serialize(entries, None)?);
-    let mut file = File::create(path).map_err(|error| in_file(path, &error))?;
-    file.write_all(&bytes).map_err(|error| {
-        // Half a file must not pass for a result; a pipe or a device is not ours to remove.
-        if path.symlink_metadata().is_ok_and(|kind| kind.is_file()) {
-            _ = fs::remove_file(path);
-        }
-        in_file(path, &error).into()
-    })
-}
-
-fn stored_as(dtype: DType) -> Dtype {
-    match dtype {
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
-        DType::I8 => Dtype::I8,
-        DType::U8 => Dtype::U8,
-        DType::I32 => Dtype::I32,
-        DType::U32 => Dtype::U32,
-        DType::I64 => Dtype::I64,
-        DType::I16 => Dtype::I16,
-        DType::U16 => Dtype::U16,
-        DType::F8E4M3 => Dtype::F8_E4M3,
-        DType::F8E5M2 => Dtype::F8_E5M2,
-        DType::Bool => Dtype::BOOL,
-    }
 }

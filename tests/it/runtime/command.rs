@@ -15,6 +15,12 @@ fn pick<T: Float, I: Int>(x: [T; [L]], at: [I; [M]], by: f32) -> [T; [M]] {
 #[op]
 fn bump<T: Float, I: Int>(x: &mut [T; [L]], at: [I; [M]]) {
     x.add(0..M, |m| ([at[[m]]], 10.0));
+}
+
+#[op(dynamic(L))]
+fn doubled_sum(x: [f32; [L]]) -> [f32; []] {
+    let doubled: [f32; [L]] = |i| 2.0 * x[[i]];
+    || sum(0..L, |i| doubled[[i]])
 }";
 
 struct Folder(tempfile::TempDir);
@@ -165,7 +171,7 @@ fn ops_in_modules_are_checked_and_named() {
     write("lib.rs", &format!("mod ops; mod m {{ {OPS} }}"));
     assert_eq!(
         folder.opforge("check lib.rs").unwrap(),
-        "lib.rs: 4 checked\n"
+        "lib.rs: 6 checked\n"
     );
     let line = "run lib.rs m::pick --in in --out out --arg by=2 --device cpu";
     folder.opforge(line).unwrap();
@@ -220,5 +226,60 @@ fn nvrtc_fills_the_cache_once() {
     assert_eq!(
         folder.opforge(line).unwrap(),
         format!("0 compiled, {count} cached\n")
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_fills_the_cache_for_a_range_of_lengths() {
+    let folder = Folder::new([0, 0]);
+    let compile = |more: &str| folder.opforge(&format!("compile ops.rs doubled_sum {more}"));
+    compile("--shape x=3 --lengths L=1..=40").unwrap();
+    for length in [1, 2, 17, 32, 39] {
+        assert!(
+            compile(&format!("--shape x={length}"))
+                .unwrap()
+                .starts_with("0 compiled")
+        );
+    }
+    assert!(!compile("--shape x=300").unwrap().starts_with("0 compiled"));
+}
+
+#[test]
+fn run_gives_named_stages() {
+    let folder = Folder::new([0, 0]);
+    folder
+        .opforge("run ops.rs doubled_sum --in in --out out --stage doubled --device cpu")
+        .unwrap();
+    let file = folder.read("out").unwrap();
+    let file = SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(
+        file.tensor("doubled").unwrap().data(),
+        bytes(&[2.0, 4.0, 6.0])
+    );
+}
+
+#[test]
+fn profile_takes_shapes_and_files() {
+    let folder = Folder::new([2, 0]);
+    let profile = |more: &str| {
+        folder.opforge(&format!(
+            "profile ops.rs pick --arg by=2 --device cpu {more}"
+        ))
+    };
+    assert!(
+        profile("--shape x=9 --shape at=4")
+            .unwrap()
+            .contains("`pick` (f32 [4])")
+    );
+    assert!(
+        profile("--shape x=9 --in in --grad x")
+            .unwrap()
+            .contains("(f32 [9])")
+    );
+    assert!(
+        profile("--shape x=2 --in in")
+            .unwrap_err()
+            .contains("index 2 into axis 0 of `x` is out of range 0..2, at ops.rs:4")
     );
 }

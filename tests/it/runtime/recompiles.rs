@@ -7,7 +7,7 @@ use opforge::{Call, Counters, Device, Result, Tensor, View, op};
 
 use super::child::{Child, answer};
 use super::subjects::{conv, unfold3x3};
-use super::{bits, counting, own_stream, ragged};
+use super::{assert_refused, bits, counting, own_stream, ragged};
 
 /// The distinct kernel sources of the calls so far: each would be one compile.
 #[derive(Default)]
@@ -154,5 +154,62 @@ fn gpu_sizes_at_launch_give_the_same_bits() -> Result<()> {
         let baked = call.clone().generic(Some(false)).run()?;
         assert_eq!(bits(&call.generic(Some(true)).run()?)?, bits(&baked)?);
     }
+    Ok(())
+}
+
+#[op(dynamic(S, skip))]
+fn windows(x: [f32; [2, S]], cache: [f32; [2, S, 3]], skip: usize) -> [f32; [2, S - 2 - skip]] {
+    |r, i| sum(0..3, |k| x[[r, i + skip + k]] * cache[[r, i, k]]).tanh()
+}
+
+/// How many plans the calls at each length need, after `compile_for`.
+fn plans_after_a_warm_start(device: &Device) -> Result<String> {
+    let cache = ragged(device, &[2, 80, 3])?;
+    let at = |length: usize, skip: usize, warms: bool| {
+        let (x, seen) = (
+            ragged(device, &[2, length])?,
+            cache.view().narrow(1, 0, length)?,
+        );
+        let cotangent = ragged(device, &[2, length - 2 - skip])?;
+        for call in [
+            windows::call(&x, &seen, skip),
+            windows::vjp(&x, &seen, skip, &cotangent).x,
+        ] {
+            match warms {
+                true => call.compile_for(&[("S", 0..=70), ("skip", 0..=1)])?,
+                false => drop(call.run()?),
+            }
+        }
+        Result::<()>::Ok(())
+    };
+    at(5, 0, true)?;
+    let before = Counters::read();
+    (4..=70).try_for_each(|length| at(length, length % 2, false))?;
+    Ok((Counters::read().plans - before.plans).to_string())
+}
+
+#[test]
+fn a_range_of_lengths_is_planned_ahead() {
+    let child = Child::doing(|_| plans_after_a_warm_start(&Device::cpu()));
+    assert_eq!(answer(child.command("")), "0");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_range_of_lengths_is_compiled_ahead() {
+    let child = Child::doing(|_| plans_after_a_warm_start(&own_stream()?));
+    assert_eq!(answer(child.command("")), "0");
+}
+
+#[test]
+fn a_range_that_cannot_be_planned_ahead_is_refused() -> Result<()> {
+    let (x, cache) = (
+        ragged(&Device::cpu(), &[2, 9])?,
+        ragged(&Device::cpu(), &[2, 9, 3])?,
+    );
+    let call = windows::call(&x, &cache, 0);
+    assert_refused(call.compile_for(&[("R", 1..=9)]), &["dynamic(R)"]);
+    assert_refused(call.compile_for(&[("S", 0..=1)]), &["negative size"]);
+    assert_refused(call.compile_for(&[("S", 0..=usize::MAX)]), &["2^40"]);
     Ok(())
 }

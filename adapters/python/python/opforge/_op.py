@@ -1,12 +1,13 @@
 """The callable that users hold."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from opforge._autograd import saving, step
+from opforge._autograd import Steps, saving, step
 from opforge._native import Declaration
 from opforge._operator import operator_of
 
@@ -43,6 +44,18 @@ class Op:
         """The CUDA C of the kernels that `explain` describes, for reading."""
         return "\n// Its gradients\n".join(self._describe(self._parameters.bind(args, kwargs), as_source=True))
 
+    def stage(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        """The tensor that the op's body calls `name`, or a callee's as `callee::name`. It has no gradient."""
+        return self._operator.declaration.run(self._readable(args, kwargs), (), name)[0]
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> str:
+        """Runs what `explain` describes, and gives each kernel's measured time. A `&mut` parameter is copied first."""
+        declaration, operands = self._operator.declaration, self._readable(args, kwargs)
+        for parameter in self._parameters.written:
+            operands[parameter.place] = operands[parameter.place].clone()
+        passes = self._passes(operands, lambda steps: declaration.run(operands, steps))
+        return "Its gradients: ".join(declaration.profile(*each) for each in passes)
+
     @property
     def operator(self) -> Any:
         """The op in `torch.ops`, which takes `operands`."""
@@ -53,21 +66,31 @@ class Op:
         return tuple(self._parameters.bind(args, kwargs))
 
     def _describe(self, operands: list[Any], as_source: bool) -> list[str]:
-        declaration = self._operator.declaration
         device = operands[self._parameters.device]
         if device is not None and device.type == "meta":
             operands[self._parameters.device] = None
-        places = self._parameters.tensor_places(operands)
+
+        def results(steps: Steps) -> list[Tensor]:
+            types = self._operator.declaration.result_types(operands, steps)
+            return [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in types]
+
+        return [self._operator.declaration.describe(*each, as_source) for each in self._passes(operands, results)]
+
+    def _passes(self, operands: list[Any], results: Callable[[Steps], Sequence[Tensor]]) -> list[tuple[list[Any], Steps]]:
+        """The call, and that of its gradients if any tensor requires one. Each output stands for its own cotangent."""
+        declaration, places = self._operator.declaration, self._parameters.tensor_places(operands)
         wanted = [at for at, place in enumerate(places) if operands[place].requires_grad and torch.is_grad_enabled()]
-        wanted = [] if self._parameters.written else wanted
-        saved = declaration.saved_places(operands, saving(wanted)) if wanted else []
+        if self._parameters.written or not wanted:
+            return [(operands, ())]
+        saved = declaration.saved_places(operands, saving(wanted))
         steps = saving(wanted) if saved else ()
-        texts, types = [declaration.describe(operands, steps, as_source)], declaration.result_types(operands, steps)
-        given = [place for place, (dtype, _) in enumerate(types[:declaration.output_count]) if dtype.is_floating_point]
-        if wanted and given:
-            operands += [torch.empty(types[place][1], dtype=types[place][0], device="meta") for place in given + saved]
-            texts.append(declaration.describe(operands, steps + step(given, wanted), as_source))
-        return texts
+        tensors = results(steps)
+        given = [place for place in range(declaration.output_count) if tensors[place].is_floating_point()]
+        gradients = (operands + [tensors[place] for place in given + saved], steps + step(given, wanted))
+        return [(operands, steps), gradients] if given else [(operands, steps)]
+
+    def _readable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [each.resolve_neg() if torch.is_tensor(each) else each for each in self._parameters.bind(args, kwargs)]
 
     def __repr__(self) -> str:
         return f"<op {self._path}{self.__signature__}>"

@@ -21,7 +21,6 @@ struct Numbering {
 
 impl Binder<'_> {
     pub fn run(&mut self, binding: &Binding) -> Result<Vec<TensorId>> {
-        self.lengths.dynamic.held = vec![Held::Value; binding.int_args().count()];
         let mut results = self.forward(binding).map_err(|stop| match stop {
             // A zero divisor, say, explains whatever its result went on to break.
             Stop::Refused(_) => self.certain_fault().unwrap_or(stop),
@@ -31,6 +30,12 @@ impl Binder<'_> {
             && !(binding.vjps.is_empty() && binding.saving.is_none())
         {
             return self.refuse(format!("`{name}` is `&mut`, so this op has no gradient"));
+        }
+        if let Some(probe) = &binding.probe {
+            if !(binding.vjps.is_empty() && binding.saving.is_none()) {
+                return self.refuse("only the op's own call gives a stage");
+            }
+            results = vec![self.probe(probe)?];
         }
         let written = Vec::from_iter(self.writes.iter().flat_map(Write::roots));
         let needed = [results.clone(), self.graph.tensors_read(&written)].concat();
@@ -60,6 +65,14 @@ impl Binder<'_> {
     }
 
     fn forward(&mut self, binding: &Binding) -> Result<Vec<TensorId>> {
+        let args = self.take_arguments(binding)?;
+        let results = self.run_tensor_op(args, &[])?;
+        Ok(results.into_iter().map(|(id, _)| id).collect())
+    }
+
+    /// One value for each parameter as written.
+    pub fn take_arguments(&mut self, binding: &Binding) -> Result<Vec<Val>> {
+        self.lengths.dynamic.held = vec![Held::Value; binding.int_args().count()];
         let decl = self.frame.decl;
         if !decl.is_tensor_op() {
             return self.refuse("this gives no tensor, so only another op can use it");
@@ -84,8 +97,7 @@ impl Binder<'_> {
         let values = given.map(|(param, arg)| self.argument(param, arg, &mut numbering));
         let values = values.collect::<Result<_>>()?;
         self.lengths.are_arriving = true;
-        let results = self.run_tensor_op(self.gather_options(values), &[])?;
-        Ok(results.into_iter().map(|(id, _)| id).collect())
+        Ok(self.gather_options(values))
     }
 
     /// From one value for each of `Decl::params` to one for each parameter as written.

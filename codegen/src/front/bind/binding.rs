@@ -20,6 +20,15 @@ pub struct Binding {
     /// Empty for the op's outputs. Each step replaces the results so far by gradients of them.
     pub vjps: Vec<Vjp>,
     pub saving: Option<Saving>,
+    pub probe: Option<Probe>,
+}
+
+/// Makes a named tensor the one result, and drops the op's writes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub name: String,
+    /// Its own, or one that holds all of its values.
+    pub dtype: Option<DType>,
 }
 
 /// With no step of differentiation, the results go on with the values that are worth saving, and

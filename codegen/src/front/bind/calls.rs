@@ -9,7 +9,7 @@ use super::shapes::Declared;
 use super::state::{Binder, Frame, Result, Shape, Val};
 use super::tensors::Wanted;
 use crate::DType;
-use crate::front::decl::tree::{Body, ExprId, FormalType, Link, Pattern, Slot};
+use crate::front::decl::tree::{Body, ExprId, FormalType, Link, Pattern, Slot, TensorSpec};
 use crate::front::decl::{Decl, Elem, ScalarType, Value};
 use crate::ir::{Id, TensorId, Type};
 
@@ -132,7 +132,7 @@ impl<'a> Binder<'a> {
         types: &[Option<DType>],
         hints: &[Option<DType>],
     ) -> Result<Val> {
-        if let Body::Scalar(value, _) = self.frame.decl.item.body {
+        if let Body::Scalar(value) = self.frame.decl.item.body {
             self.pass(args)?;
             return self.eval(value);
         }
@@ -217,7 +217,28 @@ impl<'a> Binder<'a> {
         let Body::Tensors(statements, result, outputs) = &item.body else {
             return self.refuse("this is not an op");
         };
-        self.pass(args.clone())?;
+        self.enter(args.clone(), outputs, hints)?;
+        self.top_level(statements)?;
+        let wanted: Vec<_> = outputs
+            .iter()
+            .map(|spec| Wanted { spec, name: None })
+            .collect();
+        let mut results = self.declared_tensors(*result, &wanted)?;
+        if let Some(link) = item.gradient {
+            self.name_gradient(link, args, outputs, &mut results);
+        }
+        Ok(results)
+    }
+
+    /// Gives the running op its arguments, and binds the types and sizes of its signature.
+    pub fn enter(
+        &mut self,
+        args: Vec<Val>,
+        outputs: &[TensorSpec],
+        hints: &[Option<DType>],
+    ) -> Result<()> {
+        let item = &self.frame.decl.item;
+        self.pass(args)?;
         let (mut formals, mut declared) = (Vec::new(), Vec::new());
         for formal in &item.formals {
             let FormalType::Tensor(spec) = &formal.ty else {
@@ -251,16 +272,7 @@ impl<'a> Binder<'a> {
                 self.isolate(formal.slot);
             }
         }
-        self.top_level(statements)?;
-        let wanted: Vec<_> = outputs
-            .iter()
-            .map(|spec| Wanted { spec, name: None })
-            .collect();
-        let mut results = self.declared_tensors(*result, &wanted)?;
-        if let Some(link) = item.gradient {
-            self.name_gradient(link, args, outputs, &mut results);
-        }
-        Ok(results)
+        Ok(())
     }
 
     pub fn new_options(&mut self, link: Link, required: &[ExprId]) -> Result<Val> {

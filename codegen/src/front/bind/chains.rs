@@ -37,9 +37,16 @@ impl Binder<'_> {
         for ((fault, room), moved) in faults.iter_mut().zip(rooms).zip(wide.conditions) {
             // An index that leaves its tensor does so at an end of its range.
             fault.bad = if room.is_some() || !graph.mentions(fault.bad, var) {
-                let at_ends = outermost.map(|end| graph.substitute(fault.bad, &[(var, end)]));
-                let at_an_end = graph.any(at_ends);
-                graph.and(has_terms, at_an_end)
+                let [(early, first), (late, last)] = outermost.map(|end| {
+                    let at_end = graph.substitute(fault.bad, &[(var, end)]);
+                    graph.split_report(at_end)
+                });
+                let index = first
+                    .zip(last)
+                    .map(|(first, last)| graph.select(early, first, last));
+                let at_an_end = graph.or(early, late);
+                let when = graph.and(has_terms, at_an_end);
+                graph.join_report(when, index)
             } else {
                 moved
             };

@@ -40,7 +40,10 @@ impl Binder<'_> {
             }
             let graph = &mut self.graph;
             let faults = &mut self.faults[nest.first_fault..];
-            let bads: Vec<Id> = faults.iter().map(|fault| fault.bad).collect();
+            let bads: Vec<Id> = faults
+                .iter()
+                .map(|fault| graph.is_raised(fault.bad))
+                .collect();
             let can_shift = terms != Terms::Counted && graph.as_int(count).is_some();
             let mut is_idle = |start, len| is_idle(graph, var, [start, len], values, &bads, terms);
             let tail = longest(extent, |len| is_idle(extent - len, len));

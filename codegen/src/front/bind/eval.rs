@@ -27,7 +27,16 @@ impl<'a> Binder<'a> {
     }
 
     pub fn eval(&mut self, expr: ExprId) -> Result<Val> {
-        self.deeper(|binder| binder.eval_here(expr))
+        self.at_line_of(expr, |binder| {
+            binder.deeper(|binder| binder.eval_here(expr))
+        })
+    }
+
+    fn at_line_of<R>(&mut self, expr: ExprId, work: impl FnOnce(&mut Self) -> R) -> R {
+        let outer = std::mem::replace(&mut self.frame.line, self.frame.decl.item.lines[expr]);
+        let result = work(self);
+        self.frame.line = outer;
+        result
     }
 
     pub fn eval_all(&mut self, exprs: &[ExprId]) -> Result<Vec<Val>> {
@@ -127,9 +136,8 @@ impl<'a> Binder<'a> {
             Statement::Assert(condition, ref message) => {
                 let holds = self.typed(condition, Type::Bool)?;
                 let bad = self.graph.not(holds);
-                self.fault(bad, |binder| {
-                    format!("{message}{}", binder.numbers(&[condition]))
-                });
+                let message = |binder: &Self| format!("{message}{}", binder.numbers(&[condition]));
+                self.at_line_of(condition, |binder| binder.fault(bad, message));
             }
         }
         Ok(())

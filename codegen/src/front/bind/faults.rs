@@ -2,12 +2,18 @@
 
 use super::loops::affine_terms;
 use super::state::{Binder, Result, Stop};
-use crate::ir::{Check, Comparison, Graph, Id, IntOp, Node, ReduceOp, Requirement, Var, work};
+use crate::ir::{
+    Check, Comparison, Graph, Id, IntOp, Node, ReduceOp, Requirement, Type, Var, work,
+};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Fault {
+    /// Its report, as in a [`Check`].
     pub bad: Id,
     pub message: String,
+    /// Where in the source it arises, as words that can end the message.
+    pub place: String,
+    pub bound: Option<Id>,
     /// An index and a size, if the fault is exactly that the index lies outside `0..size`.
     pub confines: Option<(Id, i64)>,
 }
@@ -29,23 +35,47 @@ const MOST_CORNER_VARS: usize = 6;
 
 impl Binder<'_> {
     pub fn fault(&mut self, bad: Id, message: impl FnOnce(&Self) -> String) {
-        self.confining_fault(bad, None, message);
+        if self.graph.as_bool(bad) != Some(false) {
+            let fault = self.new_fault(bad, message(self));
+            self.faults.push(fault);
+        }
     }
 
-    pub fn confining_fault(
-        &mut self,
-        bad: Id,
-        confines: Option<(Id, i64)>,
-        message: impl FnOnce(&Self) -> String,
-    ) {
-        if self.graph.as_bool(bad) != Some(false) {
-            let message = self.located(message(self));
-            self.faults.push(Fault {
-                bad,
-                message,
-                confines,
-            });
+    fn new_fault(&self, bad: Id, message: String) -> Fault {
+        let place = match (&*self.frame.decl.item.file, self.frame.line) {
+            (_, 0) => String::new(),
+            ("", line) => format!(", at line {line}"),
+            (file, line) => format!(", at {file}:{line}"),
+        };
+        Fault {
+            bad,
+            message: self.located(message),
+            place,
+            bound: None,
+            confines: None,
         }
+    }
+
+    /// Raises a fault unless `at` lies in `0..size`, and returns the condition that it does.
+    pub fn confine(&mut self, at: Id, size: Id, into: impl FnOnce() -> String) -> Id {
+        let graph = &mut self.graph;
+        let inside = graph.in_length(at, size);
+        if graph.as_bool(inside) == Some(true) {
+            return inside;
+        }
+        let outside = graph.not(inside);
+        let (index, bad) = match graph.as_int(at) {
+            Some(at) => (format!("index {at}"), outside),
+            None => ("an index".into(), graph.report_of(outside, at)),
+        };
+        let range = graph.as_int(size).map(|size| format!(" 0..{size}"));
+        let (into, range) = (into(), range.unwrap_or_default());
+        self.faults.push(Fault {
+            bound: self.graph.is_length(size).then_some(size),
+            confines: Some((at, self.graph.length(size).capacity)),
+            ..self.new_fault(bad, format!("{index} into {into} is out of range{range}"))
+        });
+        inside
     }
 
     /// Removes the faults raised since there were `first`, each once.
@@ -55,16 +85,19 @@ impl Binder<'_> {
         let mut kept: Vec<Fault> = Vec::new();
         for fault in work::while_allowed(raised) {
             work::spend(1 + kept.len() / 8);
+            let when = self.graph.is_raised(fault.bad);
             let alike = |other: &&mut Fault| {
-                other.message == fault.message && (join || other.bad == fault.bad)
+                other.message == fault.message
+                    && (other.bad == fault.bad || join && other.bound == fault.bound)
             };
             match kept.iter_mut().find(alike) {
                 Some(other) if other.bad == fault.bad => {}
                 Some(other) => {
-                    other.bad = self.graph.or(other.bad, fault.bad);
+                    let earlier = self.graph.is_raised(other.bad);
+                    other.bad = self.graph.or(earlier, when);
                     other.confines = None;
                 }
-                None if self.graph.as_bool(fault.bad) == Some(false) => {}
+                None if self.graph.as_bool(when) == Some(false) => {}
                 None => kept.push(fault),
             }
         }
@@ -83,7 +116,7 @@ impl Binder<'_> {
         self.path.pop();
         for mut fault in self.take_faults(first) {
             if self.graph.as_bool(condition) != Some(true) {
-                fault.bad = self.graph.and(condition, fault.bad);
+                fault.bad = self.graph.report_if(condition, fault.bad);
                 fault.confines = None;
             }
             self.faults.push(fault);
@@ -96,6 +129,8 @@ impl Binder<'_> {
     pub fn close_faults(&mut self, first: usize, over: &[(Var, Id)]) {
         for mut fault in self.take_faults(first) {
             let (mut bound, mut conditions) = (Vec::new(), Vec::new());
+            let vars = Vec::from_iter(over.iter().map(|&(var, _)| var));
+            fault.bad = self.graph.report_without(fault.bad, &vars);
             for &(var, count) in over {
                 if self.graph.is_length(count) && self.graph.is_known_on_host(count) {
                     self.lengths.of_vars.insert(var, count);
@@ -108,22 +143,26 @@ impl Binder<'_> {
                 }
             }
             let before = fault.bad;
-            if !bound.is_empty() {
+            if !bound.is_empty() && self.graph.ty(before) == Type::Int {
+                fault.bad = self.graph.reduce(ReduceOp::Max, &bound, before);
+            } else if !bound.is_empty() {
                 let one = self.graph.int(1);
                 let flag = self.graph.guarded(fault.bad, one);
                 let count = self.graph.reduce(ReduceOp::Sum, &bound, flag);
                 fault.bad = self.graph.at_least(count, 1);
             }
-            conditions.push(fault.bad);
-            fault.bad = self.graph.all(conditions);
+            let runs = self.graph.all(conditions);
+            fault.bad = self.graph.report_if(runs, fault.bad);
             fault.confines = fault.confines.filter(|_| fault.bad == before);
             self.faults.push(fault);
         }
     }
 
-    pub fn certain_fault(&self) -> Option<Stop> {
-        let mut faults = self.faults.iter();
-        let certain = faults.find(|fault| self.graph.as_bool(fault.bad) == Some(true));
+    pub fn certain_fault(&mut self) -> Option<Stop> {
+        let certain = self.faults.iter().find(|fault| {
+            let when = self.graph.is_raised(fault.bad);
+            self.graph.as_bool(when) == Some(true)
+        });
         certain.map(|fault| Stop::Refused(fault.message.clone()))
     }
 
@@ -132,8 +171,11 @@ impl Binder<'_> {
         if let Some(stop) = self.certain_fault() {
             return Err(stop);
         }
-        for Fault { bad, message, .. } in work::while_allowed(self.take_faults(0)) {
+        for fault in work::while_allowed(self.take_faults(0)) {
             work::spend(self.checks.len() / 32);
+            let vars = self.graph.free_vars(fault.bad).to_vec();
+            let report = self.graph.report_without(fault.bad, &vars);
+            let ((bad, index), message) = (self.graph.split_report(report), fault.message);
             let within = self.where_indices_run(bad);
             if let Some(bad) = self.on_host(bad, within) {
                 let holds = self.graph.not(bad);
@@ -145,11 +187,15 @@ impl Binder<'_> {
                         is_fault: true,
                     });
                 }
-            } else if !self.is_ruled_out(within)
-                && self.checks.iter().all(|check| check.bad != within)
-            {
-                let bad = within;
-                self.checks.push(Check { bad, message });
+            } else if !self.is_ruled_out(within) {
+                let bad = self.graph.join_report(within, index);
+                if self.checks.iter().all(|check| check.bad != bad) {
+                    self.checks.push(Check {
+                        bad,
+                        message: message + &fault.place,
+                        bound: fault.bound,
+                    });
+                }
             }
         }
         Ok(())

@@ -100,12 +100,12 @@ impl Binder<'_> {
             }
         }
         let vars = Vec::from_iter(state.iter().map(|&id| graph.free_vars(id)[0]));
-        let (mut values, mut messages) = (graph.substitute_all(&next, pairs.clone()), Vec::new());
+        let (mut values, mut carried) = (graph.substitute_all(&next, pairs.clone()), Vec::new());
         for mut fault in self.take_faults(nest.first_fault) {
             fault.bad = self.graph.substitute(fault.bad, &pairs);
             if vars.iter().any(|&var| self.graph.mentions(fault.bad, var)) {
-                values.push(fault.bad);
-                messages.push(fault.message);
+                values.push(self.graph.is_raised(fault.bad));
+                carried.push(fault);
             } else {
                 self.faults.push(fault);
             }
@@ -122,7 +122,7 @@ impl Binder<'_> {
             in_order(graph, &nest, written, next)
         };
         // A fault that hangs on the state is found by a fold that carries a flag beside it.
-        for (bad, message) in bads.into_iter().zip(messages) {
+        for (bad, fault) in bads.into_iter().zip(carried) {
             let graph = &mut self.graph;
             let [lowered, raised] = [0, 1].map(|flag| graph.int(flag));
             let flag = graph.new_state(Type::Int, Interval::new(0, 1));
@@ -136,8 +136,8 @@ impl Binder<'_> {
             let bad = graph.at_least(flag, 1);
             self.faults.push(Fault {
                 bad,
-                message,
                 confines: None,
+                ..fault
             });
         }
         Ok(fold(&mut self.graph, [&state, &first, &values]))

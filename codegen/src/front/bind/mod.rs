@@ -20,13 +20,16 @@ mod gradients;
 mod lengths;
 mod loops;
 mod overflow;
+mod resize;
 mod shapes;
+mod stages;
 mod state;
 mod tensors;
 mod updates;
 
-pub use binding::{Arg, BindError, Binding, Saving, TensorType, Vjp};
+pub use binding::{Arg, BindError, Binding, Probe, Saving, TensorType, Vjp};
 pub use formulas::{Formulas, formulas};
+pub use resize::resized;
 
 use crate::DType;
 use crate::front::decl::Decl;

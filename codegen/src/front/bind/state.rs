@@ -9,6 +9,7 @@ use super::calls::{CallKey, Helper, Remembered};
 use super::faults::Fault;
 use super::gradients::Named;
 use super::lengths::Lengths;
+use super::stages::Stage;
 use super::tensors::Target;
 use crate::DType;
 use crate::front::decl::tree::{Expr, ExprId, Slot};
@@ -57,6 +58,8 @@ pub(super) struct Frame<'a> {
     pub slots: Vec<Option<Val>>,
     pub dtypes: Vec<Option<DType>>,
     pub is_callee: bool,
+    /// That of the expression being evaluated, or 0.
+    pub line: u32,
 }
 
 impl<'a> Frame<'a> {
@@ -66,6 +69,7 @@ impl<'a> Frame<'a> {
             slots: vec![None; decl.item.locals.len()],
             dtypes: vec![None; decl.item.type_params.len()],
             is_callee,
+            line: 0,
         }
     }
 }
@@ -84,6 +88,7 @@ pub(super) struct Binder<'a> {
     pub helpers: Vec<Helper<'a>>,
     pub calls: FxHashMap<CallKey, Remembered>,
     pub writes: Vec<Write>,
+    pub stages: Vec<Stage>,
     /// The calls whose gradient another op gives, in order.
     pub named_gradients: Vec<Named<'a>>,
     pub target: Target,
@@ -114,6 +119,7 @@ impl<'a> Binder<'a> {
             helpers: Vec::new(),
             calls: FxHashMap::default(),
             writes: Vec::new(),
+            stages: Vec::new(),
             named_gradients: Vec::new(),
             target: Target::default(),
             inputs: Vec::new(),

@@ -57,6 +57,7 @@ impl<'a> Binder<'a> {
         for (&slot, (tensor, shape)) in names.iter().zip(self.declared_tensors(value, &wanted)?) {
             self.frame.slots[slot] = Some(Val::Tensor(tensor, shape));
             self.isolate(slot);
+            self.note_stage(slot, tensor);
         }
         Ok(())
     }
@@ -104,6 +105,7 @@ impl<'a> Binder<'a> {
     }
 
     fn tensors(&mut self, expr: ExprId, wanted: &[Wanted<'a>]) -> Result<Vec<TensorId>> {
+        self.frame.line = self.frame.decl.item.lines[expr];
         let taken = match *self.expr(expr) {
             Expr::Block(ref statements, value) => self.top_level(statements).map(|()| value)?,
             Expr::If(..) | Expr::IfSome(..) | Expr::Match(..) => self.branch_taken(expr)?,
@@ -388,21 +390,10 @@ impl<'a> Binder<'a> {
 
     /// Raises one fault for each coordinate, and returns the condition that none occurs.
     fn require_inside(&mut self, coordinates: &[Coordinate], what: &str) -> Id {
-        let mut conditions = Vec::new();
-        for &(at, size, axis) in coordinates {
-            let inside = self.graph.in_length(at, size);
-            let (bad, room) = (self.graph.not(inside), self.graph.length(size).capacity);
-            self.confining_fault(bad, Some((at, room)), |binder| {
-                let range = binder.graph.as_int(size).map(|size| format!(" 0..{size}"));
-                let range = range.unwrap_or_default();
-                let index = binder
-                    .graph
-                    .as_int(at)
-                    .map_or("an index".into(), |at| format!("index {at}"));
-                format!("{index} into axis {axis} of {what} is out of range{range}")
-            });
-            conditions.push(inside);
-        }
+        let confine = |&(at, size, axis): &Coordinate| {
+            self.confine(at, size, || format!("axis {axis} of {what}"))
+        };
+        let conditions = Vec::from_iter(coordinates.iter().map(confine));
         self.graph.all(conditions)
     }
 

@@ -60,6 +60,9 @@ impl<'a> Binder<'a> {
     }
 
     fn rename(&mut self, slot: Slot, tensor: Val) {
+        if let Val::Tensor(id, _) = tensor {
+            self.note_stage(slot, id);
+        }
         self.frame.slots[slot] = Some(tensor);
         self.isolate(slot);
         // A helper reads the tensor as it is when it is called.

@@ -16,10 +16,11 @@ impl Kind {
     pub const INT_TENSOR: u32 = 1 << 6;
     pub const BOOL_TENSOR: u32 = 1 << 7;
     pub const ANY_TENSOR: u32 = Self::FLOAT_TENSOR | Self::INT_TENSOR | Self::BOOL_TENSOR;
-    pub const ANY_CLASS: u32 = 0xff;
+    pub const TUPLE: u32 = 1 << 8;
+    pub const ANY_CLASS: u32 = 0x1ff;
 
-    pub const PLAIN: u32 = 1 << 8;
-    pub const OPTIONAL: u32 = 1 << 9;
+    pub const PLAIN: u32 = 1 << 9;
+    pub const OPTIONAL: u32 = 1 << 10;
     pub const ANY_WRAPPING: u32 = Self::PLAIN | Self::OPTIONAL;
 
     /// Counts past 255 are all alike.
@@ -73,6 +74,9 @@ pub enum Part {
     Output(usize),
     /// What a scalar op gives.
     Value,
+    /// If that is a tuple, how many items it has, and each of them.
+    Items,
+    Item(usize),
     /// That the item is an option struct.
     Fields,
     /// How many parameters an option struct's `new` has.

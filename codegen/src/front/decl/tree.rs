@@ -1,6 +1,8 @@
 //! The checked tree of one `#[op]` item. Names are resolved, but what it refers to outside itself
 //! (callees, option structs) is only numbered.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Elem, Enum, ScalarType, TypeParam};
@@ -24,6 +26,9 @@ pub struct Item {
     pub gradient: Option<Link>,
     pub body: Body,
     pub exprs: Vec<Expr>,
+    /// For messages: the line of each expression, and the name of the file if there is one.
+    pub lines: Vec<u32>,
+    pub file: String,
     pub locals: Vec<String>,
     pub enums: Vec<Enum>,
 }
@@ -58,7 +63,7 @@ pub struct Arm {
 pub enum Body {
     /// The top-level statements, the result and its declared types.
     Tensors(Vec<Statement>, ExprId, Vec<TensorSpec>),
-    Scalar(ExprId, ScalarType),
+    Scalar(ExprId),
     /// The item is an option struct.
     Fields,
 }
@@ -241,6 +246,11 @@ pub enum Builtin {
 }
 
 impl Item {
+    /// Keeps only the name, so that no build depends on where its source lies.
+    pub fn set_file(&mut self, path: &Path) {
+        self.file = path.file_name().unwrap_or_default().display().to_string();
+    }
+
     /// The bytes that [`super::StaticDecl`] reads back. One byte string costs rustc far less than a
     /// tree of constants.
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -163,6 +163,7 @@ impl Checker {
 
     pub fn method(&mut self, call: &syn::ExprMethodCall) -> Result<Typed> {
         let name = name_of(&call.method);
+        super::habits::refuse_iterator(call)?;
         if let Some(types) = &call.turbofish {
             return fail(types, "a method takes no type arguments");
         }

@@ -77,7 +77,9 @@ impl Checker {
         let any = Kind::new(Kind::ANY_CLASS, Kind::ANY_WRAPPING, 0, 0);
         self.assume(link, Part::Value, any, path, message);
         let args = self.arguments(link, Part::Params, call)?;
-        let ty = self.types.fresh(types::INT | types::REAL | types::BOOL);
+        let ty = self
+            .types
+            .fresh(types::INT | types::REAL | types::BOOL | types::TUPLE);
         self.assume_type(
             link,
             Part::Value,
@@ -408,7 +410,38 @@ impl Checker {
                 message,
             }
         };
-        self.assumptions.iter().map(settle).collect()
+        let with_items = |whole: &Assumption| {
+            let items = self.items_assumed(whole);
+            Vec::from_iter([whole].into_iter().chain(&items).map(settle))
+        };
+        self.assumptions.iter().flat_map(with_items).collect()
+    }
+
+    /// What follows for the items of a callee's result, if that is used as a tuple.
+    fn items_assumed(&self, whole: &Assumption) -> Vec<Assumption> {
+        let (Part::Value, Assumed::Type(ty, subject)) = (&whole.part, &whole.what) else {
+            return Vec::new();
+        };
+        let (mut parts, mut items) = (Vec::new(), Vec::new());
+        if let Ty::Tuple(all) = self.types.resolve(ty) {
+            let message = format!("{subject} is not a tuple of {}", all.len());
+            parts.push((Part::Items, Assumed::Kind(Kind::count(all.len()), message)));
+            items.extend(all.iter().cloned().enumerate());
+        }
+        let taken = (self.projections.iter()).filter(|(of, ..)| self.types.are_one(of, ty));
+        items.extend(taken.map(|(_, place, item)| (*place, item.clone())));
+        parts.extend(items.into_iter().map(|(place, item)| {
+            (
+                Part::Item(place),
+                Assumed::Type(item, format!("item {place} of {subject}")),
+            )
+        }));
+        let assumption = |(part, what)| Assumption {
+            part,
+            what,
+            ..*whole
+        };
+        parts.into_iter().map(assumption).collect()
     }
 
     fn describe_fully(&self, ty: &Ty) -> String {
@@ -443,6 +476,7 @@ impl Checker {
                 (types::REAL, Kind::REAL),
                 (types::BOOL, Kind::BOOL),
                 (types::ENUM, Kind::ENUM),
+                (types::TUPLE, Kind::TUPLE),
             ];
             let present = pairs.iter().filter(|(class, _)| classes & class != 0);
             present.map(|(_, kind)| kind).sum()

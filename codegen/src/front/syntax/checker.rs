@@ -31,6 +31,10 @@ pub(super) struct Checker {
     pub matches: Vec<Match>,
     /// The first thing met, in the expression being watched, that a size cannot depend on.
     pub varying: Option<Span>,
+    /// That of the innermost expression being lowered.
+    pub line: u32,
+    /// The items that are taken from values whose type only another op knows: `whole.place`.
+    pub projections: Vec<(Ty, usize, Ty)>,
     pub height: usize,
     pub nesting: usize,
 }
@@ -113,6 +117,8 @@ impl Checker {
                 gradient: None,
                 body: Body::Fields,
                 exprs: Vec::new(),
+                lines: Vec::new(),
+                file: String::new(),
                 locals: Vec::new(),
                 enums: Vec::new(),
             },
@@ -128,6 +134,8 @@ impl Checker {
             fields: FxHashMap::default(),
             matches: Vec::new(),
             varying: None,
+            line: 0,
+            projections: Vec::new(),
             height: 0,
             nesting: 0,
         }
@@ -135,6 +143,7 @@ impl Checker {
 
     pub fn push(&mut self, expr: Expr) -> ExprId {
         self.item.exprs.push(expr);
+        self.item.lines.push(self.line);
         self.item.exprs.len() - 1
     }
 
@@ -288,6 +297,8 @@ impl Checker {
         let classes = self.types.classes(found);
         let hint = if classes == types::OPAQUE && of != types::OPAQUE {
             "; an `Element` can only be moved, so bound its type by `Float` or `Int`"
+        } else if matches!(self.types.resolve(found), Ty::Enum(name, _) if &*name == "consts") {
+            "; an op does not see Rust's constants, so write `PI` or a literal"
         } else if classes & types::INT != 0 && of & types::REAL != 0 {
             "; convert with `as real`, or write a literal with a point"
         } else if classes == types::REAL && of & types::INT != 0 {

@@ -46,6 +46,21 @@ pub(super) fn tail(mut expr: &syn::Expr) -> &syn::Expr {
     }
 }
 
+/// The line of an expression that can fault, from one token: its whole span would take a walk.
+fn line_of(expr: &syn::Expr) -> Option<u32> {
+    let span = match expr {
+        syn::Expr::Index(index) => index.bracket_token.span.open(),
+        syn::Expr::Call(call) => call.paren_token.span.open(),
+        syn::Expr::Tuple(tuple) => tuple.paren_token.span.open(),
+        syn::Expr::MethodCall(call) => call.method.span(),
+        syn::Expr::Binary(binary) => binary.op.span(),
+        syn::Expr::Unary(unary) => unary.op.span(),
+        syn::Expr::Closure(closure) => closure.inputs_begin.span(),
+        _ => return None,
+    };
+    Some(span.start().line as u32)
+}
+
 impl Checker {
     /// The type is of use only for [`Want::Value`]; otherwise it is the empty tuple.
     pub fn lower(&mut self, expr: &syn::Expr, want: Want<'_>) -> Result<Typed> {
@@ -53,6 +68,8 @@ impl Checker {
         if self.height > MAX_HEIGHT {
             return Err(limits::too_long(expr.span()));
         }
+        let outer_line = self.line;
+        self.line = line_of(ungroup(expr)).unwrap_or(outer_line);
         let unit = |id| (id, Ty::Tuple(Rc::new([])));
         let lowered = match (ungroup(expr), want) {
             (syn::Expr::Block(block), _) => self.block(&block.block, want),
@@ -62,7 +79,7 @@ impl Checker {
             (leaf, Want::Tensors(tys)) => self.tensors(leaf, tys).map(unit),
             (leaf, Want::Entry(ty)) => self.entry(leaf, ty).map(unit),
         };
-        self.height -= 1;
+        (self.height, self.line) = (self.height - 1, outer_line);
         lowered
     }
 

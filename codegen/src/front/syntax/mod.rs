@@ -8,6 +8,7 @@ mod calls;
 mod checker;
 mod control;
 mod folds;
+mod habits;
 mod limits;
 mod shapes;
 mod signature;

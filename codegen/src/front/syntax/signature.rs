@@ -8,7 +8,7 @@ use super::checker::{Checker, fail, last_name, name_of, type_ident, ungroup, ung
 use super::control::Want;
 use super::limits::MAX_ARRAY_LEN;
 use super::shapes::{NewNames, TensorSyntax};
-use super::types::{self, Ty};
+use super::types::Ty;
 use super::{Attribute, Checked, Offer};
 use crate::DType;
 use crate::front::decl::interface::{Kind, Part};
@@ -375,19 +375,33 @@ impl Checker {
             let message = "an op on tensors gives tensors; one of rank 0 is written `[T; []]`";
             return fail(returns, message);
         }
-        let numeric = self.scalar_type(returns).ok().filter(|(_, ty)| {
-            self.types.classes(ty) & (types::INT | types::REAL | types::BOOL) != 0
-        });
-        let Some((scalar, ty)) = numeric else {
-            let message = "an op gives a tensor, a tuple of tensors, `i64`, `real` or `bool`";
-            return fail(returns, message);
+        let ty = match ungroup_type(returns) {
+            Type::Tuple(tuple) if !tuple.elems.is_empty() => {
+                let items = tuple.elems.iter().map(|item| self.scalar_result(item));
+                let items: Rc<[Ty]> = items.collect::<Result<_>>()?;
+                let each = items.iter().enumerate();
+                interface.extend(each.map(|(place, ty)| self.offer(Part::Item(place), ty)));
+                interface.push(count(Part::Items, items.len()));
+                Ty::Tuple(items)
+            }
+            single => self.scalar_result(single)?,
         };
         let (statements, last) = self.statements(&function.block, false)?;
         let value = self.typed(last, &ty)?;
         let value = self.block_of(statements, value);
-        self.item.body = Body::Scalar(value, scalar);
+        self.item.body = Body::Scalar(value);
         interface.push(self.offer(Part::Value, &ty));
         Ok(())
+    }
+
+    fn scalar_result(&mut self, returns: &Type) -> Result<Ty> {
+        match self.scalar_type(returns) {
+            Ok((_, ty @ (Ty::Int | Ty::Real | Ty::Bool))) => Ok(ty),
+            _ => fail(
+                returns,
+                "an op gives a tensor, `i64`, `real` or `bool`, or a tuple of them",
+            ),
+        }
     }
 
     fn finish(self, interface: Vec<Offer>) -> Checked {

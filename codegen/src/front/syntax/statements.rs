@@ -7,6 +7,7 @@ use syn::{Ident, Pat, Result, Stmt, Token, Type};
 
 use super::checker::{Checker, fail, name_of, ungroup, ungroup_type};
 use super::control::Want;
+use super::habits;
 use super::shapes::{NewNames, TensorSyntax};
 use super::types::{ANY, Ty};
 use super::updates::is_update;
@@ -31,6 +32,7 @@ impl Checker {
         block: &'a syn::Block,
         top_level: bool,
     ) -> Result<(Vec<Statement>, &'a syn::Expr)> {
+        habits::refuse_loops(&block.stmts)?;
         let (last, leading) = match block.stmts.split_last() {
             Some((Stmt::Expr(last, None), leading)) => (last, leading),
             Some((Stmt::Expr(_, Some(semicolon)), _)) => {
@@ -45,6 +47,7 @@ impl Checker {
     }
 
     pub fn each_statement(&mut self, written: &[Stmt], top_level: bool) -> Result<Vec<Statement>> {
+        habits::refuse_loops(written)?;
         let mut statements = Vec::new();
         for statement in written {
             match statement {
@@ -66,7 +69,7 @@ impl Checker {
                     );
                 }
                 Stmt::Expr(expr, _) => {
-                    // Loops and assignments have better messages of their own.
+                    // An assignment has a better message of its own.
                     self.value(expr)?;
                     return fail(
                         expr,
@@ -107,6 +110,7 @@ impl Checker {
             }
         })?;
         let (condition, _) = self.watched(|checker| checker.typed(&condition, &Ty::Bool))?;
+        self.item.lines[condition] = call.bang_token.span.start().line as u32;
         Ok(Statement::Assert(condition, message))
     }
 

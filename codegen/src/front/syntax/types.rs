@@ -86,9 +86,10 @@ pub(super) const REAL: Classes = 2;
 pub(super) const BOOL: Classes = 4;
 pub(super) const ENUM: Classes = 8;
 pub(super) const OPAQUE: Classes = 16;
-pub(super) const COMPOUND: Classes = 32;
+pub(super) const TUPLE: Classes = 32;
+pub(super) const COMPOUND: Classes = 64;
 pub(super) const SCALAR: Classes = INT | REAL | BOOL | ENUM | OPAQUE;
-pub(super) const ANY: Classes = SCALAR | COMPOUND;
+pub(super) const ANY: Classes = SCALAR | TUPLE | COMPOUND;
 
 enum Unknown {
     Open(Classes),
@@ -137,6 +138,15 @@ impl Unifier {
         ty.clone()
     }
 
+    /// Whether two unknowns have been unified.
+    pub fn are_one(&self, a: &Ty, b: &Ty) -> bool {
+        match (self.resolve(a), self.resolve(b)) {
+            (Ty::Unknown(a), Ty::Unknown(b)) => a == b,
+            (Ty::Tuple(a), Ty::Tuple(b)) => Rc::ptr_eq(&a, &b),
+            _ => false,
+        }
+    }
+
     pub fn classes(&self, ty: &Ty) -> Classes {
         match self.resolve(ty) {
             Ty::Unknown(id) => match self.unknowns[id] {
@@ -148,6 +158,7 @@ impl Unifier {
             Ty::Bool => BOOL,
             Ty::Enum(..) => ENUM,
             Ty::Opaque(_) => OPAQUE,
+            Ty::Tuple(_) => TUPLE,
             _ => COMPOUND,
         }
     }
@@ -217,7 +228,7 @@ impl Unifier {
 }
 
 pub(super) fn describe_classes(classes: Classes) -> String {
-    if classes & COMPOUND != 0 {
+    if classes & (COMPOUND | TUPLE) != 0 {
         return "a value".to_owned();
     }
     let names = [

@@ -6,8 +6,9 @@ use syn::{Ident, Lit, Path, Result};
 
 use super::checker::{Checker, Typed, as_ident, fail, name_of, ungroup};
 use super::folds::as_sort;
+use super::habits;
 use super::signature::array_len;
-use super::types::{ANY, INT, OPAQUE, SCALAR, Ty};
+use super::types::{ANY, BOOL, COMPOUND, INT, OPAQUE, REAL, SCALAR, TUPLE, Ty};
 use crate::front::decl::tree::Expr;
 
 /// `a::b::c` as `a::b` and `c`.
@@ -24,6 +25,7 @@ pub(super) fn split_path(path: &Path) -> Option<(Path, &Ident)> {
 impl Checker {
     pub fn plain_value(&mut self, expr: &syn::Expr) -> Result<Typed> {
         use syn::Expr as E;
+        habits::refuse_loop(expr)?;
         match expr {
             E::Lit(literal) => self.literal(&literal.lit, false),
             E::Path(path) if path.qself.is_none() => self.path(&path.path),
@@ -64,9 +66,6 @@ impl Checker {
                 closure.inputs_begin,
                 "a closure is an op's result, the value of a `let`, or the end of a reduction",
             ),
-            E::ForLoop(syn::ExprForLoop { for_token, .. }) => fail(for_token, NO_LOOPS),
-            E::While(syn::ExprWhile { while_token, .. }) => fail(while_token, NO_LOOPS),
-            E::Loop(syn::ExprLoop { loop_token, .. }) => fail(loop_token, NO_LOOPS),
             E::Assign(assign) => fail(assign.eq_token, NO_ASSIGNMENT),
             E::Return(exit) => fail(
                 exit.return_token,
@@ -120,6 +119,7 @@ impl Checker {
         if path.segments.iter().any(|s| !s.arguments.is_none()) {
             return fail(path, "a value takes no type arguments");
         }
+        habits::refuse_float_constant(path)?;
         let (expr, ty) = match (split_path(path), path.get_ident()) {
             (Some((of, name)), _) => match of.get_ident().map(name_of).as_deref() {
                 Some("i64") if name == "MAX" => (Expr::Int(i64::MAX), Ty::Int),
@@ -145,6 +145,13 @@ impl Checker {
             (None, "NAN") => real(f64::NAN),
             (None, "PI") => real(std::f64::consts::PI),
             (None, "None") => Ok((Expr::None, Ty::Option(Rc::new(self.types.fresh(ANY))))),
+            (None, other) if other.len() > 2 && !other.contains(char::is_lowercase) => {
+                let message = format!(
+                    "cannot find `{name}` in this op; a constant goes inside it, as in \
+                     `const {name}: f64 = 1.0;`"
+                );
+                fail(name, message)
+            }
             _ => match self.lookup(name)? {
                 (_, Ty::Helper(..)) => {
                     fail(name, format!("the helper `{name}` can only be called"))
@@ -198,6 +205,18 @@ impl Checker {
                 let ty = items[place.index as usize].clone();
                 Ok((self.push(Expr::Item(base.0, id)), ty))
             }
+            (whole @ Ty::Unknown(_), syn::Member::Unnamed(place))
+                if self.types.classes(&whole) & COMPOUND == 0
+                    && self.types.restrict(&whole, TUPLE) =>
+            {
+                let (id, ty) = (
+                    self.push(Expr::Int(place.index.into())),
+                    self.types.fresh(INT | REAL | BOOL),
+                );
+                self.projections
+                    .push((whole, place.index as usize, ty.clone()));
+                Ok((self.push(Expr::Item(base.0, id)), ty))
+            }
             (Ty::Enum(name, _), _) => {
                 let message =
                     format!("if `{name}` is an option struct, mark its parameter `#[options]`");
@@ -208,7 +227,5 @@ impl Checker {
     }
 }
 
-const NO_LOOPS: &str =
-    "an op has no loops; use a reduction, such as `sum(0..N, |i| ..)`, or `fold`";
 pub(super) const NO_ASSIGNMENT: &str =
     "only a whole tensor is assigned to, with `=` and as a statement; use a new `let`";

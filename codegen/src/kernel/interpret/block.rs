@@ -205,9 +205,14 @@ impl<'a, 'm> Block<'a, 'm> {
                 let ones = (self.get(bits, thread).int() as i32).count_ones();
                 self.set(result, thread, Value::Int(ones.into()))
             }
-            Statement::Fault { check, when } => {
+            Statement::Fault {
+                check,
+                when,
+                numbers,
+            } => {
                 if self.get(when, thread).is_true() {
-                    self.machine.faults.push(check);
+                    let numbers = numbers.map(|number| self.get(number, thread).int());
+                    self.machine.faults.push((check, numbers));
                 }
                 Ok(())
             }

@@ -32,7 +32,7 @@ pub struct Machine<'a> {
     arguments: &'a Arguments,
     tensors: FxHashMap<TensorId, Vec<Element>>,
     /// The positions of the checks that have failed.
-    pub faults: Vec<usize>,
+    pub faults: Vec<(usize, [i64; 2])>,
 }
 
 impl<'a> Machine<'a> {

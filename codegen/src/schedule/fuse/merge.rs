@@ -34,10 +34,9 @@ impl Fuser<'_> {
         }
         let graph = &mut self.program.graph;
         for (position, check) in self.program.checks.iter().enumerate() {
-            if graph.points(graph.free_vars(check.bad)) > 0
-                && graph.as_bool(check.bad) != Some(false)
-            {
-                let work = Work::Group(Group::of_check(graph, position, check.bad));
+            let when = graph.is_raised(check.bad);
+            if graph.points(graph.free_vars(check.bad)) > 0 && graph.as_bool(when) != Some(false) {
+                let work = Work::Group(Group::of_check(graph, position, check));
                 let stepping = None;
                 place(graph, &mut entries, Entry { work, stepping });
             }

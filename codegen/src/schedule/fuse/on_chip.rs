@@ -85,7 +85,10 @@ impl Fuser<'_> {
             .readers
             .get(&producer.tensor)
             .is_some_and(|readers| readers.len() > 1);
-        has_others && !graph.producers(stage.tensor).iter().any(reads_it)
+        // A kernel that has it on chip already can take this stage in.
+        let can_join = self.ever_on_chip.contains(&producer.tensor)
+            && graph.points(&stage.vars) == graph.points(&producer.vars);
+        has_others && !can_join && !graph.producers(stage.tensor).iter().any(reads_it)
     }
 
     pub(super) fn inline(&mut self, stage: &mut Stage, producer: TensorId) {

@@ -42,7 +42,7 @@ pub struct Widened {
     pub reduction: Id,
     /// Those of its inner product.
     pub elements: i64,
-    /// Conditions on the terms, each of which now holds only within the declared range.
+    /// The reports of faults in the terms, each of which is now raised only within the declared range.
     pub conditions: Vec<Id>,
 }
 
@@ -92,7 +92,7 @@ pub fn widen(
     Some(Widened {
         reduction: graph.reduce_all(op, &[column], term),
         elements: graph.points(graph.free_vars(moved[1])),
-        conditions: Vec::from_iter(moved[2..].iter().map(|&each| graph.and(inside, each))),
+        conditions: Vec::from_iter(moved[2..].iter().map(|&each| graph.report_if(inside, each))),
     })
 }
 

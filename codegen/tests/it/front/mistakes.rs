@@ -56,7 +56,24 @@ fn in_a_formula() {
         ("»argsort(0..L, |j| x[[j]]) as real", "read at one rank"),
         ("argsort(0..L, |j| »j > 0)[0] as real", "found a bool"),
         ("{ *»x = |j| 0.0; 0.0 }", "only at the top level"),
-        ("{ »for k in 0..L {} 0.0 }", "no loops"),
+        (
+            "{ let mut t = 0.0; »for k in 1..L { t += 1.0; } t }",
+            "`sum(1..L, |k| term)`",
+        ),
+        (
+            "{ let mut t = 0.0; »while t < 1.0 { t += 1.0; } t }",
+            "give the most steps",
+        ),
+        ("x.»iter().sum::<f32>()", "write `sum(0..N, |i| x[[i]])`"),
+        (
+            "(0..L).»map(|k| x[[k]]).product()",
+            "write `product(0..L, |i| term)`",
+        ),
+        ("»std::f32::consts::PI", "write `PI`"),
+        ("»f64::consts::FRAC_PI_2", "write `PI / 2.0`"),
+        ("»f32::NEG_INFINITY", "write `NEG_INFINITY`"),
+        ("»consts::PI * 2.0", "write `PI` or a literal"),
+        ("»EPSILON", "a constant goes inside it"),
         ("{ 1.0»; }", "remove this `;`"),
         (
             "{ let g = |v| »g(v); g(1.0) }",

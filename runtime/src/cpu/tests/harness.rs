@@ -249,7 +249,7 @@ impl Case {
         ];
         for way @ (arrangements, accumulate) in ways {
             let found = match self.run_as(&program, arrangements, accumulate) {
-                Err(Failure::Fault(at)) => {
+                Err(Failure::Fault(at, _)) => {
                     assert_eq!(Some(&program.checks[at].message), expected.faults.first());
                     continue;
                 }

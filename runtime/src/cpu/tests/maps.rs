@@ -184,7 +184,7 @@ fn launch_integers_and_data_choose_indices() {
     for bad in [11, -1, i64::MAX, 1 << 62] {
         assert!(matches!(
             with_last_id(bad).check().run(),
-            Err(Failure::Fault(_))
+            Err(Failure::Fault(..))
         ));
     }
 }

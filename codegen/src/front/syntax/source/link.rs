@@ -84,7 +84,10 @@ impl<'t, 'a> Linker<'t, 'a> {
         let (mut links, mut callees, mut height) = (Vec::new(), Vec::new(), 1);
         for path in &op.checked.links {
             let Def::Op(callee) = self.resolve(op.module, path, AN_OP)? else {
-                let message = format!("`{}` is not declared with `#[op]`", last_name(path));
+                let message = format!(
+                    "`{}` is not declared with `#[op]`; put that on a `fn` that ops call",
+                    last_name(path)
+                );
                 return Err(self.mistake(&op, path.span(), message));
             };
             if self.linking.contains(&callee) {
@@ -154,6 +157,7 @@ impl<'t, 'a> Linker<'t, 'a> {
     fn with_enums(&mut self, op: &Unlinked) -> Result<Item> {
         let checked = &op.checked;
         let mut item = checked.item.clone();
+        item.set_file(self.names.tree.file_of(op.module));
         let (mut defs, mut moved) = (Vec::new(), Vec::new());
         for (of, used) in item.enums.iter_mut().zip(&checked.enums) {
             let def @ Def::Enum(place) = self.resolve(op.module, &used.path, AN_ENUM)? else {

@@ -175,6 +175,12 @@ impl<'a> Tree<'a> {
         names.join("::")
     }
 
+    /// Empty for text that has no file.
+    pub fn file_of(&self, module: ModuleId) -> &std::path::Path {
+        let path = &self.files.all[self.modules[module].file].path;
+        path.as_deref().unwrap_or("".as_ref())
+    }
+
     pub fn mistake(&self, module: ModuleId, span: Span, message: impl ToString) -> Mistake {
         Mistake::new(self.modules[module].file, span, message)
     }
