@@ -129,9 +129,15 @@ def rate_of(k: Constants, n: Counts) -> Array:
     return np.where(is_wgmma, wgmma * 2 / n["multiplier.element_bytes"], scalar)
 
 
+def multiplying_of(k: Constants, n: Counts) -> Array:
+    """That of `Pipelined::cycles`. A sweep with no packed or scaled factor counts no instructions."""
+    products, issuing = n["area"] * n["depth"] / rate_of(k, n), n.get("instructions", np.zeros(1)) * k["INSTRUCTION"] / 32
+    return np.maximum(products, issuing) + k["UNOVERLAPPED"] * np.minimum(products, issuing)
+
+
 def in_streams(k: Constants, n: Counts) -> Array:
     """The formula of `Pipelined::when_streamed`."""
-    limits = [n["area"] * n["depth"] / rate_of(k, n), n["step_bytes"] / k["FETCH_RATE"], k["FETCH_LATENCY"] / (n["stages"] - 1)]
+    limits = [multiplying_of(k, n), n["step_bytes"] / k["FETCH_RATE"], k["FETCH_LATENCY"] / (n["stages"] - 1)]
     step = overlapped(k, limits) + k["STREAMED_STEP"] + k["PEER_STEP"] * (n["streamed.peers"] - 1)
     end = k["TILE_END"] + k["BOXED_BYTE"] * n["streamed.boxed_bytes"] + k["LOOSE"] * n["streamed.loose"]
     end += k["UNBUFFERED_BYTE"] * n["streamed.unbuffered_bytes"]
@@ -144,7 +150,7 @@ def in_tiles(k: Constants, n: Counts) -> Array:
     """The formula of `Pipelined::when_filled_by_threads`, with that of `Feeding::cycles`."""
     is_wgmma, rows, cols = (n[f"multiplier.{key}"] for key in ("engine", "own.0", "own.1"))
     rate = rate_of(k, n)
-    multiplying, copying = n["area"] * n["depth"] / rate, n["step_bytes"] / k["CACHE_RATE"]
+    multiplying, copying = multiplying_of(k, n), n["step_bytes"] / k["CACHE_RATE"]
     busy = np.maximum(multiplying, copying) + k["UNHIDDEN"] * np.minimum(multiplying, copying)
     step = busy * (1 + k["IDLE_WARPS"] / n["warps"]) + k["STEP"] / n["together"]
     step = np.maximum(step, k["COPY_LATENCY"] / (n["ahead"] * n["together"]))

@@ -96,4 +96,6 @@ mod manual {
     struct Integration;
     #[doc = include_str!("../docs/runtime.md")]
     struct Runtime;
+    #[doc = include_str!("../docs/debugging.md")]
+    struct Debugging;
 }

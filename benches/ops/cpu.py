@@ -27,6 +27,8 @@ from references import REFERENCES, WRITES, Args
 
 BUDGET_S = 0.1
 FEWEST_CALLS = 3
+# Options that a reference does not take.
+UNKNOWN = {"conv_transpose1d": "pad_end", "conv_transpose2d": "pad_end", "deform_conv2d": "pad_end", "affine_grid": "antialias"}
 # Where the tests' reference is not the quickest way that PyTorch has.
 PEERS: dict[str, Callable[..., Any]] = {
     "attention": lambda q, k, v, causal, **_: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
@@ -40,6 +42,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "upsample_nearest": lambda img, factor, scale: F.interpolate(img, scale_factor=factor),
     "transpose_filters": lambda filters: filters.transpose(0, 1).contiguous(),
     "sum_transposed_filters": lambda filters: filters.sum(0).transpose(0, 1).contiguous(),
+    "scaled_linear": lambda x, weight, x_scale, weight_scale, bias, **_: torch._int_mm(x, weight.T) * x_scale * weight_scale.T + bias,
     "expert_linear": lambda x, weight, chosen: torch.cat(
         [F.linear(x[chosen == at], matrix) for at, matrix in enumerate(weight.unbind())]
     )[chosen.argsort(stable=True).argsort()],
@@ -115,7 +118,7 @@ def rows() -> dict[str, Args]:
         "linear_cross_entropy": {"x": f32(512, 256) / 16, "weight": f32(4096, 256), "labels": randint(4096, (512,))},
         "layer_norm": {"x": wide, "weight": f32(4096), "bias": f32(4096), "eps": 1e-5},
         "rms_norm": {"x": wide, "weight": f32(4096), "eps": 1e-5},
-        "batch_norm": {"x": img, **channels},
+        "batch_norm": {"x": img, **channels, "mean": None, "variance": None},
         "group_norm": {"x": img, "groups": 8, **channels},
         "instance_norm": {"x": img, **channels},
         "rope": {"x": tokens},
@@ -158,8 +161,12 @@ def passes(op: str, function: Callable[..., Any], args: Args) -> Passes:
     leaves = {name: arg.clone().requires_grad_() for name, arg in tensors.items() if arg.is_floating_point() and name != "boxes"}
     results = function(**args | tensors | leaves)
     first = results[0] if isinstance(results, tuple) else results
-    cotangent = f32(first.shape, generator=torch.Generator().manual_seed(1))
-    backward = partial(torch.autograd.grad, first, list(leaves.values()), cotangent.to(first.dtype), retain_graph=True)
+    cotangent = f32(first.shape, generator=torch.Generator().manual_seed(1)).to(first.dtype)
+
+    def backward() -> list[Tensor]:
+        """PyTorch's gradient of a transpose is a view, which leaves the work to its reader."""
+        return [each.contiguous() for each in torch.autograd.grad(first, list(leaves.values()), cotangent, retain_graph=True)]
+
     return Passes([forward, backward], [first.detach(), *backward()])
 
 
@@ -189,7 +196,7 @@ def main() -> int:
         op = getattr(opforge.ops, name)
         every = op.__signature__.bind(**args)
         every.apply_defaults()
-        args = {key: value for key, value in every.arguments.items() if key not in ("allow_tf32", "T")}
+        args = {key: value for key, value in every.arguments.items() if key not in ("allow_tf32", "T", UNKNOWN.get(name))}
         ours, theirs = passes(name, op, args), passes(name, PEERS.get(name, REFERENCES[name]), args)
         errors = [(a - b).abs().mean() / b.abs().mean() for a, b in zip(ours.results, theirs.results, strict=True)]
         differing += [row] if name != "dropout" and not max(errors) < 1e-4 else []

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 use opforge_codegen::DType;
-use opforge_codegen::ir::Value;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 
@@ -185,17 +184,32 @@ impl<R: Read + Seek> Reader<R> {
 
 fn converted(bytes: &[u8], from: DType, to: DType) -> Vec<u8> {
     use bytemuck::pod_read_unaligned as read;
-    let mut converted = Vec::with_capacity(bytes.len() / from.size() * to.size());
-    for element in bytes.chunks_exact(from.size()) {
-        let value = match from {
-            DType::F16 => read::<f16>(element).to_f64(),
-            DType::BF16 => read::<bf16>(element).to_f32().into(),
-            DType::F32 => read::<f32>(element).into(),
-            _ => read(element),
-        };
-        Value::Real(value).stored(to).encode(to, &mut converted);
+    fn each<T: bytemuck::Pod>(
+        values: impl Iterator<Item = f64>,
+        store: impl Fn(f64) -> T,
+    ) -> Vec<u8> {
+        bytemuck::cast_slice(&Vec::from_iter(values.map(store))).to_vec()
     }
-    converted
+    let values = bytes.chunks_exact(from.size()).map(|element| match from {
+        DType::F16 => read::<f16>(element).to_f32().into(),
+        DType::BF16 => read::<bf16>(element).to_f32().into(),
+        DType::F32 => read::<f32>(element).into(),
+        _ => read(element),
+    });
+    // An `f64` is rounded once, to what an `f32` holds exactly.
+    let narrow = |value: f64| {
+        (if from == DType::F64 {
+            to.round(value)
+        } else {
+            value
+        }) as f32
+    };
+    match to {
+        DType::F16 => each(values, |value| f16::from_f32(narrow(value))),
+        DType::BF16 => each(values, |value| bf16::from_f32(narrow(value))),
+        DType::F32 => each(values, |value| value as f32),
+        _ => each(values, |value| value),
+    }
 }
 
 fn in_file(path: &Path, error: impl std::fmt::Display) -> Error {

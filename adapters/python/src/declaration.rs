@@ -1,6 +1,8 @@
 //! Parsed ops, as Python sees them.
 
 use std::collections::HashMap;
+
+use opforge::__private::codegen::front::decl::tree::Item;
 use std::path::PathBuf;
 
 use opforge::__private::codegen::front::decl::{
@@ -51,7 +53,14 @@ fn fingerprint(decl: &Decl, known: &mut HashMap<*const Decl, blake3::Hash>) -> b
     let (item, links) = decl.parts();
     let mut hasher = blake3::Hasher::new();
     hasher.update(env!("CARGO_PKG_VERSION").as_bytes());
-    hasher.update(&item.to_bytes());
+    // A declaration is the same op in any file.
+    hasher.update(
+        &Item {
+            file: String::new(),
+            ..item.clone()
+        }
+        .to_bytes(),
+    );
     for link in links {
         hasher.update(fingerprint(link, known).as_bytes());
     }

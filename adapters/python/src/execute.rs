@@ -63,7 +63,7 @@ fn runnable<'a>(
         let (view, address) = view(operands, name, tensor, device)?;
         // A storage that has been freed, as FSDP's are between uses, starts at address 0.
         let offset: u64 = tensor
-            .call_method0(intern!(py, "storage_offset"))?
+            .call_method0(intern!(tensor.py(), "storage_offset"))?
             .extract()?;
         match address == offset * view.dtype().size() as u64 && !view.shape().contains(&0) {
             true => Err(unreadable(operands, name, "has no memory behind it")),

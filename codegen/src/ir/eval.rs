@@ -101,6 +101,7 @@ impl ReduceOp {
 impl Graph {
     /// Applies the operation of `id` to the values that `operand` gives. `None` for variables,
     /// arguments, externals, loads and folds, whose meaning the caller supplies.
+    #[inline]
     pub fn apply(&self, id: Id, mut operand: impl FnMut(Id) -> Value) -> Option<Value> {
         let precision = self.precision();
         let real = |value: f64| Value::Real(precision.round(value));

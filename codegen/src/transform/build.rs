@@ -20,6 +20,21 @@ pub fn convert(graph: &mut Graph, tensor: TensorId, dtype: DType) -> TensorId {
     copy
 }
 
+/// The tensor of fixed shape of which `copy` is one.
+pub fn copied(graph: &mut Graph, copy: TensorId) -> Option<TensorId> {
+    let Source::Map { axes, value } = graph.tensor(copy).source.clone() else {
+        return None;
+    };
+    let Node::Load(original, index) = graph.node(value).clone() else {
+        return None;
+    };
+    let in_place = axes.iter().map(|axis| graph.flatten_vars(axis)).eq(index);
+    let [a, b] = [copy, original].map(|id| graph.tensor(id));
+    let are_alike =
+        (a.dtype, &a.shape) == (b.dtype, &b.shape) && !a.has_lengths() && !b.has_lengths();
+    (in_place && are_alike).then_some(original)
+}
+
 /// A copy through which no gradient passes.
 pub fn detached(graph: &mut Graph, tensor: TensorId) -> TensorId {
     let copy = convert(graph, tensor, graph.tensor(tensor).dtype);

@@ -5,7 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::build::{extents, mentions_any, new_vars};
+use super::build::{extents, mentions_any, new_vars, set_roots};
 use super::cost::{contraction_operands, instructions};
 use super::is_packed;
 use super::scan::is_running;
@@ -33,7 +33,7 @@ pub(super) fn inline(program: &mut Program) {
     let mut stages = Vec::new();
     for check in work::while_allowed(&program.checks) {
         let axes = vec![graph.free_vars(check.bad).to_vec()];
-        stages.push(Stage::new(graph, None, axes, check.bad));
+        stages.push(Stage::new(graph, None, axes, vec![check.bad]));
     }
     // For each tensor, the places among the stages of those that read it.
     let mut readers: FxHashMap<TensorId, Vec<usize>> = FxHashMap::default();
@@ -47,15 +47,24 @@ pub(super) fn inline(program: &mut Program) {
     }
     let mut kept: FxHashSet<TensorId> = program.outputs.iter().copied().collect();
     for tensor in work::while_allowed(tensors.into_iter().rev()) {
-        let (axes, value) = match graph.tensor(tensor).source.clone() {
-            Source::Map { axes, value } => (axes, value),
+        let axes = match graph.tensor(tensor).source.clone() {
+            Source::Map { axes, .. } => axes,
+            Source::Scatter { over, .. } => {
+                kept.insert(tensor);
+                vec![over]
+            }
             Source::SortOrder { keys, .. } => {
                 kept.insert(keys);
                 continue;
             }
             _ => continue,
         };
-        let producer = Stage::new(graph, Some(tensor), axes, value);
+        let producer = Stage::new(
+            graph,
+            Some(tensor),
+            axes,
+            graph.tensor(tensor).source.roots(),
+        );
         let mut places = readers.remove(&tensor).unwrap_or_default();
         places.sort_unstable();
         places.dedup();
@@ -75,15 +84,15 @@ pub(super) fn inline(program: &mut Program) {
         }
     }
     for (check, stage) in program.checks.iter_mut().zip(&stages) {
-        check.bad = stage.value;
+        check.bad = stage.value();
     }
 }
 
-/// A map that will be computed, or a check.
+/// A map or a scatter that will be computed, or a check.
 struct Stage {
     tensor: Option<TensorId>,
     axes: Vec<Vec<Var>>,
-    value: Id,
+    roots: Vec<Id>,
     nodes: Vec<Id>,
     reads: Vec<Read>,
     has_reduction: bool,
@@ -101,9 +110,14 @@ struct Read {
 }
 
 impl Stage {
-    fn new(graph: &mut Graph, tensor: Option<TensorId>, axes: Vec<Vec<Var>>, value: Id) -> Stage {
-        let nodes = graph.reachable(&[value]);
-        let scopes = scopes(graph, &[value]);
+    fn new(
+        graph: &mut Graph,
+        tensor: Option<TensorId>,
+        axes: Vec<Vec<Var>>,
+        roots: Vec<Id>,
+    ) -> Stage {
+        let nodes = graph.reachable(&roots);
+        let scopes = scopes(graph, &roots);
         let (mut reads, mut operands, mut has_reduction) = (Vec::new(), Vec::new(), false);
         let mut running = Vec::new();
         for &id in &nodes {
@@ -126,13 +140,18 @@ impl Stage {
         Stage {
             tensor,
             axes,
-            value,
+            roots,
             nodes,
             reads,
             has_reduction,
             running,
             operands,
         }
+    }
+
+    /// That of a map or a check.
+    fn value(&self) -> Id {
+        self.roots[0]
     }
 
     fn reads_of(&self, tensor: TensorId) -> impl Iterator<Item = &Read> {
@@ -166,7 +185,7 @@ impl Stage {
 
     /// Whether this only moves elements, by index math alone.
     fn is_remapping(&self, graph: &mut Graph, tensor: TensorId) -> bool {
-        let stored = graph.stored(graph.tensor(tensor).dtype, self.value);
+        let stored = graph.stored(graph.tensor(tensor).dtype, self.value());
         let (guard, moved) = graph.as_guarded(stored);
         let is_plain = |&id: &Id| graph.is_known_at_launch(id);
         matches!(graph.node(moved), Node::Load(_, index) if index.iter().chain([&guard]).all(is_plain))
@@ -181,20 +200,30 @@ impl Stage {
     }
 
     fn absorb(&mut self, graph: &mut Graph, tensor: TensorId, producer: &Stage) {
-        if self.tensor.is_some() {
+        let is_map = self
+            .tensor
+            .is_some_and(|own| matches!(graph.tensor(own).source, Source::Map { .. }));
+        if is_map {
             self.adopt_splits(graph, tensor, producer);
         }
-        let value = graph.rewrite(&[self.value], |graph, id| match graph.node(id) {
+        let roots = graph.rewrite(&self.roots, |graph, id| match graph.node(id) {
             Node::Load(read, index) if *read == tensor => {
                 graph.inline_load(tensor, &index.clone()).unwrap_or(id)
             }
             _ => id,
-        })[0];
-        if let Some(own) = self.tensor {
-            let axes = self.axes.clone();
-            graph.redefine(own, Source::Map { axes, value });
+        });
+        match self.tensor {
+            Some(own) if is_map => graph.redefine(
+                own,
+                Source::Map {
+                    axes: self.axes.clone(),
+                    value: roots[0],
+                },
+            ),
+            Some(own) => set_roots(graph, own, &roots),
+            None => {}
         }
-        *self = Stage::new(graph, self.tensor, std::mem::take(&mut self.axes), value);
+        *self = Stage::new(graph, self.tensor, std::mem::take(&mut self.axes), roots);
     }
 
     /// Splits each variable that runs along a split axis of the producer in the same way, so that
@@ -216,7 +245,7 @@ impl Stage {
                 *axis = axis.iter().flat_map(split).collect();
             }
         }
-        self.value = graph.substitute(self.value, &pairs);
+        self.roots[0] = graph.substitute(self.value(), &pairs);
     }
 }
 
@@ -238,7 +267,7 @@ fn should_fuse(
     let mut reads = Vec::new();
     for consumer in consumers {
         let copies = consumer.reads_of(tensor).count();
-        let is_copy = matches!(graph.node(consumer.value), Node::Load(..));
+        let is_copy = matches!(graph.node(consumer.value()), Node::Load(..));
         if !is_copy && consumer.nodes.len() + copies * producer.nodes.len() > LARGEST_FUSION {
             return false;
         }
@@ -247,7 +276,7 @@ fn should_fuse(
     let is_operand = |(consumer, read): &(&Stage, &Read)| consumer.operands.contains(&read.id);
     if reads.iter().any(is_operand) {
         // Whether to expand packed data is the schedule's choice.
-        return reads.iter().all(is_operand) && is_packed(graph, producer.value);
+        return reads.iter().all(is_operand) && is_packed(graph, producer.value());
     }
     let elements = graph.tensor(tensor).elements() as f64;
     let repeats = reads.iter().map(|(stage, read)| stage.repeats(graph, read));

@@ -28,10 +28,11 @@ pub mod sort;
 mod tabulate;
 pub mod writes;
 
-pub use build::{convert, detached, new_axes, replaced, times};
+pub use build::{convert, copied, detached, new_axes, replaced, times};
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
 pub use entries::Entries;
+pub use invert::counted_by_data;
 pub use narrow::narrow_origin;
 pub use packed::is_packed;
 
@@ -47,13 +48,22 @@ pub struct PrepareError {
 /// Readies a program for either executor. No scatter and no `Detach` is left, and the outputs are
 /// distinct maps that nothing reads.
 pub fn prepare(program: Program) -> Result<Program, PrepareError> {
-    work::limited(work::MOST_STEPS, || run_passes(program)).unwrap_or_else(|excess| {
+    prepare_for(program, false)
+}
+
+/// As [`prepare`], but some scatters are left, each with an element type that holds its sums.
+pub fn prepare_for_cpu(program: Program) -> Result<Program, PrepareError> {
+    prepare_for(program, true)
+}
+
+fn prepare_for(program: Program, cpu: bool) -> Result<Program, PrepareError> {
+    work::limited(work::MOST_STEPS, || run_passes(program, cpu)).unwrap_or_else(|excess| {
         let message = excess.to_string();
         Err(PrepareError { message })
     })
 }
 
-fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
+fn run_passes(mut program: Program, cpu: bool) -> Result<Program, PrepareError> {
     let writes = writes::as_outputs(&mut program);
     let mut run = |name: &str, pass: &dyn Fn(&mut Program) -> Result<(), PrepareError>| {
         pass(&mut program)?;
@@ -76,7 +86,7 @@ fn run_passes(mut program: Program) -> Result<Program, PrepareError> {
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
-    run("inverting", &invert::invert)?;
+    run("inverting", &|program| invert::invert(program, cpu))?;
     run("tabulating", &total(tabulate::tabulate))?;
     run("separating", &total(separate::separate))?;
     run("settling checks", &checks::settle)?;

@@ -4,13 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiRepo};
 use minijinja::{Environment, context};
 use opforge::{Device, Float, Tensor};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::Config;
+use crate::{Config, hub};
 
 pub fn read_json(path: &Path) -> Result<Value> {
     let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
@@ -18,8 +17,8 @@ pub fn read_json(path: &Path) -> Result<Value> {
 }
 
 pub struct Folder {
-    name: PathBuf,
-    hub: Option<ApiRepo>,
+    path: PathBuf,
+    hub_name: Option<String>,
     /// The file of each tensor, if they are in several.
     index: Value,
 }
@@ -27,15 +26,15 @@ pub struct Folder {
 impl Folder {
     /// `model` is taken for a name on the hub if it has that form, and is no folder.
     pub fn open(model: &str) -> Result<Self> {
-        let is_name = !Path::new(model).exists()
-            && model.split('/').count() == 2
-            && model.starts_with(char::is_alphanumeric);
-        let hub = is_name
-            .then(|| ApiBuilder::from_env().build())
-            .transpose()?;
+        let is_name = |(owner, name)| hub::is_plain(owner) && hub::is_plain(name);
+        let on_hub = !Path::new(model).exists() && model.split_once('/').is_some_and(is_name);
         let mut folder = Self {
-            name: model.into(),
-            hub: hub.map(|hub| hub.model(model.into())),
+            path: if on_hub {
+                hub::folder(model)?
+            } else {
+                model.into()
+            },
+            hub_name: on_hub.then(|| model.into()),
             index: Value::Null,
         };
         folder.config()?;
@@ -49,15 +48,20 @@ impl Folder {
         Ok(folder)
     }
 
-    /// Downloads the file, with a progress bar, unless it is in the hub's cache.
+    /// Downloads the file of a model on the hub, unless an earlier run has.
     fn file(&self, name: &str) -> Result<PathBuf> {
-        let path = self.name.join(name);
-        let Some(hub) = &self.hub else {
-            ensure!(path.exists(), "there is no file {}", path.display());
-            return Ok(path);
-        };
-        hub.get(name)
-            .map_err(|error| anyhow!("{} is not here, and the hub gave: {error}", path.display()))
+        ensure!(
+            hub::is_plain(name),
+            "`{name}` is no file of the model's own folder"
+        );
+        let path = self.path.join(name);
+        if let (Some(model), false) = (&self.hub_name, path.exists()) {
+            let missing =
+                |error| anyhow!("there is no folder {model}, and the hub gave no {name}: {error}");
+            hub::download(model, name, &self.path).map_err(missing)?;
+        }
+        ensure!(path.exists(), "there is no file {}", path.display());
+        Ok(path)
     }
 
     fn optional_json(&self, name: &str) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use opforge::cudarc::driver::CudaGraph;
-use opforge::cudarc::driver::sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+use opforge::cudarc::driver::sys::CUgraphInstantiate_flags as Flags;
 use opforge::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use opforge::{Float, Tensor};
 
@@ -132,7 +132,8 @@ impl<'a, T: Float> Generation<'a, T> {
             (_, Some(stream), None) => {
                 stream.begin_capture(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
                 let captured = self.step(None);
-                let graph = stream.end_capture(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+                let graph =
+                    stream.end_capture(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
                 captured?;
                 self.graph
                     .insert(graph?.context("nothing was captured")?)

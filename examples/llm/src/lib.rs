@@ -5,6 +5,7 @@
 mod config;
 mod folder;
 mod generate;
+mod hub;
 mod model;
 mod ops;
 

@@ -195,7 +195,8 @@ fn for_cpu(
     };
     let op = call.decl.name();
     on_large_stack(|| {
-        let program = prepare(op, program)?;
+        let program =
+            transform::prepare_for_cpu(program).map_err(|error| Error::call(op, error))?;
         Ok(Executor::Cpu {
             executable: Box::new(cpu::Executable::new(&program, &request)),
             faults: program.checks,

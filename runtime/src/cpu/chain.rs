@@ -7,17 +7,19 @@ use opforge_codegen::ir::{
 };
 use opforge_codegen::transform::chain::{self, Chain};
 use opforge_codegen::transform::{convert, lengths, replaced};
-use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::flatten::{Strides, layout_of};
 use super::machine::Arguments;
-use super::{Executable, Failure, Request};
+use super::plan::Plan;
+use super::{Executable, Failure, Request, share};
 
 /// Each block gathers the columns' factors for itself, which so many rows make up for.
 const BLOCK_ROWS: i64 = 128;
 /// A smaller matrix is no larger than a block.
 const FEWEST_ELEMENTS: i64 = 1 << 16;
+/// Even so, from this size one that no map holds is slow as loops within loops.
+const FEWEST_NESTED: i64 = 1 << 12;
 /// A matrix of this size leaves the cache between its readers.
 const UNCACHED_BYTES: i64 = 2 << 20;
 
@@ -34,10 +36,10 @@ pub struct Blocked {
 /// `program` with a tensor for the results of each chain, block after block, if it needs its chains.
 pub fn take_over(program: &Program) -> Option<(Program, FxHashMap<TensorId, Blocked>)> {
     let mut program = program.clone();
-    let fewest = if program.is_chained {
-        0
-    } else {
-        FEWEST_ELEMENTS
+    let fewest = match program.is_chained {
+        true => 0,
+        false if has_nested_folds(&program) => FEWEST_NESTED,
+        false => FEWEST_ELEMENTS,
     };
     chain::has_inner_products(&mut program, fewest).then_some(())?;
     lengths::guard_counts(&mut program);
@@ -46,12 +48,30 @@ pub fn take_over(program: &Program) -> Option<(Program, FxHashMap<TensorId, Bloc
     program.outputs.truncate(results);
     let is_large = |&id: &TensorId| program.graph.tensor(id).bytes() >= UNCACHED_BYTES;
     let has_rows = |chain: &Chain| program.graph.points(&chain.rows) >= BLOCK_ROWS;
-    let pays = found.hidden.iter().any(is_large) && found.chains.iter().all(has_rows);
+    let is_quicker = found.hidden.iter().any(is_large) && found.chains.iter().all(has_rows);
+    let pays = is_quicker || found.matrix_bytes.is_none();
     (!found.chains.is_empty() && (pays || found.are_needed(&program))).then_some(())?;
     let blocked = found.chains.into_iter();
     let blocked = blocked.map(|chain| Blocked::new(&mut program.graph, chain));
     let blocked = blocked.collect();
     Some((program, blocked))
+}
+
+fn has_nested_folds(program: &Program) -> bool {
+    let graph = &program.graph;
+    let roots = program
+        .live_tensors()
+        .into_iter()
+        .flat_map(|id| graph.tensor(id).source.roots());
+    let folds = graph
+        .reachable(&Vec::from_iter(roots))
+        .into_iter()
+        .filter_map(|id| graph.as_fold(id));
+    let bodies = Vec::from_iter(folds.flat_map(|fold| fold.body.iter().copied()));
+    graph
+        .reachable(&bodies)
+        .into_iter()
+        .any(|id| graph.as_fold(id).is_some())
 }
 
 fn at(graph: &mut Graph, vars: &[Var], position: Id) -> Vec<(Var, Id)> {
@@ -187,14 +207,20 @@ impl Blocks {
             ints: ints as usize,
             tiles: blocked.tiles as usize,
             outputs: Vec::from_iter(outputs.iter().map(|&id| graph.tensor(id).bytes() as usize)),
-            program: Executable::new(&Program::new(graph, outputs), &request),
+            program: Executable {
+                plan: Plan::with_chains(
+                    &Program::new(graph, outputs),
+                    FxHashMap::default(),
+                    &request,
+                ),
+            },
         }
     }
 
     pub fn run(&self, arguments: Arguments, target: &mut [u8]) -> Result<(), Failure> {
         let (ends, inputs) = arguments.tensors.split_at(2);
-        let blocks = target.par_chunks_mut(self.outputs.iter().sum());
-        blocks.enumerate().try_for_each(|(block, mut bytes)| {
+        let blocks = target.chunks_mut(self.outputs.iter().sum());
+        let run = |(block, mut bytes): (usize, &mut [u8])| {
             let [low, high] = [0, 1].map(|side| bytemuck::cast_slice::<_, i64>(ends[side])[block]);
             let (low, count) = if low < high {
                 (low, high - low)
@@ -212,6 +238,9 @@ impl Blocks {
             let split = |&len: &usize| bytes.split_off_mut(..len).expect("a block holds them all");
             let mut outputs = Vec::from_iter(self.outputs.iter().map(split));
             (self.program).run(inputs, &mut outputs, &ints, arguments.reals)
+        };
+        share::tasks(blocks.enumerate(), usize::MAX, |mut blocks| {
+            (&mut blocks).try_for_each(run)
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::BitOr;
 
+use opforge_codegen::DType;
 use rustc_hash::FxHashMap;
 
 use super::lanes::Kernel;
@@ -60,12 +61,33 @@ pub enum ColumnPart {
     Table(Register),
 }
 
+#[derive(Clone, Copy)]
+pub enum Places {
+    Separable(Address),
+    /// A position for each lane.
+    Listed(Register),
+}
+
 /// Where a load is to give `fill` and not an element.
 #[derive(Clone, Copy)]
 pub struct Guard {
     pub rows: Option<Register>,
     pub columns: Option<Register>,
     pub fill: Register,
+}
+
+/// The steps of a loop whose elements are moved together.
+pub const STRETCH: usize = 16;
+
+/// Each row walks along memory as a loop runs. It takes a cache line once, and not at every step.
+#[derive(Clone, Copy)]
+pub struct Stretches {
+    /// The lanes of [`STRETCH`] steps.
+    pub buffer: Register,
+    pub step: Register,
+    /// The position in each row at this step, and how far that moves with the next.
+    pub positions: Register,
+    pub stride: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -93,10 +115,19 @@ pub enum Instruction {
         operands: Vec<Register>,
         kernel: Kernel,
     },
-    /// Reduces each row of `operand` into the lane of `out`.
+    /// Adds a scalar times `run` to a sum in `f32`: by `kernel`, or later if `run` was not copied.
+    Tap {
+        sum: Register,
+        weight: Register,
+        run: Register,
+        kernel: Kernel,
+    },
+    /// Adds all taps that still wait for this sum.
+    Settle(Register),
+    /// Reduces each row of the operands into the lane of `out`.
     Fold {
         out: Register,
-        operand: Register,
+        operands: Vec<Register>,
         kernel: Kernel,
     },
     /// Reads the element at the position in each lane.
@@ -116,6 +147,22 @@ pub enum Instruction {
         tile: Register,
         address: Address,
         producer: Option<Box<Instruction>>,
+    },
+    LoadAhead {
+        out: Register,
+        memory: Memory,
+        stretches: Stretches,
+    },
+    StoreBehind {
+        tile: Register,
+        stretches: Stretches,
+        last_step: i64,
+    },
+    /// Adds each lane in turn to the target's element at its place, if the task has that element.
+    Add {
+        tile: Register,
+        dtype: DType,
+        places: Places,
     },
     /// Ends the stage if any lane reports a fault.
     Raise(Register),
@@ -156,8 +203,30 @@ impl Instruction {
             | Self::RowCoordinate(out, _)
             | Self::RealArg(out, _)
             | Self::Coordinate { out, .. } => vec![*out],
-            Self::Apply { out, operands, .. } => [&[*out], &operands[..]].concat(),
-            Self::Fold { out, operand, .. } => vec![*out, *operand],
+            Self::Apply { out, operands, .. } | Self::Fold { out, operands, .. } => {
+                [&[*out], &operands[..]].concat()
+            }
+            Self::LoadAhead {
+                out: lanes,
+                stretches,
+                ..
+            }
+            | Self::StoreBehind {
+                tile: lanes,
+                stretches,
+                ..
+            } => {
+                vec![
+                    *lanes,
+                    stretches.buffer,
+                    stretches.step,
+                    stretches.positions,
+                ]
+            }
+            Self::Add { tile, places, .. } => match places {
+                Places::Separable(address) => [of_address(address), vec![*tile]].concat(),
+                Places::Listed(positions) => vec![*tile, *positions],
+            },
             Self::Gather { out, positions, .. } => vec![*out, *positions],
             Self::Load {
                 out,
@@ -188,7 +257,10 @@ impl Instruction {
                 ]
                 .concat()
             }
-            Self::Raise(condition) => vec![*condition],
+            Self::Tap {
+                sum, weight, run, ..
+            } => vec![*sum, *weight, *run],
+            Self::Raise(lanes) | Self::Settle(lanes) => vec![*lanes],
             Self::Loop { walk, count, .. } => match walk {
                 Walk::Serial(position) => vec![*count, *position],
                 Walk::Columns(_) => vec![*count],
@@ -204,16 +276,42 @@ impl Instruction {
         }
     }
 
-    /// Visits the registers of the instruction and of all that it holds.
+    /// Visits the instruction and all that it holds.
+    fn visit(&self, visit: &mut dyn FnMut(&Instruction)) {
+        visit(self);
+        self.body().iter().for_each(|inner| inner.visit(visit));
+    }
+
     fn visit_registers(&self, visit: &mut dyn FnMut(Register)) {
-        self.registers().into_iter().for_each(&mut *visit);
-        for inner in self.body() {
-            inner.visit_registers(visit);
+        self.visit(&mut |each| each.registers().into_iter().for_each(&mut *visit));
+    }
+
+    /// The registers that it reads as one stretch of memory. Kernels take rows at any pitch.
+    fn reads_densely(&self) -> Vec<Register> {
+        match self {
+            Self::Apply { .. } | Self::Fold { .. } | Self::Tap { .. } => Vec::new(),
+            Self::Store {
+                producer: Some(producer),
+                ..
+            } if let Self::Apply { operands, .. } = &**producer => {
+                let mut own = self.registers();
+                own.retain(|register| {
+                    register.shape != Shape::FULL
+                        || operands.iter().all(|each| each.id != register.id)
+                });
+                own
+            }
+            Self::Load { out, .. } => self
+                .registers()
+                .into_iter()
+                .filter(|each| each.id != out.id)
+                .collect(),
+            _ => self.registers(),
         }
     }
 }
 
-/// Runs once on each thread.
+/// Runs at first, and when the tile moves to another group of rows.
 pub const SETUP: usize = 0;
 /// Runs when the tile moves to other columns.
 pub const PER_COLUMNS: usize = 1;
@@ -229,36 +327,69 @@ pub struct Code {
     pub blocks: [Vec<Instruction>; 4],
     /// Where each register lies in the register file, by id.
     pub offsets: Vec<usize>,
+    /// Whether a register's rows must follow on each other, by id.
+    pub is_dense: Vec<bool>,
     /// The size of the register file.
     pub bytes: usize,
 }
 
 impl Code {
+    /// The size of the register file, for tiles of this size.
+    pub fn bytes_for(blocks: &[Vec<Instruction>; 4], height: usize, width: usize) -> usize {
+        Allocator::of(blocks, height, width).bytes
+    }
+
+    /// Whether each value with rows and columns is a plain read of rows.
+    pub fn only_reads_rows(blocks: &[Vec<Instruction>; 4]) -> bool {
+        let mut only = true;
+        for instruction in blocks.iter().flatten() {
+            instruction.visit(&mut |each| {
+                let is_read = matches!(
+                    each,
+                    Instruction::Load {
+                        guard: None,
+                        address: Address {
+                            columns: ColumnPart::Stride(1),
+                            ..
+                        },
+                        ..
+                    }
+                );
+                only &= is_read
+                    || each
+                        .registers()
+                        .first()
+                        .is_none_or(|out| out.shape != Shape::FULL);
+            });
+        }
+        only
+    }
+
+    /// A register for each instruction in a block and its loops, mostly the one that it writes.
+    pub fn results(block: &[Instruction]) -> Vec<Register> {
+        let mut results = Vec::new();
+        for instruction in block {
+            instruction.visit(&mut |each| results.extend(each.registers().first()));
+        }
+        results
+    }
+
     /// Places the registers for tiles of at most this size. Those that are not live together
     /// share their room, so that a long expression stays in the cache.
     pub fn new(blocks: [Vec<Instruction>; 4], height: usize, width: usize) -> Code {
-        let mut allocator = Allocator {
-            height,
-            width,
-            offsets: Vec::new(),
-            free: FxHashMap::default(),
-            bytes: 0,
-        };
-        // The blocks run in no fixed order, so what one hands to another keeps its room.
-        let mut first_block = FxHashMap::default();
-        for (block, instructions) in blocks.iter().enumerate() {
-            for instruction in instructions {
-                instruction.visit_registers(&mut |register| {
-                    if *first_block.entry(register.id).or_insert(block) != block {
-                        allocator.place(register);
-                    }
-                });
-            }
-        }
-        blocks.iter().for_each(|block| allocator.assign(block));
+        let allocator = Allocator::of(&blocks, height, width);
         let offsets = allocator.offsets.iter().map(|offset| offset.unwrap_or(0));
+        let mut is_dense = vec![false; offsets.len()];
+        for instruction in blocks.iter().flatten() {
+            instruction.visit(&mut |each| {
+                each.reads_densely()
+                    .iter()
+                    .for_each(|read| is_dense[read.id] = true)
+            });
+        }
         Code {
             blocks,
+            is_dense,
             offsets: offsets.collect(),
             bytes: allocator.bytes,
         }
@@ -275,6 +406,37 @@ struct Allocator {
 }
 
 impl Allocator {
+    fn of(blocks: &[Vec<Instruction>; 4], height: usize, width: usize) -> Allocator {
+        let mut allocator = Allocator {
+            height,
+            width,
+            offsets: Vec::new(),
+            free: FxHashMap::default(),
+            bytes: 0,
+        };
+        // The blocks run in no fixed order, so what one hands to another keeps its room.
+        let mut first_block = FxHashMap::default();
+        for (block, instructions) in blocks.iter().enumerate() {
+            for instruction in instructions {
+                instruction.visit_registers(&mut |register| {
+                    if *first_block.entry(register.id).or_insert(block) != block {
+                        allocator.place(register);
+                    }
+                });
+                // So does what one step hands to the next.
+                instruction.visit(&mut |each| {
+                    if let Instruction::LoadAhead { stretches, .. }
+                    | Instruction::StoreBehind { stretches, .. } = each
+                    {
+                        allocator.place(stretches.buffer);
+                    }
+                });
+            }
+        }
+        blocks.iter().for_each(|block| allocator.assign(block));
+        allocator
+    }
+
     fn room(&self, register: Register) -> usize {
         let (rows, width) = register.shape.within(self.height, self.width);
         (rows * width * register.size).next_multiple_of(ALIGNMENT)

@@ -2,8 +2,8 @@
 
 use opforge_codegen::ir::{Fold, Graph, Id, Node, ReduceOp, Rule, Type, Var};
 
-use super::machine::SHORT_LOOP;
-
+/// Lanes whose loops may differ in length by more than this are rows, which can be run apart.
+pub const EVEN_COUNTS: i64 = 64;
 /// Shorter rows than this spend more on getting to the next row than on their elements.
 const SHORTEST_ROW: i64 = 8;
 /// What starting a row costs, in copied elements.
@@ -26,9 +26,8 @@ pub fn of_stage(graph: &Graph, value: Id, vars: &[Var]) -> usize {
         let Node::Fold(fold, _) = graph.node(id) else {
             continue;
         };
-        // Rows can be run apart when the data gives them very different counts; columns cannot.
         let ragged = |&(var, count): &(Var, Id)| {
-            graph.extent(var) > SHORT_LOOP && !graph.is_known_at_launch(count) && varies(count)
+            graph.extent(var) > EVEN_COUNTS && !graph.is_known_at_launch(count) && varies(count)
         };
         if fold.over.iter().any(ragged) {
             return 0;

@@ -73,6 +73,17 @@ pub fn narrow(x: f64) -> f32 {
     pick(x.is_nan(), f32::from_bits(nan), x as f32)
 }
 
+/// The coefficients begin with the constant.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let (mut value, mut at) = (coefficients[N - 1], N - 1);
+    while at > 0 {
+        at -= 1;
+        value = value.mul_add(x, coefficients[at]);
+    }
+    value
+}
+
 /// `n` and `e^r - 1`, where `x = n ln 2 + r` and `|r| <= ln 2 / 2`.
 #[inline(always)]
 fn reduce_exponent(x: f32) -> (i32, f32) {
@@ -81,12 +92,21 @@ fn reduce_exponent(x: f32) -> (i32, f32) {
     // The first part is short, so that its product with `n` is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
-    let r = x - n * LN_2_HIGH - n * LN_2_LOW;
-    let square = r * r;
-    let high = (1.0 / 24.0 + r * (1.0 / 120.0)) + square * (1.0 / 720.0 + r * (1.0 / 5040.0));
-    let series = r + square * ((0.5 + r * (1.0 / 6.0)) + square * high);
+    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x));
+    let high = polynomial(
+        r,
+        [
+            0.5,
+            1.0 / 6.0,
+            1.0 / 24.0,
+            1.0 / 120.0,
+            1.0 / 720.0,
+            1.0 / 5040.0,
+        ],
+    );
+    let series = (r * r).mul_add(high, r);
     let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits());
     (exponent as i32, series)
 }
@@ -100,6 +120,73 @@ pub fn exp(x: f32) -> f32 {
     let half = n >> 1;
     let value = (1.0 + series) * power_of_two(half) * power_of_two(n - half);
     pick(vanishes, 0.0, value)
+}
+
+/// Worked out to the last bits of an `f64`, and then rounded.
+#[inline(always)]
+pub fn rounded_exp(x: f32) -> f32 {
+    const ROUNDER: f64 = (3_u64 << 51) as f64;
+    /// What the `f64` nearest to ln 2 lacks of it.
+    const LN_2_LOW: f64 = 2.3190468138462996e-17;
+    let vanishes = x < -104.0;
+    let x = f64::from(pick(vanishes, 0.0, pick(x > 89.0, 89.0, x)));
+    let shifted = x.mul_add(std::f64::consts::LOG2_E, ROUNDER);
+    let n = shifted - ROUNDER;
+    let r = n.mul_add(-LN_2_LOW, n.mul_add(-std::f64::consts::LN_2, x));
+    // The series to r^13 / 13!.
+    let (mut factorial, mut power) = (6_227_020_800.0_f64, 13);
+    let mut series = factorial.recip();
+    while power > 0 {
+        factorial /= f64::from(power);
+        (series, power) = (series.mul_add(r, factorial.recip()), power - 1);
+    }
+    let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+    pick(vanishes, 0.0, (series * scale) as f32)
+}
+
+/// ln(2^n m) = n ln 2 + 2 atanh s, where s = (m - 1) / (m + 1)
+#[inline(always)]
+pub fn ln(x: f32) -> f32 {
+    let is_subnormal = x < f32::MIN_POSITIVE;
+    let bits = pick(is_subnormal, x * power_of_two(24), x).to_bits();
+    let n = bits.wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let excess = f32::from_bits(bits.wrapping_sub((n as u32) << 23)) - 1.0;
+    let s = excess / (excess + 2.0);
+    let rest = s * s * polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    // 2 s = excess - s × excess, which keeps the error of s out of the leading term.
+    let of_mantissa = s.mul_add(rest - excess, excess);
+    let n = (n - pick(is_subnormal, 24, 0)) as f32;
+    let value = n.mul_add(std::f32::consts::LN_2, of_mantissa);
+    let otherwise = pick(x == 0.0, f32::NEG_INFINITY, pick(x > 0.0, x, f32::NAN));
+    pick((x > 0.0) & (x < f32::INFINITY), value, otherwise)
+}
+
+/// The polynomials are least-squares fits: of erf x / x - 1 in x², and of ln(1 - erf x) in x - 1.
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    const NEAR: [f32; 7] = [
+        0.12837917,
+        -0.37612626,
+        0.11283597,
+        -0.026854329,
+        0.005189312,
+        -0.0008018855,
+        7.8824974e-05,
+    ];
+    const FAR: [f32; 8] = [
+        -1.8496056,
+        -2.6389675,
+        -0.8431084,
+        -0.04155609,
+        0.010028538,
+        -0.001991371,
+        0.00027863454,
+        -1.9585674e-05,
+    ];
+    let near = x.mul_add(polynomial(x * x, NEAR), x);
+    let beyond = pick(x.abs() > 4.0, 4.0, x.abs()) - 1.0;
+    let far = 1.0 - exp(polynomial(beyond, FAR));
+    pick(x.abs() < 1.0, near, far.copysign(x))
 }
 
 #[inline(always)]
@@ -157,6 +244,9 @@ mod tests {
     fn functions_are_within_a_few_units_in_the_last_place() {
         let functions = [
             (Unary::Exp, exp as fn(f32) -> f32, 2),
+            (Unary::Exp, rounded_exp, 0),
+            (Unary::Ln, ln, 2),
+            (Unary::Erf, erf, 2),
             (Unary::Sigmoid, sigmoid, 3),
             (Unary::Tanh, tanh, 4),
         ];
@@ -164,7 +254,11 @@ mod tests {
             for x in samples().chain([f32::INFINITY, f32::NEG_INFINITY, -0.0, 88.72, -103.9]) {
                 let (found, expected) = (function(x), op.apply(x.into()) as f32);
                 let close = found.to_bits().abs_diff(expected.to_bits()) <= units;
-                let agrees = if x.is_nan() { found.is_nan() } else { close };
+                let agrees = if expected.is_nan() {
+                    found.is_nan()
+                } else {
+                    close
+                };
                 assert!(agrees, "{op:?} of {x} gave {found}, not {expected}");
             }
         }

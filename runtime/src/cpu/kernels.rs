@@ -6,7 +6,9 @@ use opforge_codegen::DType;
 use opforge_codegen::ir::{Comparison, IntOp, Interval, RealOp, ReduceOp, Unary};
 
 use super::float;
-use super::lanes::{Kernel, binary, combine, fold, interleaved, scalar, unary, update};
+use super::lanes::{
+    Kernel, binary, combine, fold, fold_together, interleaved, scalar, unary, update,
+};
 
 /// Evaluates `$kernel` with `$real` naming the type of the reals.
 macro_rules! with_real {
@@ -55,9 +57,14 @@ pub fn real_unary(precision: DType, op: Unary, exact: bool) -> Kernel {
         Unary::Exp if approximate => inlined!(float::exp),
         Unary::Sigmoid if approximate => inlined!(float::sigmoid),
         Unary::Tanh if approximate => inlined!(float::tanh),
+        Unary::Exp if precision == DType::F32 => inlined!(float::rounded_exp),
+        Unary::Ln if approximate => inlined!(float::ln),
+        Unary::Erf if approximate => inlined!(float::erf),
         Unary::Neg => with_real!(precision, F => unary(|x: F| -x)),
         Unary::Abs => with_real!(precision, F => unary(F::abs)),
         Unary::Floor => with_real!(precision, F => unary(F::floor)),
+        Unary::Ceil => with_real!(precision, F => unary(F::ceil)),
+        Unary::RoundTiesEven => with_real!(precision, F => unary(F::round_ties_even)),
         Unary::Sqrt => with_real!(precision, F => unary(F::sqrt)),
         _ if precision == DType::F32 => scalar(move |[x, ..]: [f32; 3]| op.apply(x.into()) as f32),
         _ => scalar(move |[x, ..]: [f64; 3]| op.apply(x)),
@@ -259,9 +266,9 @@ pub fn wins() -> Kernel {
     binary(|standing: u8, is_before| u8::from(standing + is_before > 1))
 }
 
-/// `out += a × b`, with the product rounded.
+/// `out += a × b`.
 pub fn accumulate_product(precision: DType) -> Kernel {
-    with_real!(precision, F => combine(|sum: F, a: F, b| sum + a * b))
+    with_real!(precision, F => combine(|sum: F, a: F, b| a.mul_add(b, sum)))
 }
 
 /// Adds reals to `f64` totals.
@@ -272,13 +279,22 @@ pub fn carry(precision: DType) -> Kernel {
     }
 }
 
+fn add_to_total<F: Into<f64>>(total: f64, sum: F) -> f64 {
+    total + sum.into()
+}
+
+/// Adds the dot product of each pair of rows to an `f64` total.
+pub fn dot_rows(precision: DType) -> Kernel {
+    with_real!(precision, F => fold_together(0.0, |sum, a: F, b| a.mul_add(b, sum), |a, b| a + b, add_to_total))
+}
+
 /// Reduces each row into one lane. Sums of reals go into `f64` totals.
 pub fn fold_rows(lane: DType, op: ReduceOp) -> Kernel {
     /// Out of order is as good, except for telling zeros or NaNs apart.
     macro_rules! extremum {
         ($better:ident) => {
             with_real!(lane, F => fold(#[inline(always)] |best: F, row: &[F]| {
-                let found = interleaved(row, best, $better);
+                let [found] = interleaved([[row; 2]], best, |best, x, _| $better(best, x), $better);
                 if found.abs() > 0.0 {
                     found
                 } else {
@@ -293,14 +309,9 @@ pub fn fold_rows(lane: DType, op: ReduceOp) -> Kernel {
         }
         (DType::I64, ReduceOp::Max) => fold(|best, row| row.iter().copied().fold(best, i64::max)),
         (DType::I64, ReduceOp::Min) => fold(|best, row| row.iter().copied().fold(best, i64::min)),
-        (DType::F32, ReduceOp::Sum) => fold(
-            #[inline(always)]
-            |total: f64, row: &[f32]| total + f64::from(interleaved(row, 0.0, |a, b| a + b)),
-        ),
-        (_, ReduceOp::Sum) => fold(
-            #[inline(always)]
-            |total: f64, row: &[f64]| total + interleaved(row, 0.0, |a, b| a + b),
-        ),
+        (_, ReduceOp::Sum) => {
+            with_real!(lane, F => fold_together(0.0, |sum, x: F, _| sum + x, |a, b| a + b, add_to_total))
+        }
         (_, ReduceOp::Max) => extremum!(larger),
         (_, ReduceOp::Min) => extremum!(smaller),
     }

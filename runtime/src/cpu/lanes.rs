@@ -58,12 +58,15 @@ pub fn unary<A: Pod, R: Pod>(f: impl Fn(A) -> R + Copy + Send + Sync + 'static) 
 pub fn update<A: Pod, R: Pod>(f: impl Fn(R, A) -> R + Copy + Send + Sync + 'static) -> Kernel {
     Box::new(move |call| {
         let out: &mut [R] = cast_slice_mut(call.out);
+        let (width, pitch) = (call.width, call.operands[0].pitch);
         let a: &[A] = cast_slice(call.operands[0].bytes);
         vectorized(
             #[inline(always)]
             move || {
-                let a = &a[..out.len()];
-                each_lane!(out[at] = f(out[at], a[at]));
+                for (row, out) in out.chunks_exact_mut(width).enumerate() {
+                    let a = &a[row * pitch..][..out.len()];
+                    each_lane!(out[at] = f(out[at], a[at]));
+                }
             },
         );
     })
@@ -222,40 +225,113 @@ fn select_lanes<T: Pod>(call: &mut Call) {
 /// `out = f(out, row of a)`, where `out` has one lane for each row.
 pub fn fold<A: Pod, R: Pod>(f: impl Fn(R, &[A]) -> R + Copy + Send + Sync + 'static) -> Kernel {
     Box::new(move |call| {
-        let out: &mut [R] = cast_slice_mut(call.out);
-        let (a, width): (&[A], _) = (cast_slice(call.operands[0].bytes), call.width);
+        let (width, pitch) = (call.width, call.operands[0].pitch);
+        let (out, a): (&mut [R], &[A]) =
+            (cast_slice_mut(call.out), cast_slice(call.operands[0].bytes));
         vectorized(
             #[inline(always)]
-            move || each_lane!(out[row] = f(out[row], &a[row * width..][..width])),
+            move || each_lane!(out[row] = f(out[row], &a[row * pitch..][..width])),
         );
     })
 }
 
-/// Combines lanes in an order that depends on their number alone, whatever the vector width.
+/// Gives `finish` each row's lane of `out`, and what [`interleaved`] makes of its `a` and `b`, of which neither
+/// is uniform. It takes several rows at a time, as memory serves several streams faster than one.
+pub fn fold_together<A: Pod + Send + Sync, R: Pod>(
+    identity: A,
+    step: impl Fn(A, A, A) -> A + Copy + Send + Sync + 'static,
+    combine: impl Fn(A, A) -> A + Copy + Send + Sync + 'static,
+    finish: impl Fn(R, A) -> R + Copy + Send + Sync + 'static,
+) -> Kernel {
+    const ROWS: usize = 4;
+    Box::new(move |call| {
+        let (width, [left, right, _]) = (call.width, call.operands);
+        let out: &mut [R] = cast_slice_mut(call.out);
+        let (a, b): (&[A], &[A]) = (cast_slice(left.bytes), cast_slice(right.bytes));
+        let (apart, pair) = (out.len() / ROWS, |row: usize| {
+            [
+                &a[row * left.pitch..][..width],
+                &b[row * right.pitch..][..width],
+            ]
+        });
+        vectorized(
+            #[inline(always)]
+            move || {
+                for row in 0..apart {
+                    let pairs = [
+                        pair(row),
+                        pair(row + apart),
+                        pair(row + 2 * apart),
+                        pair(row + 3 * apart),
+                    ];
+                    for (at, found) in interleaved::<A, ROWS>(pairs, identity, step, combine)
+                        .into_iter()
+                        .enumerate()
+                    {
+                        out[row + at * apart] = finish(out[row + at * apart], found);
+                    }
+                }
+                for (row, out) in out.iter_mut().enumerate().skip(ROWS * apart) {
+                    *out = finish(*out, interleaved([pair(row)], identity, step, combine)[0]);
+                }
+            },
+        );
+    })
+}
+
+/// Takes each row's pairs of lanes into chains by `step`, and combines those by `f`, in an order that
+/// depends on the number of lanes alone, whatever the vector width.
 #[inline(always)]
-pub fn interleaved<T: Copy>(lanes: &[T], identity: T, f: impl Fn(T, T) -> T) -> T {
-    const CHAINS: usize = 32;
-    let mut chains = [identity; CHAINS];
-    let (whole, rest) = lanes.as_chunks::<CHAINS>();
-    for next in whole {
-        each_lane!(chains[at] = f(chains[at], next[at]));
-    }
-    let (eights, rest) = rest.as_chunks::<8>();
-    let mut narrow = [identity; 8];
-    each_lane!(
-        narrow[at] = f(
-            f(chains[at], chains[at + 8]),
-            f(chains[at + 16], chains[at + 24])
-        )
+pub fn interleaved<T: Copy, const ROWS: usize>(
+    rows: [[&[T]; 2]; ROWS],
+    identity: T,
+    step: impl Fn(T, T, T) -> T,
+    f: impl Fn(T, T) -> T,
+) -> [T; ROWS] {
+    // The compiler unrolls loops of up to 16 lanes, and so keeps those in registers.
+    let (mut low, mut high, width) = (
+        [[identity; 16]; ROWS],
+        [[identity; 16]; ROWS],
+        rows[0][0].len(),
     );
-    for next in eights {
-        each_lane!(narrow[at] = f(narrow[at], next[at]));
+    let take = std::convert::identity(
+        #[inline(always)]
+        |mut chains: [T; 16], [a, b]: [&[T]; 2], first: usize| {
+            let (a, b) = (&a[first..first + 16], &b[first..first + 16]);
+            each_lane!(chains[at] = step(chains[at], a[at], b[at]));
+            chains
+        },
+    );
+    let mut first = 0;
+    while first + 32 <= width {
+        each_lane!(low[row] = take(low[row], rows[row], first));
+        each_lane!(high[row] = take(high[row], rows[row], first + 16));
+        first += 32;
     }
-    let mut four = [identity; 4];
-    each_lane!(four[at] = f(narrow[at], narrow[at + 4]));
-    let mut total = f(f(four[0], four[2]), f(four[1], four[3]));
-    for &next in rest {
-        total = f(total, next);
+    if first + 16 <= width {
+        each_lane!(low[row] = take(low[row], rows[row], first));
+        first += 16;
     }
-    total
+    let mut totals = [identity; ROWS];
+    each_lane!(
+        totals[row] = {
+            let (mut wide, mut narrow, mut four) = (low[row], [identity; 8], [identity; 4]);
+            each_lane!(wide[at] = f(wide[at], high[row][at]));
+            each_lane!(narrow[at] = f(wide[at], wide[at + 8]));
+            let ((eight_a, a), (eight_b, b)) = (
+                rows[row][0][first..].as_chunks::<8>(),
+                rows[row][1][first..].as_chunks::<8>(),
+            );
+            if let ([a], [b]) = (eight_a, eight_b) {
+                each_lane!(narrow[at] = step(narrow[at], a[at], b[at]));
+            }
+            each_lane!(four[at] = f(narrow[at], narrow[at + 4]));
+            let mut total = f(f(four[0], four[2]), f(four[1], four[3]));
+            for (&a, &b) in a.iter().zip(b) {
+                total = step(total, a, b);
+            }
+            total
+        }
+    );
+    totals
 }

@@ -5,12 +5,14 @@ use std::ops::Range;
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 
 use super::code::{
-    Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Walk,
+    Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Places, Register, SETUP, STRETCH,
+    Shape, Stretches, Walk,
 };
-use super::lanes::{each_lane, vectorized};
-use super::moves::{self, Offsets, Window};
+use super::lanes::{Kernel, each_lane, vectorized};
+use super::moves::{self, with_bits};
 use super::registers::{Location, Registers};
-use super::{Buffer, Failure};
+use super::taps::{self, Tap};
+use super::{Buffer, Failure, transpose};
 
 /// What a stage reads.
 #[derive(Clone, Copy)]
@@ -38,7 +40,10 @@ enum Stop {
 }
 
 /// The longest loop that is run for all rows without a look at how many of them need it.
-pub const SHORT_LOOP: i64 = 32;
+const SHORT_LOOP: i64 = 32;
+
+/// From this length a row is worth a call of its own.
+const LONG_ROW: usize = 128;
 
 pub struct Machine<'a> {
     code: &'a Code,
@@ -49,17 +54,22 @@ pub struct Machine<'a> {
     columns: Range<usize>,
     /// How many values each variable of the rows takes.
     pub row_counts: Vec<usize>,
+    /// The rows for which the outer variables have one value. No tile has rows of two such groups.
+    pub group: usize,
+    taps: Vec<Tap>,
 }
 
 impl<'a> Machine<'a> {
     pub fn new(code: &'a Code) -> Result<Machine<'a>, Failure> {
         Ok(Machine {
             code,
-            file: Buffer::zeroed(code.bytes)?,
+            file: Buffer::new(code.bytes)?,
             locations: code.offsets.iter().copied().map(Location::File).collect(),
             rows: 0..0,
             columns: 0..0,
             row_counts: Vec::new(),
+            group: 1,
+            taps: Vec::new(),
         })
     }
 
@@ -72,12 +82,13 @@ impl<'a> Machine<'a> {
         &mut self,
         rows: Range<usize>,
         columns: Range<usize>,
-        arguments: Arguments,
+        arguments: &Arguments,
         target: &mut Target,
     ) -> Result<(), Raised> {
         let mut due = [true; 4];
-        due[SETUP] = self.rows.is_empty();
-        due[PER_COLUMNS] = self.columns != columns;
+        due[SETUP] =
+            self.rows.is_empty() || self.rows.start / self.group != rows.start / self.group;
+        due[PER_COLUMNS] = due[SETUP] || self.columns != columns;
         due[PER_ROWS] = self.rows != rows;
         (self.rows, self.columns) = (rows.clone(), columns.clone());
         for block in (SETUP..=PER_TILE).filter(|&block| due[block]) {
@@ -85,6 +96,7 @@ impl<'a> Machine<'a> {
                 Ok(()) => {}
                 Err(Stop::Raised(report)) => return Err(Raised(report)),
                 Err(Stop::Ragged) => {
+                    self.taps.clear();
                     let middle = rows.start.midpoint(rows.end);
                     self.run_tile(rows.start..middle, columns.clone(), arguments, target)?;
                     return self.run_tile(middle..rows.end, columns, arguments, target);
@@ -97,7 +109,7 @@ impl<'a> Machine<'a> {
     fn run(
         &mut self,
         block: &[Instruction],
-        arguments: Arguments,
+        arguments: &Arguments,
         target: &mut Target,
     ) -> Result<(), Stop> {
         for instruction in block {
@@ -149,6 +161,11 @@ impl<'a> Machine<'a> {
                         return Err(Stop::Raised(first.unwrap_or(0)));
                     }
                 }
+                Instruction::Apply {
+                    out,
+                    operands,
+                    kernel,
+                } => self.apply(*out, operands, kernel, arguments),
                 _ => self.compute(instruction, arguments, target),
             }
         }
@@ -156,7 +173,12 @@ impl<'a> Machine<'a> {
     }
 
     /// How many steps a loop needs to serve every lane.
-    fn limit(&mut self, count: Register, extent: i64, arguments: Arguments) -> Result<usize, Stop> {
+    fn limit(
+        &mut self,
+        count: Register,
+        extent: i64,
+        arguments: &Arguments,
+    ) -> Result<usize, Stop> {
         let counts: &[i64] = cast_slice(self.split(None, arguments).1.bytes(count));
         let (mut limit, mut needed) = (0, 0_i64);
         for count in counts.iter().map(|&count| count.clamp(0, extent)) {
@@ -170,7 +192,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Where a register's lanes lie in the file.
-    #[inline]
+    #[inline(always)]
     fn room(&self, register: Register) -> Range<usize> {
         let (rows, width) = register.shape.within(self.rows.len(), self.columns.len());
         let offset = self.code.offsets[register.id];
@@ -187,11 +209,11 @@ impl<'a> Machine<'a> {
     }
 
     /// The lanes of `out`, and all other registers.
-    #[inline]
+    #[inline(always)]
     fn split<'s>(
         &'s mut self,
         out: Option<Register>,
-        arguments: Arguments<'s>,
+        arguments: &Arguments<'s>,
     ) -> (&'s mut [u8], Registers<'s>) {
         let room = out.map_or(0..0, |out| self.room(out));
         let (below, rest) = self.file.bytes_mut().split_at_mut(room.start);
@@ -208,8 +230,37 @@ impl<'a> Machine<'a> {
         (lanes, registers)
     }
 
+    #[inline(always)]
+    fn apply(
+        &mut self,
+        out: Register,
+        operands: &[Register],
+        kernel: &Kernel,
+        arguments: &Arguments,
+    ) {
+        let (lanes, registers) = self.split(Some(out), arguments);
+        registers.call(kernel, lanes, out.shape, operands, false);
+    }
+
+    /// Adds the taps that wait for `sum`. Those of a sum around it come before them.
+    fn settle(&mut self, sum: Register, arguments: &Arguments) {
+        let first = self
+            .taps
+            .iter()
+            .rposition(|tap| tap.sum != sum.id)
+            .map_or(0, |other| other + 1);
+        let (room, width) = (self.room(sum), self.columns.len());
+        taps::add(
+            cast_slice_mut(&mut self.file.bytes_mut()[room]),
+            width,
+            &self.taps[first..],
+            arguments.tensors,
+        );
+        self.taps.truncate(first);
+    }
+
     /// Runs an instruction that has no bearing on which runs next.
-    fn compute(&mut self, instruction: &Instruction, arguments: Arguments, target: &mut Target) {
+    fn compute(&mut self, instruction: &Instruction, arguments: &Arguments, target: &mut Target) {
         match instruction {
             Instruction::Constant(out, bytes) => self.set(*out, bytes),
             Instruction::IntArg(out, at) => self.set(*out, bytes_of(&arguments.ints[*at])),
@@ -239,17 +290,46 @@ impl<'a> Machine<'a> {
                 out,
                 operands,
                 kernel,
+            } => self.apply(*out, operands, kernel, arguments),
+            Instruction::Tap {
+                sum,
+                weight,
+                run,
+                kernel,
             } => {
-                let (lanes, registers) = self.split(Some(*out), arguments);
-                registers.call(kernel, lanes, out.shape, operands, false);
+                let Location::Tensor {
+                    slot,
+                    offset,
+                    pitch,
+                } = self.locations[run.id]
+                else {
+                    return self.apply(*sum, &[*weight, *run], kernel, arguments);
+                };
+                let weight = cast_slice(self.split(None, arguments).1.bytes(*weight))[0];
+                let (sum, first) = (*sum, offset / size_of::<f32>());
+                self.taps.push(Tap {
+                    sum: sum.id,
+                    weight,
+                    slot,
+                    first,
+                    pitch,
+                });
+                if self.taps.len() >= taps::MOST {
+                    self.settle(sum, arguments);
+                }
             }
+            Instruction::Settle(sum) => self.settle(*sum, arguments),
             Instruction::Fold {
                 out,
-                operand,
+                operands,
                 kernel,
             } => {
                 let (lanes, registers) = self.split(Some(*out), arguments);
-                registers.call(kernel, lanes, operand.shape, &[*operand], true);
+                let shape = Shape {
+                    columns: true,
+                    ..out.shape
+                };
+                registers.call(kernel, lanes, shape, operands, true);
             }
             Instruction::Gather {
                 out,
@@ -258,14 +338,7 @@ impl<'a> Machine<'a> {
             } => {
                 let (memory, origin) = target.or_read(*memory, arguments);
                 let (lanes, registers) = self.split(Some(*out), arguments);
-                let positions: &[i64] = cast_slice(registers.bytes(*positions));
-                let window = Window {
-                    rows: 1,
-                    width: positions.len(),
-                    shift: -origin,
-                    starts: &[0],
-                    offsets: Offsets::Table(positions),
-                };
+                let window = registers.listed(*positions, origin);
                 moves::load(out.size, lanes, memory, &window, &registers.mask(None));
             }
             Instruction::Load {
@@ -276,14 +349,17 @@ impl<'a> Machine<'a> {
             } => {
                 let (bytes, origin) = target.or_read(*memory, arguments);
                 let in_file = Location::File(self.code.offsets[out.id]);
+                let allows_gaps = !self.code.is_dense[out.id];
                 let (lanes, registers) = self.split(Some(*out), arguments);
                 let window = registers.window(address, out.shape, origin);
                 self.locations[out.id] = if let (Memory::Read { slot, .. }, None) = (*memory, guard)
-                    && let Some(dense) = window.dense(out.size, bytes)
+                    && let Some((even, pitch)) = window.even(out.size, bytes)
+                    && (pitch == window.width || allows_gaps)
                 {
                     Location::Tensor {
                         slot,
-                        offset: dense.start,
+                        offset: even.start,
+                        pitch,
                     }
                 } else {
                     moves::load(
@@ -311,23 +387,125 @@ impl<'a> Machine<'a> {
                     (None, Some(dense)) => {
                         return target.bytes[dense].copy_from_slice(registers.bytes(*tile));
                     }
-                    (Some(producer), None) => self.compute(producer, arguments, target),
+                    (Some(producer), None) => {
+                        if let Instruction::Apply {
+                            operands, kernel, ..
+                        } = &**producer
+                            && window.width >= LONG_ROW
+                            && let Some((even, pitch)) = window.even(tile.size, target.bytes)
+                        {
+                            let rows = target.bytes[even].chunks_mut(pitch * tile.size);
+                            return registers.call_by_rows(kernel, rows, *tile, operands);
+                        }
+                        self.compute(producer, arguments, target);
+                    }
                     (None, None) => {}
                 }
                 let registers = self.split(None, arguments).1;
                 let window = registers.window(address, tile.shape, target.origin);
                 moves::store(tile.size, registers.bytes(*tile), target.bytes, &window);
             }
+            Instruction::LoadAhead {
+                out,
+                memory,
+                stretches,
+            } => {
+                self.load_ahead(
+                    *out,
+                    target.or_read(*memory, arguments).0,
+                    stretches,
+                    arguments,
+                );
+            }
+            Instruction::StoreBehind {
+                tile,
+                stretches,
+                last_step,
+            } => {
+                self.store_behind(*tile, stretches, *last_step, arguments, target);
+            }
+            Instruction::Add {
+                tile,
+                dtype,
+                places,
+            } => {
+                let registers = self.split(None, arguments).1;
+                let window = match places {
+                    Places::Separable(address) => {
+                        registers.window(address, tile.shape, target.origin)
+                    }
+                    Places::Listed(positions) => registers.listed(*positions, target.origin),
+                };
+                moves::add(*dtype, registers.bytes(*tile), target.bytes, &window);
+            }
             Instruction::Loop { .. } | Instruction::Every { .. } | Instruction::Raise(_) => {
                 unreachable!("`run` handles control flow")
             }
         }
     }
+
+    /// The step, and which part of the buffer is for it.
+    fn place_in(&mut self, stretches: &Stretches) -> (i64, usize) {
+        let step = cast_slice::<u8, i64>(self.lanes_mut(stretches.step))[0];
+        let within = step as usize % STRETCH;
+        (
+            step,
+            if stretches.stride > 0 {
+                within
+            } else {
+                STRETCH - 1 - within
+            },
+        )
+    }
+
+    fn load_ahead(
+        &mut self,
+        out: Register,
+        memory: &[u8],
+        stretches: &Stretches,
+        arguments: &Arguments,
+    ) {
+        let ((step, place), rows) = (self.place_in(stretches), self.rows.len());
+        if step % STRETCH as i64 == 0 {
+            let (buffer, registers) = self.split(Some(stretches.buffer), arguments);
+            let positions: &[i64] = cast_slice(registers.bytes(stretches.positions));
+            let start = |row: usize| positions[row].wrapping_sub(place as i64);
+            with_bits!(out.size, T => transpose::read::<T>(cast_slice_mut(buffer), rows, cast_slice(memory), &start));
+        }
+        self.locations[out.id] =
+            Location::File(self.code.offsets[stretches.buffer.id] + place * rows * out.size);
+    }
+
+    fn store_behind(
+        &mut self,
+        tile: Register,
+        stretches: &Stretches,
+        last_step: i64,
+        arguments: &Arguments,
+        target: &mut Target,
+    ) {
+        let ((step, place), rows) = (self.place_in(stretches), self.rows.len());
+        let (buffer, registers) = self.split(Some(stretches.buffer), arguments);
+        let (lanes, held) = (registers.bytes(tile), step as usize % STRETCH + 1);
+        buffer[place * lanes.len()..][..lanes.len()].copy_from_slice(lanes);
+        if held < STRETCH && step < last_step {
+            return;
+        }
+        let lowest = if stretches.stride > 0 { 0 } else { place };
+        let positions: &[i64] = cast_slice(registers.bytes(stretches.positions));
+        with_bits!(tile.size, T => {
+            let (buffer, memory) = (cast_slice::<u8, T>(buffer), cast_slice_mut::<u8, T>(target.bytes));
+            for (row, position) in positions.iter().enumerate() {
+                let stretch = &mut memory[(position - target.origin) as usize + lowest - place..][..held];
+                transpose::write_column(stretch, &buffer[lowest * rows + row..], rows, |to, lane| *to = lane);
+            }
+        });
+    }
 }
 
 impl Target<'_> {
     /// The bytes of some memory, and the position at which they begin.
-    fn or_read<'s>(&'s self, memory: Memory, arguments: Arguments<'s>) -> (&'s [u8], i64) {
+    fn or_read<'s>(&'s self, memory: Memory, arguments: &Arguments<'s>) -> (&'s [u8], i64) {
         match memory {
             Memory::Read { slot, bytes } => (at_most(arguments.tensors[slot], bytes), 0),
             Memory::Target => (self.bytes, self.origin),

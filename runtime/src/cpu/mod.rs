@@ -17,15 +17,20 @@ mod launch;
 mod lower;
 mod machine;
 mod moves;
+mod pad;
+mod pieces;
 mod plan;
 mod product;
 mod registers;
 mod scan;
+mod share;
 mod sort;
 mod split;
 mod stage;
+mod taps;
 #[cfg(test)]
 mod tests;
+mod transpose;
 
 use opforge_codegen::ir::{Program, TensorId};
 use opforge_codegen::plan::Layout;
@@ -110,7 +115,7 @@ impl Executable {
             let (mut written, mut output) = (None, None);
             let target = match step.target() {
                 Some(Place::Temporary(at)) => {
-                    let fresh = || Buffer::zeroed(plan.temporaries[at]);
+                    let fresh = || Buffer::new(plan.temporaries[at]);
                     let buffer = temporaries[at].take().map_or_else(fresh, Ok)?;
                     written.insert((at, buffer)).1.bytes_mut()
                 }

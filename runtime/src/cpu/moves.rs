@@ -4,8 +4,10 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use opforge_codegen::DType;
 
 use super::lanes::{each_lane, vectorized};
+use super::transpose;
 
 /// Where the elements of a tile lie: at `shift`, plus their row's start, plus their column's offset.
 pub struct Window<'a> {
@@ -46,26 +48,65 @@ impl Window<'_> {
         of_row(self.starts, row).wrapping_add(self.shift)
     }
 
+    /// The bytes from the tile's first element to its last, and the pitch of its rows, if those are
+    /// evenly spaced stretches of `memory`.
+    #[inline]
+    pub fn even(&self, size: usize, memory: &[u8]) -> Option<(Range<usize>, usize)> {
+        (matches!(self.offsets, Offsets::Stride(1)) && self.starts.len() == self.rows)
+            .then_some(())?;
+        let pitch = match *self.starts {
+            [first, second, ..] => second.wrapping_sub(first),
+            _ => self.width as i64,
+        };
+        let pairs = self.starts.iter().zip(&self.starts[1..]);
+        let uneven = pairs.fold(0, |uneven, (&start, &next)| {
+            uneven | next.wrapping_sub(start) ^ pitch
+        });
+        let (start, pitch) = (
+            usize::try_from(self.start(0)).ok()?,
+            usize::try_from(pitch).ok()?,
+        );
+        let end = pitch
+            .checked_mul(self.rows - 1)?
+            .checked_add(start + self.width)?;
+        (uneven == 0 && end <= memory.len() / size).then(|| (start * size..end * size, pitch))
+    }
+
     /// The bytes that the tile covers, if it lies in `memory` as it would in a register.
     pub fn dense(&self, size: usize, memory: &[u8]) -> Option<Range<usize>> {
-        let follows = |pair: &[i64]| pair[1].wrapping_sub(pair[0]) == self.width as i64;
-        let dense = matches!(self.offsets, Offsets::Stride(1))
-            && self.starts.len() == self.rows
-            && self.starts.windows(2).all(follows);
-        let start = usize::try_from(self.start(0)).ok()?.checked_mul(size)?;
-        let end = start.checked_add(self.rows * self.width * size)?;
-        (dense && end <= memory.len()).then_some(start..end)
+        let (bytes, pitch) = self.even(size, memory)?;
+        (pitch == self.width).then_some(bytes)
     }
 }
 
+/// Evaluates `$body` with `$bits` naming the unsigned type of so many bytes.
+macro_rules! with_bits {
+    ($size:expr, $bits:ident => $body:expr) => {
+        match $size {
+            1 => {
+                type $bits = u8;
+                $body
+            }
+            2 => {
+                type $bits = u16;
+                $body
+            }
+            4 => {
+                type $bits = u32;
+                $body
+            }
+            _ => {
+                type $bits = u64;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_bits;
+
 /// Reads a tile of elements of `size` bytes. An element outside `memory` reads as 0.
 pub fn load(size: usize, out: &mut [u8], memory: &[u8], window: &Window, mask: &Mask) {
-    match size {
-        1 => load_as::<u8>(out, memory, window, mask),
-        2 => load_as::<u16>(cast_slice_mut(out), cast_slice(memory), window, mask),
-        4 => load_as::<u32>(cast_slice_mut(out), cast_slice(memory), window, mask),
-        _ => load_as::<u64>(cast_slice_mut(out), cast_slice(memory), window, mask),
-    }
+    with_bits!(size, T => load_as::<T>(cast_slice_mut(out), cast_slice(memory), window, mask))
 }
 
 /// Reads whole rows and fills their closed columns afterwards, which is quicker than clipping each.
@@ -118,6 +159,26 @@ fn read_strided_rows<T: Pod>(
                 row += 1;
                 if of_row(open, first) == 0 {
                     continue;
+                }
+                if stride.unsigned_abs() > 2 {
+                    while row < starts.len() && starts[row].wrapping_sub(starts[row - 1]) == 1 {
+                        row += 1;
+                    }
+                    if row - first >= 4 {
+                        let column = |at: usize| {
+                            start
+                                .wrapping_add(shift)
+                                .wrapping_add(stride.wrapping_mul(at as i64))
+                        };
+                        transpose::read(
+                            &mut out[first * width..row * width],
+                            width,
+                            memory,
+                            &column,
+                        );
+                        continue;
+                    }
+                    row = first + 1;
                 }
                 // Rows that follow on in memory are read as one.
                 while row < starts.len() && starts[row].wrapping_sub(starts[row - 1]) == pitch {
@@ -172,7 +233,7 @@ fn longest_run(table: &[i64]) -> Range<usize> {
 }
 
 #[inline(always)]
-fn element<T: Pod>(memory: &[T], position: i64) -> T {
+pub fn element<T: Pod>(memory: &[T], position: i64) -> T {
     if (position as u64) < memory.len() as u64 {
         memory[position as usize]
     } else {
@@ -190,6 +251,9 @@ fn read_strided<T: Pod>(out: &mut [T], memory: &[T], first: i64, stride: i64) {
     } else if stride == 2 && 2 * count <= from.len() {
         let pairs = &from.as_chunks::<2>().0[..count];
         each_lane!(out[at] = pairs[at][0]);
+    } else if stride == -1 && !from.is_empty() && count as i64 <= first + 1 {
+        let from = &memory[first as usize + 1 - count..][..count];
+        each_lane!(out[at] = from[count - 1 - at]);
     } else {
         read_apart(out, memory, first, stride);
     }
@@ -221,8 +285,7 @@ fn copy<T: Pod>(out: &mut [T], from: &[T]) {
 #[inline(always)]
 fn read_listed<T: Pod>(out: &mut [T], memory: &[T], start: i64, table: &[i64], run: Range<usize>) {
     for part in [0..run.start, run.end..out.len()] {
-        let (out, table) = (&mut out[part.clone()], &table[part]);
-        each_lane!(out[at] = element(memory, start.wrapping_add(table[at])));
+        look_up(&mut out[part.clone()], memory, start, &table[part]);
     }
     if !run.is_empty() {
         let first = start.wrapping_add(table[run.start]);
@@ -230,14 +293,16 @@ fn read_listed<T: Pod>(out: &mut [T], memory: &[T], start: i64, table: &[i64], r
     }
 }
 
+/// Like [`read_apart`], it is kept out of the vectorised loops.
+#[inline(never)]
+fn look_up<T: Pod>(out: &mut [T], memory: &[T], start: i64, table: &[i64]) {
+    let table = &table[..out.len()];
+    each_lane!(out[at] = element(memory, start.wrapping_add(table[at])));
+}
+
 /// Writes a tile of elements of `size` bytes, all of which lie within `memory`.
 pub fn store(size: usize, tile: &[u8], memory: &mut [u8], window: &Window) {
-    match size {
-        1 => store_as::<u8>(tile, memory, window),
-        2 => store_as::<u16>(cast_slice(tile), cast_slice_mut(memory), window),
-        4 => store_as::<u32>(cast_slice(tile), cast_slice_mut(memory), window),
-        _ => store_as::<u64>(cast_slice(tile), cast_slice_mut(memory), window),
-    }
+    with_bits!(size, T => store_as::<T>(cast_slice(tile), cast_slice_mut(memory), window))
 }
 
 fn store_as<T: Pod>(tile: &[T], memory: &mut [T], window: &Window) {
@@ -258,4 +323,67 @@ fn store_as<T: Pod>(tile: &[T], memory: &mut [T], window: &Window) {
             }
         }
     }
+}
+
+/// Adds each lane in turn to its element, if that lies within `memory`.
+pub fn add(dtype: DType, tile: &[u8], memory: &mut [u8], window: &Window) {
+    match dtype {
+        DType::F32 => add_as(
+            cast_slice(tile),
+            cast_slice_mut(memory),
+            window,
+            |a: f32, b| a + b,
+        ),
+        DType::F64 => add_as(
+            cast_slice(tile),
+            cast_slice_mut(memory),
+            window,
+            |a: f64, b| a + b,
+        ),
+        _ => add_as(
+            cast_slice(tile),
+            cast_slice_mut(memory),
+            window,
+            i64::wrapping_add,
+        ),
+    }
+}
+
+fn add_as<T: Pod>(tile: &[T], memory: &mut [T], window: &Window, plus: impl Fn(T, T) -> T) {
+    let add = |memory: &mut [T], position: i64, lane: T| {
+        if let Some(sum) = memory.get_mut(position as usize) {
+            *sum = plus(*sum, lane);
+        }
+    };
+    vectorized(
+        #[inline(always)]
+        || {
+            for (row, lanes) in tile.chunks_exact(window.width).enumerate() {
+                let start = window.start(row);
+                match window.offsets {
+                    Offsets::Stride(1) => {
+                        let ends = [0, memory.len() as i64].map(|end| end.saturating_sub(start));
+                        let [first, end] =
+                            ends.map(|end| end.clamp(0, lanes.len() as i64) as usize);
+                        if first < end {
+                            let lanes = &lanes[first..end];
+                            let sums =
+                                &mut memory[(start + first as i64) as usize..][..lanes.len()];
+                            each_lane!(sums[at] = plus(sums[at], lanes[at]));
+                        }
+                    }
+                    Offsets::Stride(stride) => {
+                        for (at, &lane) in (0..).zip(lanes) {
+                            add(memory, start.wrapping_add(stride.wrapping_mul(at)), lane);
+                        }
+                    }
+                    Offsets::Table(table) => {
+                        for (&offset, &lane) in table.iter().zip(lanes) {
+                            add(memory, start.wrapping_add(offset), lane);
+                        }
+                    }
+                }
+            }
+        },
+    );
 }

@@ -2,6 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 use opforge_codegen::ir::{Graph, Id, Program, Source, TensorId, Var, Write};
+use opforge_codegen::plan::Layout;
 use opforge_codegen::transform::{self, scan::Scan};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,7 +12,10 @@ use super::flatten::Strides;
 use super::product::Product;
 use super::sort::Sort;
 use super::stage::{Sink, Stage};
-use super::{Request, launch, lower, scan, split};
+use super::{Request, flatten, launch, lower, pad, pieces, scan, split};
+
+/// With fewer reads of each element, guards cost less than a copy with a border.
+const PADDED_USES: f64 = 3.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
@@ -87,9 +91,21 @@ struct Planner<'a> {
 impl Plan {
     pub fn new(program: &Program, request: &Request) -> Plan {
         let (chained, chains) = chain::take_over(program).unzip();
-        let program = chained.as_ref().unwrap_or(program);
+        Plan::with_chains(
+            chained.as_ref().unwrap_or(program),
+            chains.unwrap_or_default(),
+            request,
+        )
+    }
+
+    /// `chains` are by the tensor that holds their results. No others are looked for.
+    pub fn with_chains(
+        program: &Program,
+        chains: FxHashMap<TensorId, Blocked>,
+        request: &Request,
+    ) -> Plan {
         let mut planner = Planner {
-            chains: chains.unwrap_or_default(),
+            chains,
             graph: program.graph.clone(),
             request,
             strides: Strides::default(),
@@ -123,6 +139,7 @@ impl Plan {
             planner.push(Step::Check(stage, position));
         }
         for (position, &output) in program.outputs.iter().enumerate() {
+            let output = planner.unless_a_copy(program, position).unwrap_or(output);
             planner.provide(&program.graph.producers(output));
             planner.write_output(output, position);
         }
@@ -180,6 +197,7 @@ impl Planner<'_> {
             Step::Chain(..) => ", a block of rows at a time",
             Step::Sort(..) => ", by a sort",
             Step::Entries(..) => ", at some entries",
+            Step::Map(ref stage, _) if stage.scattered.is_some() => ", an entry at a time",
             Step::Map(..) | Step::Check(..) => "",
         };
         let label = step.target().map_or("checks on the data".into(), |place| {
@@ -208,7 +226,19 @@ impl Planner<'_> {
         }
     }
 
-    /// No step of a prepared program reads an output.
+    /// The scatter that an output copies, if that can be computed in the output's own memory.
+    fn unless_a_copy(&mut self, program: &Program, position: usize) -> Option<TensorId> {
+        let (output, layout) = (program.outputs[position], &self.request.outputs[position]);
+        let original = transform::copied(&mut self.graph, output)?;
+        let tensor = self.graph.tensor(original);
+        let is_dense = layout.strides == Layout::contiguous(&tensor.shape).strides
+            && !layout.ends_at_lengths();
+        let is_scatter =
+            matches!(tensor.source, Source::Scatter { .. }) && !self.chains.contains_key(&original);
+        let is_free = !self.plan.places.contains_key(&original) && !self.exact.contains(&original);
+        (is_scatter && is_dense && is_free && !self.request.accumulate).then_some(original)
+    }
+
     fn write_output(&mut self, tensor: TensorId, position: usize) {
         let layout = self.request.outputs[position].clone();
         assert!(!may_overlap(
@@ -281,7 +311,10 @@ impl Planner<'_> {
         match tensor.source.clone() {
             _ if tensor.elements() == 0 => {}
             Source::Input(_) | Source::Table(_) => {}
-            // A prepared program has no other scatter.
+            Source::Scatter { .. } if !self.chains.contains_key(&id) => {
+                let stage = Stage::of_scatter(&mut self.graph, &self.strides, id, exact);
+                self.push(Step::Map(stage, place));
+            }
             Source::Scatter { .. } => {
                 let blocks = Blocks::new(&self.graph, &self.strides, &self.chains[&id]);
                 self.provide(&blocks.reads);
@@ -355,20 +388,33 @@ impl Planner<'_> {
         accumulate: bool,
     ) {
         let (axes, value) = self.in_a_box(tensor, axes, value);
-        let vars = axes.concat();
+        let (vars, value) = (
+            axes.concat(),
+            pad::padded(&mut self.graph, value, PADDED_USES),
+        );
         let (value, partials) = split::long_reductions(&mut self.graph, &vars, value);
         if exact {
             self.exact.extend(&partials);
         }
-        self.provide(&partials);
-        let graph = &mut self.graph;
-        let index: Vec<Id> = axes.iter().map(|axis| graph.flatten_vars(axis)).collect();
-        let sink = Sink::Store {
-            tensor,
-            index: &index,
-            accumulate,
-        };
-        let stage = Stage::new(graph, &self.strides, &vars, value, sink, exact);
-        self.push(Step::Map(stage, self.plan.places[&tensor]));
+        self.provide(&self.graph.tensors_read(&[value]));
+        let mut roots = vec![value];
+        roots.extend(axes.iter().map(|axis| self.graph.flatten_vars(axis)));
+        let has_lengths = self.graph.tensor(tensor).has_lengths();
+        let whole = || vec![(vars.clone(), Vec::new())];
+        for (vars, pairs) in if has_lengths {
+            whole()
+        } else {
+            pieces::of(&mut self.graph, &vars, value)
+        } {
+            let mut roots = roots.clone();
+            flatten::substitute(&mut self.graph, &mut roots, &pairs);
+            let sink = Sink::Store {
+                tensor,
+                index: &roots[1..],
+                accumulate,
+            };
+            let stage = Stage::new(&mut self.graph, &self.strides, &vars, roots[0], sink, exact);
+            self.push(Step::Map(stage, self.plan.places[&tensor]));
+        }
     }
 }

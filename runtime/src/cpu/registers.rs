@@ -12,8 +12,13 @@ use super::moves::{Mask, Offsets, Window};
 pub enum Location {
     /// At this offset in the register file.
     File(usize),
-    /// Loaded without a copy: at an offset in the memory of the tensor in a slot.
-    Tensor { slot: usize, offset: usize },
+    /// Loaded without a copy: at an offset in the memory of the tensor in a slot, with so many lanes
+    /// from one row to the next.
+    Tensor {
+        slot: usize,
+        offset: usize,
+        pitch: usize,
+    },
 }
 
 /// The registers that an instruction may read while it writes to another.
@@ -29,23 +34,37 @@ pub struct Registers<'a> {
 }
 
 impl<'a> Registers<'a> {
-    #[inline]
+    #[inline(always)]
     fn sizes(&self, shape: Shape) -> (usize, usize) {
         shape.within(self.height, self.columns.end - self.columns.start)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self, register: Register) -> &'a [u8] {
+        self.rows(register).0
+    }
+
+    /// The bytes from the first lane to the last, and the pitch of the rows.
+    #[inline(always)]
+    fn rows(&self, register: Register) -> (&'a [u8], usize) {
         let (rows, width) = self.sizes(register.shape);
-        let (memory, offset) = match self.locations[register.id] {
-            Location::File(offset) if offset < self.above_offset => (self.below, offset),
-            Location::File(offset) => (self.above, offset - self.above_offset),
-            Location::Tensor { slot, offset } => (self.tensors[slot], offset),
+        let (memory, offset, pitch) = match self.locations[register.id] {
+            Location::File(offset) if offset < self.above_offset => (self.below, offset, width),
+            Location::File(offset) => (self.above, offset - self.above_offset, width),
+            Location::Tensor {
+                slot,
+                offset,
+                pitch,
+            } => (self.tensors[slot], offset, pitch),
         };
-        &memory[offset..offset + rows * width * register.size]
+        (
+            &memory[offset..][..((rows - 1) * pitch + width) * register.size],
+            pitch,
+        )
     }
 
     /// The window of a tile of this shape, in memory that begins at position `origin`.
+    #[inline(always)]
     pub fn window(&self, address: &Address, shape: Shape, origin: i64) -> Window<'a> {
         let (rows, width) = self.sizes(shape);
         let (offsets, first) = match address.columns {
@@ -73,7 +92,19 @@ impl<'a> Registers<'a> {
         }
     }
 
+    /// A register, as a kernel over lanes of this shape reads it.
+    #[inline(always)]
+    fn operand(&self, register: Register, shape: Shape) -> Operand<'a> {
+        let (bytes, pitch) = self.rows(register);
+        Operand {
+            bytes,
+            pitch: if register.shape.rows { pitch } else { 0 },
+            uniform: register.shape != shape && !register.shape.columns,
+        }
+    }
+
     /// Runs a kernel over lanes of this shape. If `rows_matter`, it is handed each row as such.
+    #[inline(always)]
     pub fn call(
         &self,
         kernel: &Kernel,
@@ -83,28 +114,60 @@ impl<'a> Registers<'a> {
         rows_matter: bool,
     ) {
         let (rows, width) = self.sizes(shape);
-        let operand_of = |register: Register| Operand {
-            bytes: self.bytes(register),
-            pitch: match register.shape {
-                Shape::FULL => width,
-                own => own.rows.into(),
-            },
-            uniform: register.shape != shape && !register.shape.columns,
+        let first = self.operand(operands[0], shape);
+        let (second, third) = match *operands {
+            [_, second] => (self.operand(second, shape), first),
+            [_, second, third] => (self.operand(second, shape), self.operand(third, shape)),
+            _ => (first, first),
         };
-        let first = operand_of(operands[0]);
-        let later = |at: usize| {
-            operands
-                .get(at)
-                .map_or(first, |&register| operand_of(register))
-        };
-        // Unless an operand is repeated along one axis only, the tile is one long row.
-        let alike = |operand: &Register| operand.shape == shape || operand.shape == Shape::SCALAR;
-        let flat = !rows_matter && operands.iter().all(alike);
+        // Unless an operand has gaps, or is repeated along one axis only, the tile is one long row.
+        let follows_on =
+            |operand: Operand| operand.pitch == if operand.uniform { 0 } else { width };
+        let flat = !rows_matter && follows_on(first) && follows_on(second) && follows_on(third);
         kernel(&mut Call {
             out,
             rows: if flat { 1 } else { rows },
             width: if flat { rows * width } else { width },
-            operands: [first, later(1), later(2)],
+            operands: [first, second, third],
         });
+    }
+
+    /// Likewise into the start of each of some `rows`, which stand for those of `tile`.
+    pub fn call_by_rows<'b>(
+        &self,
+        kernel: &Kernel,
+        rows: impl Iterator<Item = &'b mut [u8]>,
+        tile: Register,
+        operands: &[Register],
+    ) {
+        let register = |at: usize| *operands.get(at).unwrap_or(&operands[0]);
+        let mut call = Call {
+            out: &mut [],
+            rows: 1,
+            width: self.columns.len(),
+            operands: [0, 1, 2].map(|at| self.operand(register(at), tile.shape)),
+        };
+        for out in rows {
+            call.out = &mut out[..call.width * tile.size];
+            kernel(&mut call);
+            for (at, operand) in call.operands.iter_mut().enumerate() {
+                operand.bytes = operand
+                    .bytes
+                    .get(operand.pitch * register(at).size..)
+                    .unwrap_or_default();
+            }
+        }
+    }
+
+    /// The window of one long row, with a position for each lane.
+    pub fn listed(&self, positions: Register, origin: i64) -> Window<'a> {
+        let positions: &[i64] = cast_slice(self.bytes(positions));
+        Window {
+            rows: 1,
+            width: positions.len(),
+            shift: -origin,
+            starts: &[0],
+            offsets: Offsets::Table(positions),
+        }
     }
 }

@@ -8,6 +8,8 @@ use super::{columns, flatten};
 
 /// Partial results enough to fill many tiles.
 const ENOUGH_RESULTS: i64 = 1 << 15;
+/// Results enough for all threads, where the terms of each fill its tile.
+const ENOUGH_ROWS: i64 = 31;
 /// The fewest terms that a partial result is to have.
 const SHORTEST_PART: f64 = 2048.0;
 
@@ -49,7 +51,18 @@ fn split(
     let wanted = (ENOUGH_RESULTS / graph.points(&results))
         .min(most)
         .min(extent);
-    if wanted < 2 || graph.points(&results) > ENOUGH_RESULTS / 32 {
+    let is_along_rows = columns::positions_read(graph, &fold.body)
+        .into_iter()
+        .any(|at| {
+            let fastest = fold.over[fold.over.len() - 1].0;
+            columns::stride_along(graph, at, fastest) == Some(1) && fold.written().is_none()
+        });
+    let enough = if is_along_rows {
+        ENOUGH_ROWS
+    } else {
+        ENOUGH_RESULTS / 32
+    };
+    if wanted < 2 || graph.points(&results) > enough {
         return None;
     }
     let length = (extent - 1) / wanted + 1;

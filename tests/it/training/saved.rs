@@ -255,3 +255,17 @@ fn a_product_is_saved_before_a_wider_bias() -> Result<()> {
     assert!((found - 6.0 * 1001.5_f32.cos()).abs() < 0.05, "{found}");
     Ok(())
 }
+
+#[test]
+fn the_gradient_of_a_sort_takes_the_places_from_its_output() -> Result<()> {
+    use opforge::ops::sort;
+    let values = (0..8 * 512).map(|at| (at * 37 % 509) as f32);
+    let x = Tensor::from_vec(&Device::cpu(), values.collect(), &[8, 512])?;
+    let saved = sort::call(&x, -1, false).run_saving()?;
+    assert_eq!(saved.bytes(), 0);
+    let gradient = || sort::vjp(&x, -1, false, &x).x;
+    let (alone, given) = (gradient(), gradient().with_saved(&saved)?);
+    assert!(alone.profile()?.contains("by a sort") && !given.profile()?.contains("by a sort"));
+    assert_eq!(given.run()?.to_vec()?, alone.run()?.to_vec()?);
+    Ok(())
+}

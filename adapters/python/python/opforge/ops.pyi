@@ -26,7 +26,7 @@ class _adaptive_max_pool2d_with_indices(Op):
 adaptive_max_pool2d_with_indices: _adaptive_max_pool2d_with_indices
 
 class _affine_grid(Op):
-    def __call__(self, theta: Tensor, *, size: tuple[int, int], align_corners: bool = False, allow_tf32: bool = False) -> Tensor: ...
+    def __call__(self, theta: Tensor, *, size: tuple[int, int], align_corners: bool = False, antialias: bool = False, allow_tf32: bool = False) -> Tensor: ...
 
 affine_grid: _affine_grid
 
@@ -49,6 +49,11 @@ class _avg_pool3d(Op):
     def __call__(self, volume: Tensor, *, kernel: tuple[int, int, int], stride: tuple[int, int, int] | None = None, pad: tuple[int, int, int] = (0, 0, 0), ceil_mode: bool = False, count_include_pad: bool = True, allow_tf32: bool = False) -> Tensor: ...
 
 avg_pool3d: _avg_pool3d
+
+class _batch_norm(Op):
+    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None, eps: float, *, allow_tf32: bool = False) -> tuple[Tensor, Tensor, Tensor]: ...
+
+batch_norm: _batch_norm
 
 class _causal_conv1d(Op):
     def __call__(self, x: Tensor, filters: Tensor, bias: Tensor | None = None, *, silu: bool = False, allow_tf32: bool = False) -> Tensor: ...
@@ -130,6 +135,11 @@ class _embedding_bag(Op):
 
 embedding_bag: _embedding_bag
 
+class _expert_linear(Op):
+    def __call__(self, x: Tensor, weight: Tensor, chosen: Tensor, *, allow_tf32: bool = False) -> Tensor: ...
+
+expert_linear: _expert_linear
+
 class _flip(Op):
     def __call__(self, x: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
 
@@ -145,6 +155,11 @@ class _grid_sample(Op):
 
 grid_sample: _grid_sample
 
+class _group_norm(Op):
+    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, *, allow_tf32: bool = False) -> Tensor: ...
+
+group_norm: _group_norm
+
 class _im2col(Op):
     def __call__(self, img: Tensor, *, kernel: tuple[int, int], stride: tuple[int, int] = (1, 1), pad: tuple[int, int] = (0, 0), dilation: tuple[int, int] = (1, 1), allow_tf32: bool = False) -> Tensor: ...
 
@@ -159,6 +174,11 @@ class _index_select(Op):
     def __call__(self, x: Tensor, indices: Tensor, axis: int, *, allow_tf32: bool = False) -> Tensor: ...
 
 index_select: _index_select
+
+class _instance_norm(Op):
+    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *, allow_tf32: bool = False) -> Tensor: ...
+
+instance_norm: _instance_norm
 
 class _layer_norm(Op):
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *, allow_tf32: bool = False) -> Tensor: ...
@@ -250,13 +270,18 @@ class _pixel_unshuffle(Op):
 
 pixel_unshuffle: _pixel_unshuffle
 
+class _quantized_linear(Op):
+    def __call__(self, x: Tensor, weight: Tensor, format: Literal["Q4_0", "Q8_0", "Q4K", "Q6K", "Grouped4"], scales: Tensor | None = None, zeros: Tensor | None = None, bias: Tensor | None = None, *, allow_tf32: bool = False) -> Tensor: ...
+
+quantized_linear: _quantized_linear
+
 class _resize_bicubic(Op):
-    def __call__(self, img: Tensor, *, size: tuple[int, int], align_corners: bool = False, allow_tf32: bool = False) -> Tensor: ...
+    def __call__(self, img: Tensor, *, size: tuple[int, int], align_corners: bool = False, antialias: bool = False, allow_tf32: bool = False) -> Tensor: ...
 
 resize_bicubic: _resize_bicubic
 
 class _resize_bilinear(Op):
-    def __call__(self, img: Tensor, *, size: tuple[int, int], align_corners: bool = False, allow_tf32: bool = False) -> Tensor: ...
+    def __call__(self, img: Tensor, *, size: tuple[int, int], align_corners: bool = False, antialias: bool = False, allow_tf32: bool = False) -> Tensor: ...
 
 resize_bilinear: _resize_bilinear
 
@@ -285,10 +310,20 @@ class _rope(Op):
 
 rope: _rope
 
+class _rope_at(Op):
+    def __call__(self, x: Tensor, positions: Tensor, *, offset: int = 0, theta: float = 10000.0, interleaved: bool = False, allow_tf32: bool = False) -> Tensor: ...
+
+rope_at: _rope_at
+
 class _scale_sub_region(Op):
     def __call__(self, img: Tensor, bounds: Tensor, scale: float, *, allow_tf32: bool = False) -> Tensor: ...
 
 scale_sub_region: _scale_sub_region
+
+class _scaled_linear(Op):
+    def __call__(self, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None = None, *, rows: int = 1, terms: int | None = None, T: torch.dtype | None = None, allow_tf32: bool = False) -> Tensor: ...
+
+scaled_linear: _scaled_linear
 
 class _selective_scan(Op):
     def __call__(self, x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None = None, *, allow_tf32: bool = False) -> Tensor: ...

@@ -79,14 +79,17 @@ impl<'a, 'm> Block<'a, 'm> {
         &mut self.all_shared[self.crew.rank]
     }
 
+    #[inline(always)]
     fn slot(&self, id: Id, thread: usize) -> usize {
         self.slots[id.index()] + self.crew.rank * self.threads + thread
     }
 
+    #[inline(always)]
     pub fn get(&self, id: Id, thread: usize) -> Value {
         self.values[self.slot(id, thread)]
     }
 
+    #[inline(always)]
     pub fn set(&mut self, id: Id, thread: usize, value: Value) -> Result<(), String> {
         let graph = &self.kernel.graph;
         if let Value::Int(int) = value

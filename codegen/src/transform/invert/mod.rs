@@ -6,6 +6,7 @@
 //! ([`window`]), or by sorting on the device ([`sorted`], [`ranges`]). What is left is a [`sum`].
 
 mod affine;
+mod kept;
 mod lengths;
 mod limits;
 mod pieces;
@@ -15,6 +16,7 @@ mod sorted;
 mod sum;
 mod window;
 
+pub use kept::counted_by_data;
 pub(super) use sorted::partition_point;
 
 use super::PrepareError;
@@ -28,15 +30,16 @@ type Solution = Result<Id, PrepareError>;
 /// A declared sum up to this length may be walked in full, whatever its guard.
 const LONGEST_WALK: i64 = 1 << 12;
 
-pub(super) fn invert(program: &mut Program) -> Result<(), PrepareError> {
+/// With `keeps_some`, leaves those that are [`kept`] for a CPU.
+pub(super) fn invert(program: &mut Program, keeps_some: bool) -> Result<(), PrepareError> {
     rewrite_program(program, solve_strides);
     for tensor in work::while_allowed(program.live_tensors()) {
-        invert_scatter(&mut program.graph, tensor)?;
+        invert_scatter(&mut program.graph, tensor, keeps_some)?;
     }
     Ok(())
 }
 
-fn invert_scatter(graph: &mut Graph, tensor: TensorId) -> Result<(), PrepareError> {
+fn invert_scatter(graph: &mut Graph, tensor: TensorId, may_keep: bool) -> Result<(), PrepareError> {
     let Source::Scatter {
         over,
         guard,
@@ -54,6 +57,9 @@ fn invert_scatter(graph: &mut Graph, tensor: TensorId) -> Result<(), PrepareErro
         problem.equations.push(Equation { left, right, size });
     }
     while split_a_variable(graph, &mut problem) {}
+    if may_keep && kept::keep(graph, tensor, problem.clone()) {
+        return Ok(());
+    }
 
     let mut axes = Vec::new();
     for Equation { left, size, .. } in std::mem::take(&mut problem.equations) {

@@ -9,11 +9,11 @@ mod values;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::build::{new_axes, replaced, set_roots, with_program};
+use super::build::{copied, new_axes, replaced, set_roots, with_program};
 use super::cost::contraction_operands;
 use super::hoist::move_reductions;
 use super::scan::Scan;
-use crate::ir::{Graph, Id, Node, Program, Source, TensorId, work};
+use crate::ir::{Graph, Id, Program, Source, TensorId, work};
 pub use choose::{choose, trial_gradients};
 
 /// What a gradient may need of the forward pass.
@@ -78,7 +78,9 @@ pub fn take(graph: &mut Graph, gradients: &[TensorId], saved: &[Saved], inputs: 
 pub fn keep_factors_in_outputs(program: &mut Program, may_read: impl Fn(usize) -> bool) {
     let mut copies = Vec::new();
     for (place, &output) in program.outputs.iter().enumerate() {
-        let original = copied(&mut program.graph, output).filter(|_| may_read(place));
+        let original = copied(&mut program.graph, output).filter(|&id| {
+            may_read(place) && matches!(program.graph.tensor(id).source, Source::Map { .. })
+        });
         copies.extend(original.map(|original| (place, original)));
     }
     if copies.is_empty() {
@@ -105,19 +107,4 @@ pub fn keep_factors_in_outputs(program: &mut Program, may_read: impl Fn(usize) -
             program.outputs[place] = original;
         }
     }
-}
-
-/// The map of fixed shape of which `copy` is one.
-fn copied(graph: &mut Graph, copy: TensorId) -> Option<TensorId> {
-    let Source::Map { axes, value } = graph.tensor(copy).source.clone() else {
-        return None;
-    };
-    let Node::Load(original, index) = graph.node(value).clone() else {
-        return None;
-    };
-    let in_place = axes.iter().map(|axis| graph.flatten_vars(axis)).eq(index);
-    let [a, b] = [copy, original].map(|id| graph.tensor(id));
-    let are_alike =
-        (a.dtype, &a.shape) == (b.dtype, &b.shape) && !a.has_lengths() && !b.has_lengths();
-    (in_place && are_alike && matches!(b.source, Source::Map { .. })).then_some(original)
 }

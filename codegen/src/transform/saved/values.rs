@@ -19,6 +19,8 @@ pub(super) const BYTE: f64 = 10.0;
 /// What a multiply-add of a matrix product costs.
 const ON_TENSOR_CORES: f64 = 0.2;
 const IN_TILES: f64 = 1.5;
+/// What a sort costs for each key.
+const SORTING: f64 = 400.0;
 /// A 16-bit product of so few terms is never saved, nor a function of it, so that a chain can hide it.
 const QUICKLY_RECOMPUTED: i64 = 128;
 
@@ -61,6 +63,8 @@ pub(super) struct Values {
 impl Values {
     pub fn of(graph: &mut Graph, outputs: &[TensorId], hidden: Option<i64>) -> Values {
         let (mut values, mut data) = (Values::default(), Data::default());
+        // The work of the sorts from which a tensor of integers follows.
+        let mut sorted: FxHashMap<TensorId, f64> = FxHashMap::default();
         for tensor in work::while_allowed(graph.dependency_order(outputs)) {
             if graph.tensor(tensor).elements() == 0 {
                 continue;
@@ -68,6 +72,25 @@ impl Values {
             match graph.tensor(tensor).source.clone() {
                 Source::Map { axes, value } => {
                     values.add_map(graph, &mut data, tensor, &axes.concat(), value);
+                    let behind = graph
+                        .producers(tensor)
+                        .iter()
+                        .filter_map(|read| sorted.get(read))
+                        .copied()
+                        .reduce(f64::max);
+                    if let (Some(work), Type::Int) = (behind, graph.ty(value)) {
+                        sorted.insert(tensor, work);
+                        let (item, kind) = (Item::Tensor(tensor), Kind::Statistic);
+                        values.candidates.push(Candidate { item, work, kind });
+                    }
+                }
+                Source::SortOrder { keys, .. } => {
+                    let earlier = sorted.get(&keys).copied().unwrap_or(0.0);
+                    sorted.insert(
+                        tensor,
+                        earlier + SORTING * graph.tensor(keys).elements() as f64,
+                    );
+                    continue;
                 }
                 Source::Scatter { over, value, .. } => values.candidates.push(Candidate {
                     item: Item::Tensor(tensor),

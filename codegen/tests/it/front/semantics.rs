@@ -18,7 +18,10 @@ fn int_formula(formula: &str, a: i64, b: i64) -> Result<f64, String> {
     let constants = call().int(a).int(b);
     match &result {
         Ok(value) => assert_eq!(constants.run(&baked), Ok(vec![*value]), "{formula}"),
-        Err(fault) => assert!(constants.refusal(&baked).contains(fault), "{formula}"),
+        Err(fault) => {
+            let cause = fault.strip_suffix(", at line 1").unwrap();
+            assert!(constants.refusal(&baked).contains(cause), "{formula}");
+        }
     }
     result
 }
@@ -139,7 +142,7 @@ fn a_read_faults_only_where_it_is_reached() {
     assert_eq!(run(&[2, -5, 100, i64::MAX]), Ok(vec![3.0, 0.0, -1.0, -1.0]));
     assert_eq!(
         run(&[3]),
-        Err("an index into axis 0 of `x` is out of range 0..2".into())
+        Err("an index into axis 0 of `x` is out of range 0..2, at line 2".into())
     );
 }
 

@@ -1,11 +1,13 @@
 //! Loads and stores, as whole rows wherever a position is a row's part plus a column's.
 
 use opforge_codegen::DType;
-use opforge_codegen::ir::{Id, Node, TensorId};
+use opforge_codegen::ir::{Id, Node, TensorId, Var};
 
-use super::{Kind, Lanes, Lowering, Missing, join, placement_after};
-use crate::cpu::code::{Address, ColumnPart, Guard, Instruction, Memory, Shape};
-use crate::cpu::lanes;
+use super::{Binding, Kind, Lanes, Lowering, Missing, join, placement_after};
+use crate::cpu::code::{
+    Address, ColumnPart, Guard, Instruction, Memory, Places, Register, STRETCH, Shape, Stretches,
+};
+use crate::cpu::{columns, lanes};
 
 /// A position in memory, as a part for the row plus a part for the column.
 #[derive(Clone, Copy)]
@@ -63,6 +65,72 @@ impl Lowering<'_> {
         strides.reduce(|a, b| a.filter(|_| a == b))?
     }
 
+    /// The variable of a long loop, its register and the stride, if each row's position walks with it.
+    fn walk_of(&self, position: Id) -> Option<(Var, Register, i64)> {
+        let (block, shape) = self.placement(position);
+        let vars = self.graph.free_vars(position).iter();
+        let mut own = vars
+            .map(|&var| self.binding(var))
+            .filter(|binding| binding.block == block);
+        let (
+            Binding {
+                var,
+                kind: Kind::Serial(step),
+                ..
+            },
+            None,
+        ) = (own.next()?, own.next())
+        else {
+            return None;
+        };
+        let stride = columns::stride_along(self.graph, position, var)?;
+        let is_long = self.graph.extent(var) >= STRETCH as i64;
+        (shape == Shape::ROWS && stride.unsigned_abs() == 1 && is_long)
+            .then_some((var, step, stride))
+    }
+
+    fn stretches(
+        &mut self,
+        (_, step, stride): (Var, Register, i64),
+        positions: Lanes,
+        dtype: DType,
+    ) -> Stretches {
+        Stretches {
+            buffer: self
+                .allocate((positions.block, Shape::ROWS), STRETCH * dtype.size())
+                .register,
+            step,
+            positions: positions.register,
+            stride,
+        }
+    }
+
+    /// Adds `value` to the target at `position`, once for each lane of the tile and each run of `block`.
+    pub(super) fn add_in(&mut self, block: usize, dtype: DType, position: Id, value: Id) {
+        let whole = |own: &mut Self, lanes: Lanes| match lanes.register.shape {
+            Shape::FULL => lanes.register,
+            _ => own.copied((block, Shape::FULL), lanes).register,
+        };
+        let places = match self.separate(position) {
+            Some(parts) => {
+                let operands = Vec::from_iter(parts.operands().iter().map(|&id| self.value(id)));
+                Places::Separable(parts.address(&operands))
+            }
+            None => {
+                let positions = self.value(position);
+                Places::Listed(whole(self, positions))
+            }
+        };
+        let lanes = self.value(value);
+        let tile = self.encode(dtype, lanes);
+        let tile = whole(self, tile);
+        self.blocks[block].push(Instruction::Add {
+            tile,
+            dtype,
+            places,
+        });
+    }
+
     pub(super) fn load(&mut self, tensor: TensorId, position: Id) -> Result<Lanes, Missing> {
         let (memory, dtype) = (self.memories[&tensor], self.graph.tensor(tensor).dtype);
         let placement = self.placement(position);
@@ -74,6 +142,16 @@ impl Lowering<'_> {
                     memory,
                     address,
                     guard: None,
+                })
+            }
+            None if let Memory::Read { .. } = memory
+                && let Some(walk) = self.walk_of(position) =>
+            {
+                let stretches = self.stretches(walk, self.ready(&[position])?[0], dtype);
+                self.emit(placement, dtype.size(), |out| Instruction::LoadAhead {
+                    out,
+                    memory,
+                    stretches,
                 })
             }
             None => {
@@ -170,6 +248,14 @@ impl Lowering<'_> {
             let repeated = self.allocate((block, shape), dtype.size());
             self.apply_into(block, repeated, lanes::broadcast(dtype.size()), &[tile]);
             tile = repeated;
+        }
+        if let Some(walk) = self.walk_of(position) {
+            let behind = Instruction::StoreBehind {
+                tile: tile.register,
+                stretches: self.stretches(walk, operands[0], dtype),
+                last_step: self.graph.extent(walk.0) - 1,
+            };
+            return self.blocks[block].push(behind);
         }
         // The last step of a reduction updates its register, so it cannot write elsewhere.
         let is_operand = operands

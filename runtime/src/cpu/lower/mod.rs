@@ -12,7 +12,9 @@ use opforge_codegen::ir::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::code::{Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Shape};
+use super::code::{
+    Code, Instruction, Memory, PER_COLUMNS, PER_ROWS, PER_TILE, Register, SETUP, Shape,
+};
 use super::kernels;
 use super::lanes::{self, Kernel};
 
@@ -35,6 +37,8 @@ struct Binding {
 enum Kind {
     /// One at a time, from a loop: its position, or a component of its state.
     Serial(Register),
+    /// The same in all rows of a tile, at this place among their variables.
+    Outer(usize),
     /// Along the rows of the tile, at this place among their variables.
     Rows(usize),
     /// Along the columns, `divisor` lanes for each. They have `vars` in all.
@@ -64,6 +68,18 @@ pub struct Lowering<'a> {
     registers: usize,
     /// The most columns that a reduction takes at a time.
     reduced_width: usize,
+}
+
+pub struct Lowered {
+    pub blocks: [Vec<Instruction>; 4],
+    /// The most columns that a reduction in them takes at a time.
+    pub reduced_width: usize,
+}
+
+impl Lowered {
+    pub fn placed(self, [height, width]: [usize; 2]) -> Code {
+        Code::new(self.blocks, height, width.max(self.reduced_width))
+    }
 }
 
 /// The outermost block that runs whenever either of two does.
@@ -118,19 +134,26 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Lays `vars` along the rows or the columns of the tile, the last fastest.
-    pub fn bind_axis(&mut self, shape: Shape, vars: &[Var]) {
-        for (at, &var) in vars.iter().enumerate() {
+    /// Lays variables along the rows and the columns of the tile, the last fastest. The first `outer`
+    /// of the rows' have one value in each tile.
+    pub fn bind_axes(&mut self, rows: &[Var], outer: usize, columns: &[Var]) {
+        for (at, &var) in rows.iter().enumerate() {
+            let (block, kind) = if at < outer {
+                (SETUP, Kind::Outer(at))
+            } else {
+                (PER_ROWS, Kind::Rows(at))
+            };
+            self.bindings.push(Binding { var, block, kind });
+        }
+        for (at, &var) in columns.iter().enumerate() {
+            let kind = Kind::Columns {
+                divisor: self.graph.points(&columns[at + 1..]),
+                vars: columns.len(),
+            };
             self.bindings.push(Binding {
                 var,
-                block: if shape.rows { PER_ROWS } else { PER_COLUMNS },
-                kind: match shape.rows {
-                    true => Kind::Rows(at),
-                    false => Kind::Columns {
-                        divisor: self.graph.points(&vars[at + 1..]),
-                        vars: vars.len(),
-                    },
-                },
+                block: PER_COLUMNS,
+                kind,
             });
         }
     }
@@ -140,10 +163,12 @@ impl<'a> Lowering<'a> {
         self.blocks[PER_TILE].push(Instruction::Raise(condition));
     }
 
-    /// The four blocks, and the most columns that a reduction in them takes at a time.
-    pub fn finish(mut self) -> ([Vec<Instruction>; 4], usize) {
+    pub fn finish(mut self) -> Lowered {
         let blocks = std::array::from_fn(|block| std::mem::take(&mut self.blocks[block]));
-        (blocks, self.reduced_width)
+        Lowered {
+            blocks,
+            reduced_width: self.reduced_width,
+        }
     }
 
     fn binding(&self, var: Var) -> Binding {
@@ -162,6 +187,7 @@ impl<'a> Lowering<'a> {
             let block = join(block, binding.block);
             match binding.kind {
                 Kind::Serial(register) => (block, shape | register.shape),
+                Kind::Outer(_) => (block, shape),
                 Kind::Rows(_) => (block, shape | Shape::ROWS),
                 Kind::Columns { .. } => (block, shape | Shape::COLUMNS),
             }
@@ -335,6 +361,9 @@ impl<'a> Lowering<'a> {
         let extent = self.graph.extent(var) as usize;
         match kind {
             Kind::Serial(register) => Lanes { register, block },
+            Kind::Outer(place) => self.emit((block, Shape::SCALAR), 8, |out| {
+                Instruction::RowCoordinate(out, place)
+            }),
             Kind::Rows(place) => self.emit((block, Shape::ROWS), 8, |out| {
                 Instruction::RowCoordinate(out, place)
             }),

@@ -7,11 +7,13 @@ use opforge_codegen::ir::{Comparison, Fold, Id, Node, RealOp, ReduceOp, Rule, Ty
 use opforge_codegen::transform::scan::Strand;
 
 use super::{Binding, Kind, Lanes, Lowering};
-use crate::cpu::code::{Instruction, PER_TILE, Shape, Walk};
+use crate::cpu::code::{Instruction, PER_TILE, Register, Shape, Walk};
 use crate::cpu::{columns, kernels, lanes};
 
 /// A sum of reals adds this many terms in its own precision, then carries them to an `f64` total.
 const BLOCK: i64 = 128;
+/// A loop whose variable has this many more users than another's goes outside it.
+const MANY_USERS: usize = 4;
 /// The most values of a reduced variable that are columns at one time.
 const WIDEST: usize = 1024;
 
@@ -58,6 +60,17 @@ impl Lowering<'_> {
         let by_columns = columns::of_reduction(self.graph, fold).filter(|_| !shape.columns);
         if let Some(position) = by_columns {
             over[position..].rotate_left(1);
+        } else if fold.op() == Some(ReduceOp::Sum) {
+            // What only the outer loops decide is computed less often.
+            let nodes = self.graph.reachable(&fold.body);
+            let users = |var: Var| {
+                nodes
+                    .iter()
+                    .filter(|&&id| self.graph.mentions(id, var))
+                    .count()
+            };
+            let least = over.iter().map(|over| users(over.0)).min().unwrap_or(0);
+            over.sort_by_cached_key(|over| users(over.0) <= least + MANY_USERS);
         }
         let counts: Vec<Lanes> = over.iter().map(|over| self.value(over.1)).collect();
         let first = fold.op().is_none().then(|| self.graph.first_state(fold));
@@ -88,20 +101,21 @@ impl Lowering<'_> {
             ..self.copied(placement, from)
         };
         let state: Vec<Lanes> = first.into_iter().map(copy).collect();
-        let totals = match &fold.rule {
+        let (totals, waiting) = match &fold.rule {
             &Rule::Plain(op) => self.accumulate(fold, op, body),
-            &Rule::Winner(op) => self.contest(fold, op, state, body),
+            &Rule::Winner(op) => (self.contest(fold, op, state, body), None),
             Rule::Written(written) => {
                 for (var, lanes) in self.graph.state_at(&written.state, &state) {
                     let (block, kind) = (body.block, Kind::Serial(lanes.register));
                     self.bindings.push(Binding { var, block, kind });
                 }
                 let next = self.values(&fold.body);
-                self.update(state, next, body)
+                (self.update(state, next, body), None)
             }
         };
         self.bindings.truncate(outer_bindings);
         self.close_loops(block, loops);
+        self.blocks[block].extend(waiting.map(Instruction::Settle));
         match totals {
             Totals::State(state) => state,
             Totals::Wide(total, partial) => {
@@ -112,6 +126,26 @@ impl Lowering<'_> {
                 vec![self.decode(DType::F64, total)]
             }
         }
+    }
+
+    /// Loops with these counts, in which `value` is added to the target's element at `position`.
+    pub fn add(&mut self, over: &[(Var, Id)], dtype: DType, position: Id, mut value: Id) {
+        let mut loops = Vec::new();
+        for &(var, count) in over {
+            let (lanes, at) = (self.value(count), self.graph.var(var));
+            if lanes.register.shape != Shape::SCALAR {
+                let is_live = self.graph.compare(Comparison::Less, at, count);
+                value = self.graph.guarded(is_live, value);
+            }
+            loops.push(self.open_loop(var, lanes, false));
+        }
+        self.add_in(
+            loops.last().map_or(PER_TILE, |open| open.body),
+            dtype,
+            position,
+            value,
+        );
+        self.close_loops(PER_TILE, loops);
     }
 
     /// A loop over `step` that carries the `strands`. `visit` sees their states before each step.
@@ -157,8 +191,9 @@ impl Lowering<'_> {
         self.close_loops(PER_TILE, vec![open]);
     }
 
-    /// The step of a plain sum or extremum, which is one kernel that works in place.
-    fn accumulate(&mut self, fold: &Fold, op: ReduceOp, body: Body) -> Totals {
+    /// The step of a plain sum or extremum, which is one kernel that works in place. Also gives
+    /// the register for which taps may be waiting after the loops.
+    fn accumulate(&mut self, fold: &Fold, op: ReduceOp, body: Body) -> (Totals, Option<Register>) {
         let (term, placement) = (fold.body[0], body.placement);
         let lane = self.lane_type(self.graph.ty(term));
         let identity = self.graph.identity(op, term);
@@ -166,19 +201,43 @@ impl Lowering<'_> {
         let wide = real_sum && (body.by_columns || columns::steps(self.graph, fold) > BLOCK as f64);
         let total = self.filled(placement, identity, if wide { DType::F64 } else { lane });
         let partial = (wide && !body.by_columns).then(|| self.filled(placement, identity, lane));
+        let mut waiting = None;
+        let factors = match *self.graph.node(term) {
+            Node::RealOp(RealOp::Mul, a, b) if real_sum && body.live.is_empty() => Some([a, b]),
+            _ => None,
+        };
         if body.by_columns {
-            let operand = self.term(term, body.live, identity).register;
+            let (kernel, operands) =
+                match factors.filter(|both| both.iter().all(|&id| self.shape(id).columns)) {
+                    Some(both) => (kernels::dot_rows(lane), self.values(&both)),
+                    None => (
+                        kernels::fold_rows(lane, op),
+                        vec![self.term(term, body.live, identity)],
+                    ),
+                };
             self.blocks[body.block].push(Instruction::Fold {
                 out: total.register,
-                operand,
-                kernel: kernels::fold_rows(lane, op),
+                operands: operands.iter().map(|lanes| lanes.register).collect(),
+                kernel,
             });
+        } else if let Some([weight, run]) = factors.and_then(|both| self.as_tap(both, placement.1))
+        {
+            let [weight, run] = [weight, run].map(|id| self.value(id).register);
+            let (sum, kernel) = (
+                partial.unwrap_or(total).register,
+                kernels::accumulate_product(lane),
+            );
+            self.blocks[body.block].push(Instruction::Tap {
+                sum,
+                weight,
+                run,
+                kernel,
+            });
+            waiting = Some(sum);
         } else {
-            let (kernel, operands) = match *self.graph.node(term) {
-                Node::RealOp(RealOp::Mul, a, b) if real_sum && body.live.is_empty() => {
-                    (kernels::accumulate_product(lane), self.values(&[a, b]))
-                }
-                _ => {
+            let (kernel, operands) = match factors {
+                Some(both) => (kernels::accumulate_product(lane), self.values(&both)),
+                None => {
                     let term = self.term(term, body.live, identity);
                     (kernels::accumulate(lane, op), vec![term])
                 }
@@ -186,12 +245,25 @@ impl Lowering<'_> {
             self.apply_into(body.block, partial.unwrap_or(total), kernel, &operands);
         }
         if let Some(partial) = partial {
-            self.carry_blocks(body.block, total, partial);
+            self.carry_blocks(body.block, total, partial, waiting);
         }
         match wide {
-            true => Totals::Wide(total, partial),
-            false => Totals::State(vec![total]),
+            true => (Totals::Wide(total, partial), waiting),
+            false => (Totals::State(vec![total]), waiting),
         }
+    }
+
+    /// The factors as a scalar, and a read that has the sum's shape.
+    fn as_tap(&self, [a, b]: [Id; 2], shape: Shape) -> Option<[Id; 2]> {
+        let is_tap = |&[weight, run]: &[Id; 2]| {
+            self.shape(weight) == Shape::SCALAR
+                && self.shape(run) == shape
+                && matches!(self.graph.node(run), Node::Load(..))
+        };
+        [[a, b], [b, a]]
+            .into_iter()
+            .find(is_tap)
+            .filter(|_| shape.columns && self.graph.precision() == DType::F32)
     }
 
     /// The step of a winner, by one term or by the winner among the columns of each row.
@@ -233,7 +305,7 @@ impl Lowering<'_> {
         let out = self.filled((block, shape), identity, lane);
         self.blocks[block].push(Instruction::Fold {
             out: out.register,
-            operand: terms.register,
+            operands: vec![terms.register],
             kernel: kernels::fold_rows(lane, op),
         });
         out
@@ -314,7 +386,7 @@ impl Lowering<'_> {
         self.copied(placement, constant)
     }
 
-    fn copied(&mut self, placement: (usize, Shape), from: Lanes) -> Lanes {
+    pub(super) fn copied(&mut self, placement: (usize, Shape), from: Lanes) -> Lanes {
         let out = self.allocate(placement, from.register.size);
         self.apply_into(
             out.block,
@@ -340,10 +412,17 @@ impl Lowering<'_> {
     }
 
     /// Moves `partial` into `total` after every [`BLOCK`] runs of `block`.
-    fn carry_blocks(&mut self, block: usize, total: Lanes, partial: Lanes) {
+    fn carry_blocks(
+        &mut self,
+        block: usize,
+        total: Lanes,
+        partial: Lanes,
+        waiting: Option<Register>,
+    ) {
         let precision = self.graph.precision();
         let counter = self.filled((total.block, Shape::SCALAR), Value::Int(0), DType::I64);
         let (zero, body) = (self.constant(Value::Real(0.0), precision), self.new_block());
+        self.blocks[body].extend(waiting.map(Instruction::Settle));
         self.apply_into(body, total, kernels::carry(precision), &[partial]);
         self.apply_into(body, partial, lanes::broadcast(precision.size()), &[zero]);
         let body = std::mem::take(&mut self.blocks[body]);

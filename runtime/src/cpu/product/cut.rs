@@ -104,35 +104,42 @@ impl Cut {
         pairs
     }
 
-    /// Where the blocks lie, given each variable's stride, if the points of each are evenly spaced.
-    pub fn spacing(&self, graph: &Graph, stride: &dyn Fn(Var) -> usize) -> Option<Spacing> {
-        let cut = (self.outer[self.outer.len() - 1].0, self.stretch);
-        let fast = self.within[1..].iter();
-        let mut spanned = vec![cut];
-        spanned.extend(fast.map(|&var| (var, graph.extent(var) as usize)));
-        spanned.retain(|&(_, extent)| extent > 1);
-        let even = |pair: &[(Var, usize)]| stride(pair[0].0) == stride(pair[1].0) * pair[1].1;
+    /// Where the blocks start, given each variable's stride.
+    pub fn spacing(&self, stride: &dyn Fn(Var) -> isize) -> Spacing {
         let starts = self.starts().rev();
-        spanned.windows(2).all(even).then(|| Spacing {
-            step: spanned.last().map_or(1, |&(var, _)| stride(var)),
-            starts: (starts.map(|(var, count, step)| (count, step * stride(var)))).collect(),
-        })
+        Spacing(
+            starts
+                .map(|(var, count, step)| (count, step as isize * stride(var)))
+                .collect(),
+        )
+    }
+
+    /// How far each point of a block lies from its first.
+    pub fn offsets(&self, graph: &Graph, stride: &dyn Fn(Var) -> isize) -> Vec<isize> {
+        let cut = (self.outer[self.outer.len() - 1].0, self.stretch);
+        let fast = self.within[1..]
+            .iter()
+            .map(|&var| (var, graph.extent(var) as usize));
+        std::iter::once(cut)
+            .chain(fast)
+            .fold(vec![0], |slower, (var, extent)| {
+                let step = stride(var);
+                (slower
+                    .into_iter()
+                    .flat_map(|first| (0..extent as isize).map(move |at| first + at * step)))
+                .collect()
+            })
     }
 }
 
-/// Where the blocks of a [`Cut`] lie in memory.
-pub struct Spacing {
-    /// From each point of a block to the next.
-    pub step: usize,
-    /// How many starts each variable has and how far apart they are, the fastest first.
-    starts: Vec<(usize, usize)>,
-}
+/// How many starts each variable of a [`Cut`] has and how far apart they are, the fastest first.
+pub struct Spacing(Vec<(usize, isize)>);
 
 impl Spacing {
-    pub fn offset(&self, mut block: usize) -> usize {
+    pub fn offset(&self, mut block: usize) -> isize {
         let mut offset = 0;
-        for &(count, stride) in &self.starts {
-            (block, offset) = (block / count, offset + block % count * stride);
+        for &(count, stride) in &self.0 {
+            (block, offset) = (block / count, offset + (block % count) as isize * stride);
         }
         offset
     }

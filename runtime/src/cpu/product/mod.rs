@@ -1,10 +1,15 @@
-//! Contractions as matrix products: panels of each factor are gathered, then multiplied by `gemm`.
+//! Contractions as matrix products, a block at a time.
 
 mod cut;
 mod decode;
+mod factor;
 mod format;
+mod multiply;
 mod run;
+mod sums;
 mod vectors;
+
+use std::cmp::Reverse;
 
 use opforge_codegen::DType;
 use opforge_codegen::ir::{
@@ -17,20 +22,22 @@ use super::flatten::{self, Strides};
 use super::stage::{Sink, Stage};
 use super::{columns, launch};
 use cut::{Cut, Spacing};
-use decode::Decoder;
+use factor::{Factor, Order};
 use format::Format;
 
-/// The most rows, columns and terms in a block. Two panels are to fit the second-level cache.
-const BLOCK_ROWS: usize = 256;
-const BLOCK_COLUMNS: usize = 384;
-const BLOCK_TERMS: usize = 384;
-/// All three where a panel is decoded, which makes both factors dearer to gather.
-const DECODED_SIZE: usize = 512;
+/// The most lines, lanes and terms in a block. The panels and the sums are to fit the second-level cache.
+const BLOCK_LINES: usize = 384;
+const BLOCK_LANES: usize = 256;
+const BLOCK_TERMS: usize = 320;
+/// The terms where a factor is decoded, which are whole blocks of its format.
+const DECODED_TERMS: usize = 512;
+/// Blocks are not cut to fewer lines than this for the sake of more tasks.
+const FEWEST_LINES: usize = 48;
 /// Where data end a sum, so that little is gathered beyond its end.
 const RAGGED_TERMS: usize = 128;
 /// With fewer blocks of results than this, the sum is split among tasks too.
 const FEW_BLOCKS: usize = 16;
-/// Gathering an element of a panel takes about as long as this many of `gemm`'s multiply-adds.
+/// Gathering an element of a panel takes about as long as this many multiply-adds.
 const GATHER: f64 = 32.0;
 
 /// Up to this many rows take dot products with a packed factor as it is decoded.
@@ -39,29 +46,15 @@ const FEW_ROWS: i64 = 16;
 const DOTTED_TERMS: usize = 1 << 15;
 const DOTTED_ELEMENTS: usize = 1 << 19;
 
-/// What makes a block of a factor.
-enum Filler {
-    /// Takes the numbers of the batch, the side's block and the sum's block as a tensor.
-    Stage(Box<Stage>),
-    Decoder(Box<Decoder>),
-}
-
-/// One of the two factors.
-struct Panel {
-    filler: Filler,
-    side: Cut,
-    /// The panel's strides along the side and along the sum.
-    strides: [usize; 2],
-}
-
 /// Where the blocks of sums go.
 struct Destination {
-    origin: usize,
+    origin: isize,
     /// From the sums over one part of the terms to those over the next.
-    part_stride: usize,
-    batch: Spacing,
-    rows: Spacing,
-    columns: Spacing,
+    part_stride: isize,
+    /// Where the blocks of the batch, the lines and the lanes start.
+    spacings: [Spacing; 3],
+    /// The offset of each line of a block, and of each lane.
+    offsets: [Vec<isize>; 2],
 }
 
 /// The pass from a temporary of sums to the map itself.
@@ -75,7 +68,7 @@ struct Epilogue {
 pub struct Product {
     /// The tensors to pass as arguments.
     pub reads: Vec<TensorId>,
-    /// The type of the panels and the sums. Integers are exact in `f64`, and are converted after.
+    /// The type of the panels and the sums. Integers are exact in it, a block at a time.
     precision: DType,
     are_integers: bool,
     /// If data end the sum of each matrix, the stage that finds where.
@@ -84,9 +77,11 @@ pub struct Product {
     summed: Cut,
     /// Into how many tasks the sum is split.
     parts: usize,
-    left: Panel,
-    /// It may be decoded, and is then not stored if the left has few rows.
-    right: Panel,
+    /// Its side is the lines of a block.
+    scalars: Factor,
+    /// Its side is the lanes.
+    vectors: Factor,
+    /// Whether the scalars are decoded straight into dot products, with each of a few lanes.
     is_dotted: bool,
     destination: Destination,
     /// `None` if the sums are the map, and go straight to it.
@@ -216,42 +211,53 @@ fn is_exact(graph: &Graph, phase: &Phase) -> bool {
 /// A phase's time, in multiply-adds.
 fn work(graph: &Graph, phase: &Phase) -> f64 {
     let [batch, rows, columns, terms] = phase.sizes(graph).map(|size| size as f64);
-    let gathered = rows * (columns / BLOCK_COLUMNS as f64).ceil()
-        + columns * (rows / BLOCK_ROWS as f64).ceil();
+    let gathered =
+        rows * (columns / BLOCK_LANES as f64).ceil() + columns * (rows / BLOCK_LINES as f64).ceil();
     batch * terms * (rows * columns + GATHER * gathered)
 }
 
 impl Builder<'_> {
-    fn product(&mut self, mut phase: Phase, format: Option<Format>) -> Product {
-        let cost = |at: usize| self.cost_along(phase.right, phase.summed[at]);
+    /// The phase's rows are the lines and its columns the lanes, once it is turned the better way.
+    fn product(&mut self, phase: Phase, format: Option<Format>) -> Product {
+        let is_packed = format.is_some();
+        let (mut phase, placed) = if is_packed {
+            (phase.transposed(), None)
+        } else {
+            self.oriented(phase)
+        };
+        let cost = |at: usize| self.cost_along(phase.left, phase.summed[at]);
         let costs: Vec<i64> = (0..phase.summed.len()).map(cost).collect();
         let cheapest = (0..costs.len()).rev().min_by_key(|&at| costs[at]);
         if let Some(at) =
-            cheapest.filter(|&at| costs[at] <= 2 && phase.count.is_none() && format.is_none())
+            cheapest.filter(|&at| costs[at] <= 2 && phase.count.is_none() && !is_packed)
         {
             phase.summed[at..].rotate_left(1);
         }
+        let is_dotted = is_packed && self.graph.points(&phase.columns) <= FEW_ROWS;
+        let terms = match is_packed {
+            true if is_dotted => DOTTED_TERMS,
+            true => DECODED_TERMS,
+            false if phase.count.is_some() && phase.summed.len() > 1 => RAGGED_TERMS,
+            false => BLOCK_TERMS,
+        };
         let mut batch = Cut::new(self.graph, &phase.batch, 1);
-        let height = if format.is_some() {
-            DECODED_SIZE
+        let mut summed = Cut::new(self.graph, &phase.summed, terms);
+        let mut columns = Cut::new(self.graph, &phase.columns, BLOCK_LANES);
+        let mut height = if is_dotted {
+            DOTTED_ELEMENTS / summed.size()
         } else {
-            BLOCK_ROWS
+            BLOCK_LINES
         };
         let mut rows = Cut::new(self.graph, &phase.rows, height);
-        let is_dotted = format.is_some() && self.graph.points(&phase.rows) <= FEW_ROWS;
-        let terms = match &format {
-            Some(_) if is_dotted => DOTTED_TERMS,
-            Some(_) => DECODED_SIZE,
-            None if phase.count.is_some() && phase.summed.len() > 1 => RAGGED_TERMS,
-            None => BLOCK_TERMS,
-        };
-        let mut summed = Cut::new(self.graph, &phase.summed, terms);
-        let width = match &format {
-            Some(_) if is_dotted => DOTTED_ELEMENTS / summed.size(),
-            Some(_) => DECODED_SIZE,
-            None => BLOCK_COLUMNS,
-        };
-        let mut columns = Cut::new(self.graph, &phase.columns, width);
+        let others = batch.blocks() * columns.blocks();
+        let parts = (FEW_BLOCKS / (others * rows.blocks())).clamp(1, summed.blocks().div_ceil(4));
+        // Unlike the parts, the lines of a block have no bearing on the order of a sum.
+        while parts * others * rows.blocks() < 3 * rayon::current_num_threads()
+            && height >= 2 * FEWEST_LINES
+        {
+            height /= 2;
+            rows = Cut::new(self.graph, &phase.rows, height);
+        }
         let needed = self.graph.within_lengths(self.tensor, &phase.index, 1);
         for cut in [&mut batch, &mut rows, &mut columns] {
             cut.end_at(self.graph, |graph, var| launch::count(graph, needed, var));
@@ -261,8 +267,6 @@ impl Builder<'_> {
             let [left, right] = guards.map(|guard| launch::count(graph, guard, var));
             graph.int_op(IntOp::Max, left, right)
         });
-        let blocks = batch.blocks() * rows.blocks() * columns.blocks();
-        let parts = (FEW_BLOCKS / blocks).clamp(1, summed.blocks().div_ceil(4));
 
         let cuts = [&batch, &rows, &columns];
         let (destination, epilogue) = match self.direct(&phase, cuts).filter(|_| parts == 1) {
@@ -278,16 +282,38 @@ impl Builder<'_> {
             .chain(phase.exact)
             .chain(phase.count)
             .collect();
+        let precision = self.holder(&phase, summed.size());
+        let [scalars_order, vectors_order] = [
+            Order::Cheaper,
+            if is_dotted {
+                Order::BySide
+            } else {
+                Order::ByTerm
+            },
+        ];
         Product {
             reads: self.graph.tensors_read(&roots),
-            precision: self.holder(phase.sum),
+            precision,
             are_integers: self.graph.ty(phase.sum) == Type::Int,
             counts: phase.count.map(|count| self.counts(&phase.batch, count)),
-            left: self.panel(phase.left, &batch, rows, &summed, is_dotted),
-            right: match &format {
-                Some(format) => self.decoded_panel(format, &batch, columns, &summed),
-                None => self.panel(phase.right, &batch, columns, &summed, false),
+            scalars: match (&format, placed) {
+                (Some(format), _) => self.decoded(format, &batch, rows, &summed, !is_dotted),
+                (None, Some(placed)) => self.in_place(placed, &batch, rows, &summed),
+                (None, None) => self.gathered(
+                    (phase.left, precision),
+                    &batch,
+                    rows,
+                    &summed,
+                    scalars_order,
+                ),
             },
+            vectors: self.gathered(
+                (phase.right, precision),
+                &batch,
+                columns,
+                &summed,
+                vectors_order,
+            ),
             is_dotted,
             batch,
             summed,
@@ -297,9 +323,19 @@ impl Builder<'_> {
         }
     }
 
-    fn holder(&self, value: Id) -> DType {
-        match self.graph.ty(value) {
-            Type::Int => DType::F64,
+    /// The type that sums so many terms of the phase.
+    fn holder(&self, phase: &Phase, terms: usize) -> DType {
+        let largest = |id: Id| {
+            let Interval { low, high } = self.graph.range(id);
+            (low as f64).abs().max(high as f64)
+        };
+        match self.graph.ty(phase.sum) {
+            Type::Int
+                if largest(phase.left) * largest(phase.right) * terms as f64
+                    > f64::from(1 << 24) =>
+            {
+                DType::F64
+            }
             _ => self.graph.precision(),
         }
     }
@@ -314,71 +350,7 @@ impl Builder<'_> {
         Stage::new(graph, self.strides, batch, count, sink, true)
     }
 
-    /// A rough cost of each element, if `factor` is gathered in rows along `var`.
-    fn cost_along(&mut self, factor: Id, var: Var) -> i64 {
-        let (flat, _) = flatten::flatten_loads(self.graph, self.strides, &[factor]);
-        let positions = columns::positions_read(self.graph, &flat).into_iter();
-        let strides = positions.map(|at| columns::stride_along(self.graph, at, var));
-        let costs =
-            strides.map(|stride| stride.map_or(4, |stride| stride.saturating_abs().min(32)));
-        costs.max().unwrap_or(0) + 24 / self.graph.extent(var)
-    }
-
-    fn decoded_panel(&mut self, format: &Format, batch: &Cut, side: Cut, summed: &Cut) -> Panel {
-        let pairs = block_at(self.graph, [batch, &side, summed]);
-        let decoder = Decoder::new(
-            self.graph,
-            self.strides,
-            format,
-            &pairs,
-            &side.within,
-            summed.within[0],
-        );
-        Panel {
-            filler: Filler::Decoder(Box::new(decoder)),
-            side,
-            strides: [summed.size(), 1],
-        }
-    }
-
-    fn panel(&mut self, factor: Id, batch: &Cut, side: Cut, summed: &Cut, in_rows: bool) -> Panel {
-        let (dtype, graph) = (self.holder(factor), &mut *self.graph);
-        let factor = match graph.ty(factor) {
-            Type::Int => graph.to_real(factor),
-            _ => factor,
-        };
-        let pairs = block_at(graph, [batch, &side, summed]);
-        let mut value = [factor];
-        flatten::substitute(graph, &mut value, &pairs);
-        let [along_side, along_sum] =
-            [&side, summed].map(|cut| self.cost_along(value[0], cut.within[cut.within.len() - 1]));
-        let (order, strides) = if along_side < along_sum && !in_rows {
-            ([summed, &side], [1, side.size()])
-        } else {
-            ([&side, summed], [summed.size(), 1])
-        };
-        let vars = order.map(|cut| &cut.within[..]).concat();
-        let graph = &mut *self.graph;
-        let sink = Sink::Store {
-            tensor: graph.new_map("panel", dtype, vec![vars.clone()], value[0]),
-            index: &[graph.flatten_vars(&vars)],
-            accumulate: false,
-        };
-        Panel {
-            filler: Filler::Stage(Box::new(Stage::new(
-                graph,
-                self.strides,
-                &vars,
-                value[0],
-                sink,
-                self.exact,
-            ))),
-            side,
-            strides,
-        }
-    }
-
-    /// The map's own memory, if the sums are its elements and `gemm` can write them there.
+    /// The map's own memory, if the sums are its elements.
     fn direct(&mut self, phase: &Phase, cuts: [&Cut; 3]) -> Option<Destination> {
         let graph = &mut *self.graph;
         let layout = flatten::layout_of(graph, self.strides, self.tensor);
@@ -387,10 +359,9 @@ impl Builder<'_> {
         }
         let plain = phase.value == phase.sum && phase.exact.is_none() && !self.accumulate;
         let position = flatten::position_of(graph, self.strides, self.tensor, &phase.index);
-        let destination = destination_at(graph, position, cuts, 0)?;
-        let dense = destination.rows.step == 1 || destination.columns.step == 1;
         let same_type = graph.tensor(self.tensor).dtype == graph.precision();
-        (plain && dense && same_type && phase.count.is_none()).then_some(destination)
+        (plain && same_type && phase.count.is_none())
+            .then(|| destination_at(graph, position, cuts, 0))
     }
 
     fn through_temporary(
@@ -400,10 +371,15 @@ impl Builder<'_> {
         parts: usize,
     ) -> (Destination, Epilogue) {
         let graph = &mut *self.graph;
-        let vars = [&phase.batch[..], &phase.rows, &phase.columns].concat();
+        // In the map's own order, the epilogue reads the sums along rows.
+        let mut vars = [&phase.batch[..], &phase.rows, &phase.columns].concat();
+        let place = graph.flatten(&phase.index, &graph.tensor(self.tensor).shape.clone());
+        vars.sort_by_key(|&var| {
+            Reverse(columns::stride_along(graph, place, var).map(i64::unsigned_abs))
+        });
         let (points, part) = (graph.points(&vars), graph.new_var(parts as i64));
         let position = graph.flatten_vars(&vars);
-        let destination = destination_at(graph, position, cuts, points as usize);
+        let destination = destination_at(graph, position, cuts, points as isize);
         let shape = vec![parts as i64, points];
         let dtype = match graph.ty(phase.sum) {
             Type::Int => DType::I64,
@@ -438,36 +414,20 @@ impl Builder<'_> {
             stage: stage(sum),
             careful: mended.map(stage),
         };
-        let destination = destination.expect("row-major points are evenly spaced");
         (destination, epilogue)
     }
 }
 
-/// The variables of the block whose numbers a new tensor holds.
-fn block_at(graph: &mut Graph, cuts: [&Cut; 3]) -> Vec<(Var, Id)> {
-    let numbers = graph.new_tensor("block", DType::I64, vec![3], Source::Input(0));
-    let mut pairs = Vec::new();
-    for (at, cut) in cuts.into_iter().enumerate() {
-        let at = graph.int(at as i64);
-        let number = graph.load(numbers, &[at]);
-        pairs.extend(cut.replacements(graph, number));
-    }
-    pairs
+fn stride(graph: &Graph, position: Id, var: Var) -> isize {
+    columns::stride_along(graph, position, var).expect("an index is linear") as isize
 }
 
-fn destination_at(
-    graph: &Graph,
-    position: Id,
-    [batch, rows, columns]: [&Cut; 3],
-    part_stride: usize,
-) -> Option<Destination> {
-    let stride =
-        |var| columns::stride_along(graph, position, var).expect("an index is linear") as usize;
-    Some(Destination {
-        origin: graph.as_linear(position).constant as usize,
+fn destination_at(graph: &Graph, position: Id, cuts: [&Cut; 3], part_stride: isize) -> Destination {
+    let stride = |var| stride(graph, position, var);
+    Destination {
+        origin: graph.as_linear(position).constant as isize,
         part_stride,
-        batch: batch.spacing(graph, &stride)?,
-        rows: rows.spacing(graph, &stride)?,
-        columns: columns.spacing(graph, &stride)?,
-    })
+        spacings: cuts.map(|cut| cut.spacing(&stride)),
+        offsets: [cuts[1], cuts[2]].map(|cut| cut.offsets(graph, &stride)),
+    }
 }

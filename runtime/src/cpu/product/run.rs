@@ -1,98 +1,98 @@
-//! Runs a product's blocks on rayon's threads. Each block of sums has one thread and a fixed order.
-
-use std::marker::PhantomData;
-use std::sync::atomic::{AtomicUsize, Ordering};
+//! Runs a product's blocks on all threads. Each block of sums has one thread and a fixed order.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use opforge_codegen::DType;
 use opforge_codegen::ir::TensorId;
-use rayon::prelude::*;
 
+use super::Product;
 use super::decode::Decoding;
-use super::vectors::ROWS;
-use super::{Filler, Panel, Product};
+use super::factor::{Factor, Filler};
+use super::multiply::{LANES, LINES, Multiplication, Real, Scalars};
+use super::sums::Shared;
 use crate::cpu::machine::{Arguments, Machine};
 use crate::cpu::stage::Stage;
-use crate::cpu::{Buffer, Failure};
+use crate::cpu::{Buffer, Failure, share};
 
 /// Multiplications that are worth handing to another thread.
-const TASK: usize = 1 << 19;
-
-/// Memory whose disjoint blocks several threads write at once.
-struct Shared<'a> {
-    first: *mut u8,
-    len: usize,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: the memory is borrowed exclusively, and no two tasks write the same element of it.
-unsafe impl Sync for Shared<'_> {}
-
-impl Shared<'_> {
-    /// # Safety
-    /// No other thread may use the element meanwhile.
-    unsafe fn put(&self, at: usize, value: f32, add: bool) {
-        let first = self.first.cast::<f32>();
-        assert!(at < self.len / size_of::<f32>() && first.is_aligned());
-        // SAFETY: the element lies within the memory, as just asserted, and is the caller's alone.
-        let sum = unsafe { &mut *first.add(at) };
-        *sum = if add { *sum + value } else { value };
-    }
-}
+const TASK: usize = 1 << 20;
+/// A thread keeps the panels of all terms for its next task, if they are no larger than this.
+const KEPT_BYTES: usize = 5 << 18;
 
 enum Worker<'a> {
     Machine(&'a Stage, Machine<'a>),
     Decoding(Box<Decoding<'a>>),
+    None,
 }
 
-/// One thread's copy of a panel.
-struct Gathered<'a> {
+/// One thread's panels of a factor.
+struct Panels<'a> {
+    factor: &'a Factor,
     worker: Worker<'a>,
     elements: Buffer,
-    /// The numbers of the block that `elements` holds.
-    holds: Option<[i64; 3]>,
+    /// The numbers of the block that each holds.
+    holds: Vec<Option<[usize; 3]>>,
 }
 
-impl<'a> Gathered<'a> {
-    fn new(product: &Product, panel: &'a Panel) -> Result<Self, Failure> {
-        let (worker, terms) = match &panel.filler {
-            Filler::Stage(stage) => (
-                Worker::Machine(stage, stage.machine()?),
-                product.summed.size(),
-            ),
-            Filler::Decoder(decoder) => {
-                let terms = if product.is_dotted {
-                    0
-                } else {
-                    product.summed.size()
-                };
-                (Worker::Decoding(Box::new(Decoding::new(decoder)?)), terms)
-            }
+impl<'a> Panels<'a> {
+    fn new(product: &Product, factor: &'a Factor, count: usize) -> Result<Self, Failure> {
+        let bytes = factor.room * product.precision.size();
+        let count = if count * bytes <= KEPT_BYTES {
+            count
+        } else {
+            1
         };
-        Ok(Gathered {
-            worker,
-            elements: Buffer::zeroed(
-                panel.side.size().next_multiple_of(ROWS) * terms * product.precision.size(),
-            )?,
-            holds: None,
+        // Lanes beyond a side are multiplied too, and rubbish there could be slow to.
+        let has_gaps = !factor.side.size().is_multiple_of(LANES);
+        Ok(Panels {
+            factor,
+            worker: match &factor.filler {
+                Filler::Stage(stage) => Worker::Machine(stage, stage.machine()?),
+                Filler::Decoder(decoder) => Worker::Decoding(Box::new(Decoding::new(decoder)?)),
+                Filler::InPlace(..) => Worker::None,
+            },
+            elements: if has_gaps {
+                Buffer::zeroed(count * bytes)?
+            } else {
+                Buffer::new(count * bytes)?
+            },
+            holds: vec![None; count],
         })
     }
 
-    /// At least so many rows and terms of a block.
-    fn block(
-        &mut self,
+    /// So many points of the side and terms, of the block with these `numbers`.
+    fn block<'b>(
+        &'b mut self,
         product: &Product,
-        arguments: Arguments,
+        arguments: Arguments<'b>,
         numbers: [usize; 3],
         sizes: [usize; 2],
-    ) -> &[u8] {
-        let (numbers, elements) = (
-            numbers.map(|number| number as i64),
-            self.elements.bytes_mut(),
+    ) -> Scalars<'b> {
+        let [lines, terms] = [0, 1].map(|at| &self.factor.offsets[at][..sizes[at]]);
+        if let Filler::InPlace(tensor, first, spacings) = &self.factor.filler {
+            let offsets = spacings
+                .iter()
+                .zip(numbers)
+                .map(|(spacing, number)| spacing.offset(number));
+            let (bytes, origin) = (
+                product.argument(arguments, *tensor),
+                first + offsets.sum::<isize>(),
+            );
+            return Scalars {
+                bytes,
+                origin,
+                lines,
+                terms,
+            };
+        }
+        let (slot, len) = (
+            numbers[2] % self.holds.len(),
+            self.factor.room * product.precision.size(),
         );
+        let bytes = &mut self.elements.bytes_mut()[slot * len..][..len];
+        let is_held = self.holds[slot].replace(numbers) == Some(numbers);
+        let numbers = numbers.map(|number| number as i64);
         match &mut self.worker {
-            _ if self.holds.replace(numbers) == Some(numbers) => {}
-            Worker::Machine(stage, machine) => {
+            Worker::Machine(stage, machine) if !is_held => {
                 let tensors = &product.tensors_for(stage, arguments, cast_slice(&numbers));
                 stage.run_alone(
                     machine,
@@ -100,16 +100,33 @@ impl<'a> Gathered<'a> {
                         tensors,
                         ..arguments
                     },
-                    elements,
+                    bytes,
                 );
             }
-            Worker::Decoding(decoding) => {
+            Worker::Decoding(decoding) if !is_held => {
                 decoding.start(product, arguments, &numbers);
-                decoding.fill(product, arguments, sizes, cast_slice_mut(elements));
+                decoding.fill(product, arguments, sizes, cast_slice_mut(bytes));
             }
+            _ => {}
         }
-        self.elements.bytes()
+        Scalars {
+            bytes,
+            origin: 0,
+            lines,
+            terms,
+        }
     }
+}
+
+/// What the threads of one run share.
+struct Run<'a> {
+    product: &'a Product,
+    arguments: Arguments<'a>,
+    /// The points in each block of the batch, the lines, the lanes and the sum.
+    lens: [Vec<usize>; 4],
+    /// Where data end the sum of each matrix.
+    counts: Vec<i64>,
+    sums: Shared<'a>,
 }
 
 impl Product {
@@ -117,13 +134,12 @@ impl Product {
         let Some(epilogue) = &self.epilogue else {
             return self.sums(arguments, target);
         };
-        let mut sums = Buffer::zeroed(epilogue.bytes)?;
+        // Sums that data may leave no term start as zeros.
+        let mut sums = match self.counts {
+            Some(_) => Buffer::zeroed(epilogue.bytes)?,
+            None => Buffer::new(epilogue.bytes)?,
+        };
         self.sums(arguments, sums.bytes_mut())?;
-        if self.are_integers {
-            for sum in cast_slice_mut::<u8, i64>(sums.bytes_mut()) {
-                *sum = f64::from_bits(*sum as u64) as i64;
-            }
-        }
         let spoilt = |_: &&Stage| match self.precision {
             DType::F32 => any_nan::<f32>(sums.bytes()),
             _ => any_nan::<f64>(sums.bytes()),
@@ -159,19 +175,13 @@ impl Product {
     }
 
     fn sums(&self, arguments: Arguments, sums: &mut [u8]) -> Result<(), Failure> {
-        let (rows, columns) = (&self.left.side, &self.right.side);
-        let tasks = self.parts * self.batch.blocks() * rows.blocks() * columns.blocks();
-        let terms = self.summed.size() * self.summed.blocks() / self.parts;
-        let work = (tasks * rows.size() * columns.size()).saturating_mul(terms);
-        let threads = tasks
-            .min(work / TASK)
-            .clamp(1, rayon::current_num_threads());
-        let sums = Shared {
-            first: sums.as_mut_ptr(),
-            len: sums.len(),
-            borrow: PhantomData,
-        };
-        let lens = [&self.batch, rows, columns, &self.summed].map(|cut| cut.lens(arguments.ints));
+        let (lines, lanes) = (&self.scalars.side, &self.vectors.side);
+        let tasks = self.parts * self.batch.blocks() * lines.blocks() * lanes.blocks();
+        let (steps, pitch) = (
+            self.summed.blocks().div_ceil(self.parts),
+            lanes.size().next_multiple_of(LANES),
+        );
+        let work = (tasks * lines.size() * pitch).saturating_mul(self.summed.size() * steps);
         let mut counts = vec![i64::MAX; self.batch.blocks()];
         if let Some(stage) = &self.counts {
             let tensors = &self.tensors_for(stage, arguments, &[]);
@@ -183,149 +193,107 @@ impl Product {
                 cast_slice_mut(&mut counts),
             )?;
         }
-        let next = AtomicUsize::new(0);
-        (0..threads).into_par_iter().try_for_each(|_| {
-            let mut left = Gathered::new(self, &self.left)?;
-            let mut right = Gathered::new(self, &self.right)?;
-            loop {
-                match next.fetch_add(1, Ordering::Relaxed) {
-                    task if task >= tasks => return Ok(()),
-                    task => self.task(
-                        task,
-                        (&lens, &counts),
-                        arguments,
-                        [&mut left, &mut right],
-                        &sums,
-                    ),
+        let run = Run {
+            product: self,
+            arguments,
+            lens: [&self.batch, lines, lanes, &self.summed].map(|cut| cut.lens(arguments.ints)),
+            counts,
+            sums: Shared::new(sums),
+        };
+        share::tasks(0..tasks, work / TASK, |tasks| {
+            let kept = if lines.blocks() > 1 { steps } else { 1 };
+            let mut panels = [
+                Panels::new(self, &self.scalars, 1)?,
+                Panels::new(self, &self.vectors, kept)?,
+            ];
+            let mut own =
+                Buffer::new(lines.size().next_multiple_of(LINES) * pitch * self.precision.size())?;
+            for task in tasks {
+                match self.precision {
+                    DType::F32 => {
+                        run.task::<f32>(task, &mut panels, cast_slice_mut(own.bytes_mut()))
+                    }
+                    _ => run.task::<f64>(task, &mut panels, cast_slice_mut(own.bytes_mut())),
                 }
             }
+            Ok(())
         })
     }
+}
 
-    /// Computes one block of sums over one part of the terms.
-    fn task(
-        &self,
-        task: usize,
-        ([batches, heights, widths, depths], counts): (&[Vec<usize>; 4], &[i64]),
-        arguments: Arguments,
-        [left, right]: [&mut Gathered; 2],
-        sums: &Shared,
-    ) {
-        let (rows, columns, to) = (&self.left.side, &self.right.side, &self.destination);
-        let (task, column) = (task / columns.blocks(), task % columns.blocks());
-        let (task, row) = (task / rows.blocks(), task % rows.blocks());
-        let (part, batch) = (task / self.batch.blocks(), task % self.batch.blocks());
-        let offsets = to.batch.offset(batch) + to.rows.offset(row) + to.columns.offset(column);
-        let [first, end] = [part, part + 1].map(|part| part * self.summed.blocks() / self.parts);
-        if batches[batch] * heights[row] * widths[column] == 0 {
+impl Run<'_> {
+    /// Computes one block of sums over one part of the terms, by way of the thread's `own`.
+    fn task<F: Real>(&self, task: usize, [scalars, vectors]: &mut [Panels; 2], own: &mut [F]) {
+        let (product, arguments, [batches, heights, widths, depths]) =
+            (self.product, self.arguments, &self.lens);
+        let (task, row) = (task / heights.len(), task % heights.len());
+        let (task, column) = (task / widths.len(), task % widths.len());
+        let (part, batch) = (task / batches.len(), task % batches.len());
+        let (height, width, to) = (heights[row], widths[column], &product.destination);
+        let [first, end] = [part, part + 1].map(|part| part * depths.len() / product.parts);
+        let is_counted =
+            |&terms: &usize| (product.summed.first_value(terms) as i64) < self.counts[batch];
+        if batches[batch] * height * width == 0 || !is_counted(&first) {
             return;
         }
+        let offsets = to
+            .spacings
+            .iter()
+            .zip([batch, row, column])
+            .map(|(spacing, number)| spacing.offset(number));
+        let origin = to.origin + part as isize * to.part_stride + offsets.sum::<isize>();
+        // SAFETY: each task runs once, and its block is no other task's, because a destination is a
+        // row-major temporary or an output, which `Executable::new` found not to overlap.
+        let mut block = unsafe {
+            self.sums
+                .block(origin, [&to.offsets[0][..height], &to.offsets[1][..width]])
+        };
+        let pitch = product.vectors.side.size().next_multiple_of(LANES);
         // Terms beyond the lengths are zero, and the first sets the sums.
-        for terms in (first..end).filter(|&terms| terms == first || depths[terms] > 0) {
-            // Sums that data may leave no term start as zeros.
-            if self.summed.first_value(terms) as i64 >= counts[batch] {
-                break;
-            }
-            let sizes @ [height, width, depth] =
-                [heights[row], widths[column], depths[terms].max(1)];
-            let (offset, add) = (to.origin + part * to.part_stride + offsets, terms > first);
-            let left = left.block(self, arguments, [batch, row, terms], [height, depth]);
-            if let (Worker::Decoding(decoding), true) = (&mut right.worker, self.is_dotted) {
-                decoding.start(self, arguments, &[batch, column, terms].map(|n| n as i64));
-                let vectors =
-                    Vec::from_iter(cast_slice(left).chunks(self.summed.size()).take(height));
+        for terms in (first..end)
+            .filter(|&terms| terms == first || depths[terms] > 0)
+            .take_while(is_counted)
+        {
+            let (depth, add) = (depths[terms].max(1), terms > first);
+            let vectors = vectors
+                .block(product, arguments, [batch, column, terms], [width, depth])
+                .bytes;
+            if let (Worker::Decoding(decoding), true) = (&mut scalars.worker, product.is_dotted) {
+                decoding.start(product, arguments, &[batch, row, terms].map(|n| n as i64));
+                let vectors = Vec::from_iter(
+                    cast_slice(vectors)
+                        .chunks(product.summed.size())
+                        .take(width),
+                );
                 decoding.dot(
-                    self,
+                    product,
                     arguments,
-                    [width, depth],
+                    [height, depth],
                     &vectors,
-                    |row, column, dot| {
-                        // SAFETY: the element lies in this task's block, which is its own, as below.
-                        unsafe {
-                            sums.put(
-                                offset + row * to.rows.step + column * to.columns.step,
-                                dot,
-                                add,
-                            )
-                        }
+                    |lane, line, dot| {
+                        let sum = block.element(line, lane);
+                        *sum = if add { *sum + dot } else { dot };
                     },
                 );
                 continue;
             }
-            let right = right.block(self, arguments, [batch, column, terms], [width, depth]);
-            let block = Block {
-                sizes,
-                left: (left, self.left.strides),
-                right: (right, self.right.strides),
-                offset,
-                steps: [to.rows.step, to.columns.step],
-                add,
+            let multiplication = Multiplication {
+                scalars: scalars.block(product, arguments, [batch, row, terms], [height, depth]),
+                vectors: cast_slice(vectors),
+                lanes: width,
+                pitch,
+                sums: own,
+                add: add && !product.are_integers,
             };
-            // SAFETY: each task runs once, and its block is no other task's, because a destination
-            // is a row-major temporary or an output, which `Executable::new` found not to overlap.
-            unsafe {
-                match self.precision {
-                    DType::F32 => block.multiply(sums, 1.0_f32),
-                    _ => block.multiply(sums, 1.0_f64),
-                }
+            multiplication.run();
+            if product.are_integers {
+                block.put(own, pitch, |total: i64, sum| {
+                    sum.whole() + if add { total } else { 0 }
+                });
             }
         }
-    }
-}
-
-/// The product of two panels, each given with its strides along its side and along the sum.
-struct Block<'a> {
-    /// Rows, columns and terms, none of them zero.
-    sizes: [usize; 3],
-    left: (&'a [u8], [usize; 2]),
-    right: (&'a [u8], [usize; 2]),
-    /// Where the first sum goes, and the steps to the next row and column.
-    offset: usize,
-    steps: [usize; 2],
-    /// Add to the sums so far.
-    add: bool,
-}
-
-impl Block<'_> {
-    /// # Safety
-    /// No other thread may use the block's elements of `sums` meanwhile.
-    unsafe fn multiply<F: Pod>(&self, sums: &Shared, one: F) {
-        let [rows, columns, terms] = self.sizes;
-        let reach = |sizes: [usize; 2], steps: [usize; 2]| {
-            (sizes[0] - 1) * steps[0] + (sizes[1] - 1) * steps[1]
-        };
-        let (left, right): (&[F], &[F]) = (cast_slice(self.left.0), cast_slice(self.right.0));
-        let first = sums.first.cast::<F>();
-        assert!(reach([rows, terms], self.left.1) < left.len());
-        assert!(reach([columns, terms], self.right.1) < right.len());
-        assert!(self.offset + reach([rows, columns], self.steps) < sums.len / size_of::<F>());
-        assert!(first.is_aligned());
-        let [to, a, b] =
-            [self.steps, self.left.1, self.right.1].map(|pair| pair.map(|step| step as isize));
-        // SAFETY: all three matrices lie within their memory, as just asserted, and the caller has
-        // the destination to itself.
-        unsafe {
-            gemm::gemm(
-                rows,
-                columns,
-                terms,
-                first.add(self.offset),
-                to[1],
-                to[0],
-                self.add,
-                left.as_ptr(),
-                a[1],
-                a[0],
-                right.as_ptr(),
-                b[0],
-                b[1],
-                one,
-                one,
-                false,
-                false,
-                false,
-                gemm::Parallelism::None,
-            );
+        if !product.are_integers && !product.is_dotted {
+            block.put(own, pitch, |_, sum| sum);
         }
     }
 }

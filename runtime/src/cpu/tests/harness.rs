@@ -169,10 +169,21 @@ impl Case {
         case
     }
 
-    pub fn program(&self) -> Program {
+    fn bound(&self) -> Program {
         let decls = syntax::parse_file(&self.text).unwrap();
-        let program = bind::bind(decls.last().unwrap(), &self.binding).unwrap();
-        transform::prepare(program).unwrap()
+        bind::bind(decls.last().unwrap(), &self.binding).unwrap()
+    }
+
+    pub fn program(&self) -> Program {
+        transform::prepare_for_cpu(self.bound()).unwrap()
+    }
+
+    /// What each step computes, in words.
+    pub fn labels(&self) -> Vec<String> {
+        self.compile(&self.program(), [Arrangement::RowMajor; 2], false)
+            .0
+            .plan
+            .labels
     }
 
     /// How many of the steps are matrix products.
@@ -240,7 +251,8 @@ impl Case {
             ints: self.binding.ints().collect(),
             reals: self.binding.reals().collect(),
         };
-        let expected = oracle::run(&program, &arguments);
+        // This has no scatter left, so it shares little with a program that has.
+        let expected = oracle::run(&transform::prepare(self.bound()).unwrap(), &arguments);
         let ways = [
             ([RowMajor, RowMajor], false),
             ([Reversed, RowMajor], true),

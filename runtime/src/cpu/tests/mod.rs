@@ -4,3 +4,5 @@ mod harness;
 mod maps;
 mod products;
 mod reductions;
+mod scatters;
+mod windows;
