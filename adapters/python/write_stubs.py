@@ -9,6 +9,7 @@ import opforge
 HEADER = """# Written by write_stubs.py.
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from opforge._op import Op

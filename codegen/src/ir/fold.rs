@@ -184,6 +184,25 @@ impl Graph {
             let first = (fold.written()).map(|rule| self.state_at(&rule.state, &rule.first));
             return self.substitute_all(&fold.body, first.unwrap_or_default());
         }
+        // A sum that only counts is the product of its counts.
+        let is_given =
+            |&(_, count): &(Var, Id)| self.as_int(count).is_some() || self.is_length(count);
+        if is_sum
+            && self.as_int(fold.body[0]).is_some()
+            && most < i64::MAX
+            && fold.over.iter().all(is_given)
+        {
+            let counts = fold
+                .over
+                .iter()
+                .map(|&(var, count)| self.clamp(count, 0, self.extent(var)));
+            let counts = Vec::from_iter(counts);
+            return vec![
+                counts
+                    .into_iter()
+                    .fold(fold.body[0], |total, count| self.mul(total, count)),
+            ];
+        }
         let fold = Arc::new(fold);
         let component = |(at, &body): (usize, &Id)| {
             let range = match &fold.rule {

@@ -7,10 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{extents, mentions_any, new_vars, set_roots};
 use super::cost::{contraction_operands, instructions};
-use super::is_packed;
+use super::packed::{is_packed, packed_factors};
 use super::scan::is_running;
 use super::scope::{Scope, scopes};
-use crate::ir::{Graph, Id, Node, Program, Source, TensorId, Var, work};
+use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, TensorId, Type, Var, work};
 
 /// The most nodes in a fused expression. It bounds compile time and the depth of recursion.
 const LARGEST_FUSION: usize = 600;
@@ -100,6 +100,8 @@ struct Stage {
     running: Vec<Var>,
     /// The operands of its matrix products.
     operands: Vec<Id>,
+    /// The factors of its sums that are decoded from packed data.
+    packed: Vec<Id>,
 }
 
 struct Read {
@@ -119,7 +121,7 @@ impl Stage {
         let nodes = graph.reachable(&roots);
         let scopes = scopes(graph, &roots);
         let (mut reads, mut operands, mut has_reduction) = (Vec::new(), Vec::new(), false);
-        let mut running = Vec::new();
+        let (mut running, mut packed) = (Vec::new(), Vec::new());
         for &id in &nodes {
             match graph.node(id) {
                 Node::Load(tensor, index) => reads.push(Read {
@@ -133,6 +135,9 @@ impl Stage {
                     has_reduction = true;
                     let found = contraction_operands(graph, id, &axes.concat());
                     operands.extend(found.into_iter().flatten());
+                    if let Some(sum) = graph.as_reduce(id).filter(|sum| sum.op == ReduceOp::Sum) {
+                        packed.extend(packed_factors(graph, sum.body));
+                    }
                 }
                 _ => {}
             }
@@ -146,6 +151,7 @@ impl Stage {
             has_reduction,
             running,
             operands,
+            packed,
         }
     }
 
@@ -277,6 +283,19 @@ fn should_fuse(
     if reads.iter().any(is_operand) {
         // Whether to expand packed data is the schedule's choice.
         return reads.iter().all(is_operand) && is_packed(graph, producer.value());
+    }
+    // Nor is any stage of such a factor stored.
+    let is_part = |(consumer, read): &(&Stage, &Read)| {
+        consumer
+            .packed
+            .iter()
+            .any(|&factor| graph.reachable(&[factor]).contains(&read.id))
+    };
+    if graph.ty(producer.value()) == Type::Int
+        && !producer.has_reduction
+        && reads.iter().all(is_part)
+    {
+        return true;
     }
     let elements = graph.tensor(tensor).elements() as f64;
     let repeats = reads.iter().map(|(stage, read)| stage.repeats(graph, read));

@@ -50,7 +50,7 @@ pub(super) fn normalise(program: &mut Program) {
             Node::ToReal(product) => as_real_product(graph, product).unwrap_or(id),
             _ => id,
         })[0];
-        if !has_packed_factor(graph, body) {
+        if packed_factors(graph, body).is_empty() {
             return id;
         }
         let body = with_tables(graph, body);
@@ -64,10 +64,13 @@ fn as_dense_sum(graph: &Graph, id: Id) -> Option<Reduce> {
     (graph.as_reduce(id)).filter(|sum| sum.op == ReduceOp::Sum && is_dense(sum))
 }
 
-fn has_packed_factor(graph: &mut Graph, term: Id) -> bool {
+/// Those that multiply another factor of the term.
+pub(super) fn packed_factors(graph: &mut Graph, term: Id) -> Vec<Id> {
     let term = graph.as_guarded(term).1;
     let all = factors(graph, term);
-    all.len() > 1 && all.iter().any(|factor| is_packed(graph, factor.id))
+    let ids = all.iter().map(|factor| factor.id);
+    ids.filter(|&id| all.len() > 1 && is_packed(graph, id))
+        .collect()
 }
 
 /// A product of integers from data, as that of their reals, if both are exact.
@@ -102,7 +105,7 @@ fn with_blocks_joined(graph: &mut Graph, id: Id, outer: &Reduce) -> Option<Reduc
     let is_joined = graph.free_vars(sum) == graph.free_vars(outer.body)
         && graph.points(graph.free_vars(id)) >= CONTRACTION_SIZE
         && (inner.over.iter()).all(|over| graph.as_int(over.1).is_some())
-        && has_packed_factor(graph, term)
+        && !packed_factors(graph, term).is_empty()
         && !is_chosen;
     is_joined.then(|| Reduce {
         op: ReduceOp::Sum,

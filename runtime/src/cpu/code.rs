@@ -1,10 +1,10 @@
-//! The instructions that compute a tile, and the placing of their registers.
+//! The instructions that compute a tile.
 
 use std::ops::BitOr;
 
 use opforge_codegen::DType;
-use rustc_hash::FxHashMap;
 
+use super::allocate::Allocator;
 use super::lanes::Kernel;
 
 /// The axes of the tile along which a value varies. It has lanes along those alone.
@@ -192,7 +192,7 @@ pub enum Walk {
 
 impl Instruction {
     /// The registers that the instruction itself reads or writes.
-    fn registers(&self) -> Vec<Register> {
+    pub fn registers(&self) -> Vec<Register> {
         let of_address = |address: &Address| match address.columns {
             ColumnPart::Stride(_) => vec![address.rows],
             ColumnPart::Table(table) => vec![address.rows, table],
@@ -269,7 +269,7 @@ impl Instruction {
         }
     }
 
-    fn body(&self) -> &[Instruction] {
+    pub fn body(&self) -> &[Instruction] {
         match self {
             Self::Loop { body, .. } | Self::Every { body, .. } => body,
             _ => &[],
@@ -277,12 +277,12 @@ impl Instruction {
     }
 
     /// Visits the instruction and all that it holds.
-    fn visit(&self, visit: &mut dyn FnMut(&Instruction)) {
+    pub fn visit(&self, visit: &mut dyn FnMut(&Instruction)) {
         visit(self);
         self.body().iter().for_each(|inner| inner.visit(visit));
     }
 
-    fn visit_registers(&self, visit: &mut dyn FnMut(Register)) {
+    pub fn visit_registers(&self, visit: &mut dyn FnMut(Register)) {
         self.visit(&mut |each| each.registers().into_iter().for_each(&mut *visit));
     }
 
@@ -374,8 +374,7 @@ impl Code {
         results
     }
 
-    /// Places the registers for tiles of at most this size. Those that are not live together
-    /// share their room, so that a long expression stays in the cache.
+    /// Places the registers for tiles of at most this size.
     pub fn new(blocks: [Vec<Instruction>; 4], height: usize, width: usize) -> Code {
         let allocator = Allocator::of(&blocks, height, width);
         let offsets = allocator.offsets.iter().map(|offset| offset.unwrap_or(0));
@@ -392,92 +391,6 @@ impl Code {
             is_dense,
             offsets: offsets.collect(),
             bytes: allocator.bytes,
-        }
-    }
-}
-
-struct Allocator {
-    height: usize,
-    width: usize,
-    offsets: Vec<Option<usize>>,
-    /// Unused room, by size.
-    free: FxHashMap<usize, Vec<usize>>,
-    bytes: usize,
-}
-
-impl Allocator {
-    fn of(blocks: &[Vec<Instruction>; 4], height: usize, width: usize) -> Allocator {
-        let mut allocator = Allocator {
-            height,
-            width,
-            offsets: Vec::new(),
-            free: FxHashMap::default(),
-            bytes: 0,
-        };
-        // The blocks run in no fixed order, so what one hands to another keeps its room.
-        let mut first_block = FxHashMap::default();
-        for (block, instructions) in blocks.iter().enumerate() {
-            for instruction in instructions {
-                instruction.visit_registers(&mut |register| {
-                    if *first_block.entry(register.id).or_insert(block) != block {
-                        allocator.place(register);
-                    }
-                });
-                // So does what one step hands to the next.
-                instruction.visit(&mut |each| {
-                    if let Instruction::LoadAhead { stretches, .. }
-                    | Instruction::StoreBehind { stretches, .. } = each
-                    {
-                        allocator.place(stretches.buffer);
-                    }
-                });
-            }
-        }
-        blocks.iter().for_each(|block| allocator.assign(block));
-        allocator
-    }
-
-    fn room(&self, register: Register) -> usize {
-        let (rows, width) = register.shape.within(self.height, self.width);
-        (rows * width * register.size).next_multiple_of(ALIGNMENT)
-    }
-
-    /// Gives the register room, and says whether it had none before.
-    fn place(&mut self, register: Register) -> bool {
-        if self.offsets.len() <= register.id {
-            self.offsets.resize(register.id + 1, None);
-        }
-        if self.offsets[register.id].is_some() {
-            return false;
-        }
-        let room = self.room(register);
-        let reused = self.free.get_mut(&room).and_then(Vec::pop);
-        self.offsets[register.id] = Some(reused.unwrap_or(self.bytes));
-        if reused.is_none() {
-            self.bytes += room;
-        }
-        true
-    }
-
-    fn assign(&mut self, block: &[Instruction]) {
-        let mut last_use = FxHashMap::default();
-        for (at, instruction) in block.iter().enumerate() {
-            instruction.visit_registers(&mut |register| {
-                last_use.insert(register.id, at);
-            });
-        }
-        let mut dying = vec![Vec::new(); block.len()];
-        for (at, instruction) in block.iter().enumerate() {
-            for register in instruction.registers() {
-                if self.place(register) {
-                    dying[last_use[&register.id]].push(register);
-                }
-            }
-            self.assign(instruction.body());
-            for &register in &dying[at] {
-                let free = self.free.entry(self.room(register)).or_default();
-                free.extend(self.offsets[register.id]);
-            }
         }
     }
 }

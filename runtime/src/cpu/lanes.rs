@@ -222,6 +222,43 @@ fn select_lanes<T: Pod>(call: &mut Call) {
     );
 }
 
+/// `out = if a { b } else { out }`, on lanes of `size` bytes.
+pub fn overwrite(size: usize) -> Kernel {
+    match size {
+        1 => Box::new(overwrite_lanes::<u8>),
+        4 => Box::new(overwrite_lanes::<u32>),
+        _ => Box::new(overwrite_lanes::<u64>),
+    }
+}
+
+fn overwrite_lanes<T: Pod>(call: &mut Call) {
+    let (width, [condition, from, _]) = (call.width, call.operands);
+    let (out, lanes): (&mut [T], &[T]) = (cast_slice_mut(call.out), cast_slice(from.bytes));
+    let pick = |holds: u8, a: T, b: T| std::hint::select_unpredictable(holds != 0, a, b);
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (row, out) in out.chunks_exact_mut(width).enumerate() {
+                let (holds, lanes) = (
+                    &condition.bytes[row * condition.pitch..],
+                    &lanes[row * from.pitch..],
+                );
+                if condition.uniform {
+                    if holds[0] != 0 {
+                        repeat(out, lanes, from.uniform);
+                    }
+                } else if from.uniform {
+                    let (holds, lane) = (&holds[..out.len()], lanes[0]);
+                    each_lane!(out[at] = pick(holds[at], lane, out[at]));
+                } else {
+                    let (holds, lanes) = (&holds[..out.len()], &lanes[..out.len()]);
+                    each_lane!(out[at] = pick(holds[at], lanes[at], out[at]));
+                }
+            }
+        },
+    );
+}
+
 /// `out = f(out, row of a)`, where `out` has one lane for each row.
 pub fn fold<A: Pod, R: Pod>(f: impl Fn(R, &[A]) -> R + Copy + Send + Sync + 'static) -> Kernel {
     Box::new(move |call| {

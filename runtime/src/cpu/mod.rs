@@ -4,6 +4,7 @@
 //! instruction is a vectorised loop. A value has lanes only along the axes of the tile that it
 //! varies on, so most index math is done once for a row or once for a column.
 
+mod allocate;
 mod buffer;
 mod chain;
 mod code;

@@ -124,9 +124,21 @@ fn load_as<T: Pod>(out: &mut [T], memory: &[T], window: &Window, mask: &Mask) {
         }
     }
     let Some(open) = mask.columns else { return };
-    let closed = open.iter().enumerate().filter(|&(_, &open)| open == 0);
-    if closed.clone().nth(width / 8).is_none() {
-        for (column, _) in closed {
+    // Mostly the closed columns are a few at either end.
+    let first = open
+        .iter()
+        .take(SHORTEST_RUN)
+        .take_while(|&&open| open == 0)
+        .count();
+    let end = width
+        - open[first..]
+            .iter()
+            .rev()
+            .take(SHORTEST_RUN)
+            .take_while(|&&open| open == 0)
+            .count();
+    if !open[first..end].contains(&0) {
+        for column in (0..first).chain(end..width) {
             (out[column..].iter_mut().step_by(width)).for_each(|lane| *lane = fill);
         }
         return;

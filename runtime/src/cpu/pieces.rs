@@ -8,8 +8,10 @@ const FEWEST_POINTS: i64 = 1 << 14;
 const NARROWEST: i64 = 32;
 const MOST_CUTS: usize = 3;
 
-/// Variables for each piece, and what the map's own are in terms of those.
-pub fn of(graph: &mut Graph, vars: &[Var], value: Id) -> Vec<(Vec<Var>, Vec<(Var, Id)>)> {
+/// Its variables, and what the map's own are in terms of those.
+type Piece = (Vec<Var>, Vec<(Var, Id)>);
+
+pub fn of(graph: &mut Graph, vars: &[Var], value: Id) -> Vec<Piece> {
     let is_large = graph.points(vars) >= FEWEST_POINTS && !graph.has_lengths(value);
     let nodes = graph.reachable(&[value]);
     let cuts_of = |place: usize| {

@@ -1,5 +1,7 @@
 //! Sums of weighted rows of memory, as in a stencil. Several terms are added while a sum is in registers.
 
+use std::ops::Range;
+
 use bytemuck::cast_slice;
 
 use super::lanes::{each_lane, vectorized};
@@ -35,14 +37,23 @@ pub fn add(sums: &mut [f32], width: usize, taps: &[Tap], tensors: &[&[u8]]) {
             || {
                 let mut first = 0;
                 while first < width {
-                    first += match width - first {
-                        64.. => strip::<16, 4, 2>(sums, width, first, terms),
-                        48.. => strip::<16, 3, 2>(sums, width, first, terms),
-                        16.. => strip::<16, 1, 4>(sums, width, first, terms),
-                        8.. => strip::<8, 1, 4>(sums, width, first, terms),
-                        4.. => strip::<4, 1, 4>(sums, width, first, terms),
-                        _ => strip::<1, 1, 4>(sums, width, first, terms),
-                    };
+                    // No strip is left narrower than a vector, unless the rows are.
+                    let columns = first
+                        ..first
+                            + if (65..80).contains(&(width - first)) {
+                                48
+                            } else {
+                                64.min(width - first)
+                            };
+                    first = columns.end;
+                    match columns.len() {
+                        49.. => strip::<16, 4, 2>(sums, width, columns, terms),
+                        33.. => strip::<16, 3, 2>(sums, width, columns, terms),
+                        16.. => strip::<16, 2, 4>(sums, width, columns, terms),
+                        8.. => strip::<8, 2, 4>(sums, width, columns, terms),
+                        4.. => strip::<4, 2, 4>(sums, width, columns, terms),
+                        _ => strip::<1, 3, 1>(sums, width, columns, terms),
+                    }
                 }
             },
         );
@@ -51,52 +62,56 @@ pub fn add(sums: &mut [f32], width: usize, taps: &[Tap], tensors: &[&[u8]]) {
 
 type Term<'a> = (f32, &'a [f32], usize);
 
-/// So many `VECTORS` of `LANES` from column `first` of all rows, enough `ROWS` at a time to hide the latency.
+/// Some columns of all rows, as `VECTORS` of `LANES`, and enough `ROWS` at a time to hide the latency.
 #[inline(always)]
 fn strip<const LANES: usize, const VECTORS: usize, const ROWS: usize>(
     sums: &mut [f32],
     width: usize,
-    first: usize,
+    columns: Range<usize>,
     terms: &[Term],
-) -> usize {
+) {
     let height = sums.len() / width;
     for row in (0..height - height % ROWS).step_by(ROWS) {
-        block::<LANES, VECTORS, ROWS>(sums, width, [row, first], terms);
+        block::<LANES, VECTORS, ROWS>(sums, width, row, &columns, terms);
     }
     for row in height - height % ROWS..height {
-        block::<LANES, VECTORS, 1>(sums, width, [row, first], terms);
+        block::<LANES, VECTORS, 1>(sums, width, row, &columns, terms);
     }
-    LANES * VECTORS
 }
 
+/// The last vectors end with the columns. Lanes that two of them have get the same sum in both.
 #[inline(always)]
 fn block<const LANES: usize, const VECTORS: usize, const ROWS: usize>(
     sums: &mut [f32],
     width: usize,
-    [row, first]: [usize; 2],
+    first_row: usize,
+    columns: &Range<usize>,
     terms: &[Term],
 ) {
-    let mut held = [[[0.0; LANES]; VECTORS]; ROWS];
-    for (at, held) in held.iter_mut().enumerate() {
-        held.as_flattened_mut()
-            .copy_from_slice(&sums[(row + at) * width + first..][..LANES * VECTORS]);
+    let (mut held, len) = ([[[0.0; LANES]; VECTORS]; ROWS], columns.len());
+    assert!(len >= LANES);
+    let place = |vector: usize| (vector * LANES).min(len - LANES);
+    let start = |row: usize, pitch: usize| (first_row + row) * pitch + columns.start;
+    for (row, held) in held.iter_mut().enumerate() {
+        for (vector, held) in held.iter_mut().enumerate() {
+            held.copy_from_slice(&sums[start(row, width) + place(vector)..][..LANES]);
+        }
     }
     for &(weight, elements, pitch) in terms {
-        for (at, held) in held.iter_mut().enumerate() {
-            let start = (row + at) * pitch + first;
-            let vectors = elements[start..start + LANES * VECTORS]
-                .as_chunks::<LANES>()
-                .0;
+        for (row, held) in held.iter_mut().enumerate() {
+            let elements = &elements[start(row, pitch)..][..len];
             each_lane!(
                 held[vector] = {
-                    let (mut sum, elements) = (held[vector], vectors[vector]);
+                    let (mut sum, elements) = (held[vector], &elements[place(vector)..][..LANES]);
                     each_lane!(sum[lane] = elements[lane].mul_add(weight, sum[lane]));
                     sum
                 }
             );
         }
     }
-    for (at, held) in held.iter().enumerate() {
-        sums[(row + at) * width + first..][..LANES * VECTORS].copy_from_slice(held.as_flattened());
+    for (row, held) in held.iter().enumerate() {
+        for (vector, held) in held.iter().enumerate() {
+            sums[start(row, width) + place(vector)..][..LANES].copy_from_slice(held);
+        }
     }
 }

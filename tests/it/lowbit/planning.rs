@@ -45,6 +45,35 @@ fn packed_weights_are_not_expanded_for_few_rows() -> Result<()> {
 }
 
 #[test]
+fn many_rows_store_no_more_than_the_decoded_factor() -> Result<()> {
+    use opforge::ops::{Quantization, quantized_linear};
+    use opforge::{Device, Tensor, bf16};
+    let cpu = Device::cpu();
+    let (x, scales) = (
+        Tensor::<bf16>::zeros(&cpu, &[4096, 1024])?,
+        Tensor::zeros(&cpu, &[1024, 8])?,
+    );
+    let (codes, zeros) = (
+        Tensor::zeros(&cpu, &[1024, 512])?,
+        Tensor::zeros(&cpu, &[1024, 8])?,
+    );
+    let call = quantized_linear::call(
+        &x,
+        &codes,
+        Quantization::Grouped4,
+        Some(&scales),
+        Some(&zeros),
+        None,
+    );
+    let text = call.explain()?;
+    assert!(
+        text.contains("matrix product") && !text.contains("(i16"),
+        "{text}"
+    );
+    Ok(())
+}
+
+#[test]
 fn a_code_with_a_costly_meaning_is_looked_up() -> Result<()> {
     let plan = plan("tiny_floats x=8,4096 q=14336,2048 powers=14336,128", 0)?;
     assert_eq!(plan.tables.len(), 16 * size_of::<f32>());

@@ -1,6 +1,7 @@
 # Written by write_stubs.py.
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from opforge._op import Op

@@ -312,20 +312,26 @@ impl Lowering<'_> {
     }
 
     /// Gives the live lanes of all components their next values, at once.
-    fn update(&mut self, state: Vec<Lanes>, mut next: Vec<Lanes>, body: Body) -> Totals {
+    fn update(&mut self, state: Vec<Lanes>, next: Vec<Lanes>, body: Body) -> Totals {
         let live = (!body.live.is_empty()).then(|| self.all(body.live));
-        for (next, &own) in next.iter_mut().zip(&state) {
-            let size = own.register.size;
-            if let Some(live) = live {
-                *next = self.apply(lanes::select(size), &[live, *next, own], size);
-            } else if (state.iter()).any(|other| other.register.id == next.register.id) {
-                // That component may be updated first.
-                *next = self.copied((body.block, next.register.shape), *next);
-            }
-        }
+        // A component may be updated before another that takes its value, or that it makes live.
+        let mut apart =
+            |lanes: Lanes| match state.iter().any(|own| own.register.id == lanes.register.id) {
+                true => self.copied((body.block, lanes.register.shape), lanes),
+                false => lanes,
+            };
+        let (live, next) = (
+            live.map(&mut apart),
+            Vec::from_iter(next.into_iter().map(apart)),
+        );
         for (&own, next) in state.iter().zip(next) {
-            let copy = lanes::broadcast(own.register.size);
-            self.apply_into(body.block, own, copy, &[next]);
+            let size = own.register.size;
+            match live {
+                Some(live) => {
+                    self.apply_into(body.block, own, lanes::overwrite(size), &[live, next])
+                }
+                None => self.apply_into(body.block, own, lanes::broadcast(size), &[next]),
+            }
         }
         let (block, _) = body.placement;
         Totals::State(state.iter().map(|&own| Lanes { block, ..own }).collect())
