@@ -130,6 +130,7 @@ cases! {
     strided_rows: "channel_softmax x=1,9,4,10" => "abreast",
     column_sums: "layer_norm x=515,32 gain=32 bias=32" => "column sums",
     column_sums_with_a_tail: "layer_norm x=512,136 gain=136 bias=136" => "column sums",
+    diagonal_sums: "distance_bias x=4,1,66,66 table=1,131" => "Teams of",
     summed_batch: "sum_transposed_filters x=64,2,4,3,3" => "Teams of",
     winners_on_chip: "max_pool2d x=1,2,9,16 kernel=3 stride=2 pad=1" => "on chip",
     halos: "depthwise_conv2d x=2,2,7,16 filters=2,3,3 stride=1 pad=1" => "in shared memory",

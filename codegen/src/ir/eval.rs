@@ -6,6 +6,8 @@ use super::{Graph, Id, Node, ReduceOp, Type, scalar};
 use crate::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+// With a tag of a whole word it is copied as two words, which makes interpreting much quicker.
+#[repr(u64)]
 pub enum Value {
     Int(i64),
     Real(f64),

@@ -8,6 +8,9 @@ const SCATTERED: f64 = 1024.0;
 /// Divisors up to this make an index periodic; larger ones split an axis.
 const LONGEST_PERIOD: i64 = 8;
 
+/// A shorter variable is a tap, whose neighbours along any one axis a tile reads too.
+const SHORTEST_DIAGONAL: i64 = 32;
+
 /// A load or a store.
 #[derive(Clone, Debug)]
 pub struct Access {
@@ -50,11 +53,32 @@ impl Access {
 
     /// About how many elements apart two accesses are whose `var` differs by one.
     pub fn stride(&self, graph: &Graph, var: Var) -> f64 {
+        if let Some(stride) = self.diagonal_stride(graph, var) {
+            return stride;
+        }
         let axes = self.index.iter().zip(&self.strides);
         let moves = axes.map(|(&at, &stride)| slope(graph, at, var, 0) * stride as f64);
         // Where a variable is split over axes, most of its steps move only the nearest one.
         let moving = moves.filter(|&step| step > 0.0);
         moving.min_by(f64::total_cmp).unwrap_or(0.0)
+    }
+
+    /// The stride of a long variable that moves several axes with each of its steps.
+    fn diagonal_stride(&self, graph: &Graph, var: Var) -> Option<f64> {
+        let moved =
+            || (self.index.iter().zip(&self.strides)).filter(|axis| graph.mentions(*axis.0, var));
+        (graph.extent(var) >= SHORTEST_DIAGONAL && moved().count() > 1).then_some(())?;
+        let step = |(&at, &stride): (&Id, &i64)| {
+            let mut terms = graph.as_linear(at).terms;
+            terms.retain(|term| graph.mentions(term.0, var));
+            match terms[..] {
+                [(term, k)] if *graph.node(term) == Node::Var(var) => {
+                    Some(k as f64 * stride as f64)
+                }
+                _ => None,
+            }
+        };
+        moved().map(step).sum::<Option<f64>>().map(f64::abs)
     }
 
     /// Whether `var` shares an axis with another variable, as a window's tap does.

@@ -4,6 +4,7 @@ use opforge_codegen::ir::{Graph, Id, Interval, Node, Type};
 
 /// The most elements of a copy, for each of the tensor's.
 const MOST_GROWTH: f64 = 4.0;
+const SHORTEST_ROW: i64 = 16;
 
 /// `value`, with reads of new maps where each of their elements then has at least so many `uses`.
 pub fn padded(graph: &mut Graph, value: Id, uses: f64) -> Id {
@@ -46,4 +47,21 @@ fn copied(graph: &mut Graph, id: Id, uses: f64) -> Option<Id> {
     let element = graph.load(tensor, &from);
     let copy = graph.new_map("padded", graph.precision(), axes, element);
     Some(graph.load(copy, &within))
+}
+
+/// Whether every tensor that `value` reads beyond its edge has long rows. Short ones are read as one
+/// stretch of memory, which a border would part.
+pub fn has_long_rows(graph: &Graph, value: Id) -> bool {
+    graph
+        .reachable(&[value])
+        .into_iter()
+        .all(|id| match graph.node(id) {
+            Node::Load(tensor, index)
+                if let Some((&at, &width)) =
+                    index.last().zip(graph.tensor(*tensor).shape.last()) =>
+            {
+                width >= SHORTEST_ROW || graph.range(at).within(Interval::new(0, width - 1))
+            }
+            _ => true,
+        })
 }

@@ -388,10 +388,12 @@ impl Planner<'_> {
         accumulate: bool,
     ) {
         let (axes, value) = self.in_a_box(tensor, axes, value);
-        let (vars, value) = (
-            axes.concat(),
-            pad::padded(&mut self.graph, value, PADDED_USES),
-        );
+        let (vars, is_wide) = (axes.concat(), pad::has_long_rows(&self.graph, value));
+        let value = if is_wide {
+            pad::padded(&mut self.graph, value, PADDED_USES)
+        } else {
+            value
+        };
         let (value, partials) = split::long_reductions(&mut self.graph, &vars, value);
         if exact {
             self.exact.extend(&partials);

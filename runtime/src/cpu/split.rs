@@ -10,8 +10,9 @@ use super::{columns, flatten};
 const ENOUGH_RESULTS: i64 = 1 << 15;
 /// Results enough for all threads, where the terms of each fill its tile.
 const ENOUGH_ROWS: i64 = 31;
-/// The fewest terms that a partial result is to have.
-const SHORTEST_PART: f64 = 2048.0;
+/// The fewest terms that a partial result is to have: if they are a tile's lanes, and if the results are.
+const SHORTEST_ROW: f64 = 2048.0;
+const SHORTEST_COLUMN: f64 = 128.0;
 
 /// `value`, with such reductions taken over new maps of partial results, and those maps.
 pub fn long_reductions(graph: &mut Graph, vars: &[Var], value: Id) -> (Id, Vec<TensorId>) {
@@ -47,22 +48,17 @@ fn split(
     // Only the slowest variable is split, which keeps the order of the terms.
     let (slowest, count) = fold.over[0];
     let extent = graph.extent(slowest);
-    let most = (columns::steps(graph, fold) / SHORTEST_PART) as i64;
+    let is_along_rows = fold.written().is_none() && is_along_rows(graph, fold);
+    let (enough, shortest) = if is_along_rows {
+        (ENOUGH_ROWS, SHORTEST_ROW)
+    } else {
+        (ENOUGH_RESULTS / 32, SHORTEST_COLUMN)
+    };
+    let most = (columns::steps(graph, fold) / shortest) as i64;
     let wanted = (ENOUGH_RESULTS / graph.points(&results))
         .min(most)
         .min(extent);
-    let is_along_rows = columns::positions_read(graph, &fold.body)
-        .into_iter()
-        .any(|at| {
-            let fastest = fold.over[fold.over.len() - 1].0;
-            columns::stride_along(graph, at, fastest) == Some(1) && fold.written().is_none()
-        });
-    let enough = if is_along_rows {
-        ENOUGH_ROWS
-    } else {
-        ENOUGH_RESULTS / 32
-    };
-    if wanted < 2 || graph.points(&results) > enough {
+    if wanted < 2 || columns::steps(graph, fold) < SHORTEST_ROW || graph.points(&results) > enough {
         return None;
     }
     let length = (extent - 1) / wanted + 1;
@@ -92,4 +88,19 @@ fn split(
         partials.push(tensor);
     }
     Some(graph.fold_parts(fold, part, &state))
+}
+
+/// Whether the fold's last variable runs along the last axis of the largest tensor that it reads.
+fn is_along_rows(graph: &Graph, fold: &Fold) -> bool {
+    let reads = graph
+        .reachable(&fold.body)
+        .into_iter()
+        .filter_map(|id| match graph.node(id) {
+            Node::Load(tensor, index) => Some((graph.tensor(*tensor).elements(), *index.last()?)),
+            _ => None,
+        });
+    let fastest = fold.over[fold.over.len() - 1].0;
+    reads
+        .max_by_key(|read| read.0)
+        .is_some_and(|(_, at)| columns::stride_along(graph, at, fastest) == Some(1))
 }

@@ -102,6 +102,7 @@ pub fn fuse(
     fuser.note_readers();
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
     fuser.note_readers();
+
     fuser.for_each_stage(Fuser::step_through_rows);
     fuser.for_each_stage(Fuser::split_if_long);
     fuser.merged_work()

@@ -63,9 +63,10 @@ impl Fuser<'_> {
             .rev()
         {
             let graph = &mut self.program.graph;
-            let Node::Fold(ragged, component) = graph.node(id).clone() else {
+            let Node::Fold(declared, component) = graph.node(id).clone() else {
                 continue;
             };
+            let ragged = with_inner(graph, &declared).unwrap_or_else(|| Fold::clone(&declared));
             let (free, vars) = (graph.free_vars(id).to_vec(), ragged.vars());
             let reads = graph.tensors_read(&ragged.body).into_iter();
             let elements = reads.map(|tensor| graph.tensor(tensor).elements()).max();
@@ -83,7 +84,7 @@ impl Fuser<'_> {
             {
                 continue;
             }
-            let mut padded = Fold::clone(&ragged);
+            let mut padded = ragged.clone();
             for &(var, count) in &ragged.over {
                 let at = graph.var(var);
                 let exists = graph.compare(Comparison::Less, at, count);
@@ -94,7 +95,7 @@ impl Fuser<'_> {
             if let Some(padded) = graph.as_fold(state[component]).cloned()
                 && self.assess(&free, state[component], padded, terms).by_teams
             {
-                let value = replace(&mut self.program.graph, stage.value, &ragged, &state);
+                let value = replace(&mut self.program.graph, stage.value, &declared, &state);
                 self.redefine(stage, value);
             }
         }
@@ -227,19 +228,30 @@ fn exact_dtype(graph: &Graph, value: Id) -> DType {
     }
 }
 
+/// A reduction of a like one whose length does not follow its variables, as one over those of both.
+fn with_inner(graph: &Graph, outer: &Fold) -> Option<Fold> {
+    let inner = graph
+        .as_fold(outer.body[0])
+        .filter(|inner| inner.op().is_some() && inner.op() == outer.op())?;
+    let is_apart = |&(var, _): &(Var, Id)| {
+        inner
+            .over
+            .iter()
+            .all(|&(own, count)| own != var && !graph.mentions(count, var))
+    };
+    outer.over.iter().all(is_apart).then(|| Fold {
+        over: [&outer.over[..], &inner.over[..]].concat().into(),
+        ..Fold::clone(inner)
+    })
+}
+
 /// A long reduction of a like reduction is one reduction over the variables of both.
 fn join_nested(graph: &mut Graph, id: Id) -> Id {
     if let Some(outer) = graph.as_fold(id)
-        && let Some(op) = outer.op()
-        && let Some(inner) = graph.as_fold(outer.body[0])
-        && let Some((few, many)) = fixed_terms(graph, outer).zip(fixed_terms(graph, inner))
-        && inner.op() == Some(op)
-        && few.saturating_mul(many) >= LONG_INNER
-        && !outer.over.iter().any(|var| inner.over.contains(var))
+        && let Some(joined) = with_inner(graph, outer)
+        && fixed_terms(graph, &joined).is_some_and(|terms| terms >= LONG_INNER)
     {
-        let body = inner.body[0];
-        let over = [&outer.over[..], &inner.over[..]].concat();
-        return graph.reduce(op, &over, body);
+        return graph.fold(joined)[0];
     }
     id
 }

@@ -27,6 +27,8 @@ pub(super) fn keep(graph: &mut Graph, tensor: TensorId, mut problem: Problem) ->
         return false;
     }
     while follow_choice(graph, &mut problem) {}
+    let is_needed = graph.within_lengths(tensor, &problem.lefts(), 1);
+    problem.require(graph, is_needed);
     limits::follow_data(graph, &mut problem);
     problem.over.retain(|&var| graph.extent(var) != 1);
     let (index, shape) = (problem.lefts(), graph.tensor(tensor).shape.clone());
@@ -38,8 +40,8 @@ pub(super) fn keep(graph: &mut Graph, tensor: TensorId, mut problem: Problem) ->
         graph.tensor(tensor).elements() as f64,
     );
     let is_by_data = !graph.tensors_read(&index).is_empty();
-    let is_irregular =
-        index.iter().any(|&at| is_irregular(graph, at)) && entries <= FEW_ENTRIES * elements;
+    let is_irregular = index.iter().any(|&at| is_irregular(graph, at, &index))
+        && entries <= FEW_ENTRIES * elements;
     if !(is_by_data || is_irregular && counted.is_empty())
         || entries.min(elements) == 0.0
         || entries > MOST_ENTRIES
@@ -89,8 +91,11 @@ pub(super) fn keep(graph: &mut Graph, tensor: TensorId, mut problem: Problem) ->
 }
 
 /// Whether a gather would have to divide or search to find the entries of an element along this axis.
-fn is_irregular(graph: &Graph, at: Id) -> bool {
+fn is_irregular(graph: &Graph, at: Id, index: &[Id]) -> bool {
+    let is_given = |&var: &Var| index.iter().any(|&own| *graph.node(own) == Node::Var(var));
     let mut terms = graph.as_linear(at).terms;
+    // What other axes of the element decide is only an offset.
+    terms.retain(|term| !graph.free_vars(term.0).iter().all(is_given));
     terms.sort_by_key(|term| term.1.unsigned_abs());
     let mut reach = 1_i64;
     terms.iter().any(|&(term, step)| match *graph.node(term) {

@@ -92,6 +92,7 @@ impl Machine<'_> {
                     pitch,
                 } = self.locations[run.id]
                 else {
+                    self.settle(*sum, arguments);
                     return self.apply(*sum, &[*weight, *run], kernel, arguments);
                 };
                 let weight = cast_slice(self.split(None, arguments).1.bytes(*weight))[0];
