@@ -107,6 +107,13 @@ def rope_at(x: Tensor, positions: Tensor, offset: int, theta: float, interleaved
     return torch.stack((a * cos - b * sin, b * cos + a * sin), -1 if interleaved else -2).flatten(-2)
 
 
+def resize(mode: str, img: Tensor, size: list[int], align_corners: bool, antialias: bool) -> Tensor:
+    """To a width of 1, PyTorch's antialiasing gives every row the first one's value. To a height of 1 it is right."""
+    if antialias and size[1] == 1 < size[0]:
+        return resize(mode, img.mT.contiguous(), size[::-1], align_corners, antialias).mT
+    return F.interpolate(img, size, mode=mode, align_corners=align_corners, antialias=antialias)
+
+
 def swiglu(x: Tensor) -> Tensor:
     gate, value = x.unflatten(-1, (2, -1)).unbind(-2)
     return F.silu(gate) * value
@@ -287,10 +294,8 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "adaptive_max_pool2d_with_indices": lambda img, size: F.adaptive_max_pool2d(img, size, True),
     "max_unpool2d": max_unpool2d,
     "resize_nearest": lambda img, size: F.interpolate(img, size),
-    "resize_bilinear": lambda img, size, align_corners, antialias: F.interpolate(
-        img, size, mode="bilinear", align_corners=align_corners, antialias=antialias),
-    "resize_bicubic": lambda img, size, align_corners, antialias: F.interpolate(
-        img, size, mode="bicubic", align_corners=align_corners, antialias=antialias),
+    "resize_bilinear": lambda **args: resize("bilinear", **args),
+    "resize_bicubic": lambda **args: resize("bicubic", **args),
     "grid_sample": lambda img, grid, interpolation, border, align_corners: F.grid_sample(
         img, grid, interpolation.lower(), BORDERS[border], align_corners),
     "affine_grid": lambda theta, size, align_corners: F.affine_grid(
