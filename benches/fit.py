@@ -28,8 +28,8 @@ HERE = Path(__file__).parent
 MODEL = (HERE.parent / "codegen/src/schedule/cost/model.rs").read_text()
 PRESENT = {name: float(value) for name, value in re.findall(r"const (\w+): f64 = (.*);", MODEL)}
 # Facts of the hardware or of the sweeps, and what no kernel on Hopper tells.
-FIXED = {"BYTES_PER_CYCLE", "CALIBRATED_ELEMENTS", "EXTRA_KERNEL", "SCALAR_RATE", "WGMMA_RATE"}
-FIXED |= {"MMA_RATE", "MMA_FETCH", "DOUBLE_FETCH"}
+FIXED = {"BYTES_PER_CYCLE", "CALIBRATED_ELEMENTS", "EXTRA_KERNEL", "BETWEEN_KERNELS", "SCALAR_RATE", "WGMMA_RATE"}
+FIXED |= {"MMA_RATE", "MMA_FETCH", "DOUBLE_FETCH", "DECODING_ALONE"}
 # No sweep has a chain.
 FIXED |= {"SHARED_RATE", *(name for name in PRESENT if name.startswith("CHAIN_"))}
 FITTED = [name for name in PRESENT if name not in FIXED]
@@ -88,7 +88,9 @@ def load(paths: list[Path]) -> Sweep:
                     if kernel["pipeline"]:
                         (streams if kernel["pipeline"]["streamed"] else tiles).append((len(cycles), numbers(kernel["pipeline"]) | copy))
                     else:
-                        warps = {"warps": kernel["warps"] / report["multiprocessors"]}
+                        of_a_block = kernel["resident_warps"] / kernel["resident_blocks"]
+                        blocks = kernel["warps"] / of_a_block / report["multiprocessors"]
+                        warps = {"warps": of_a_block * (np.ceil(blocks) if kernel["team_barriers"] else blocks)}
                         loops.append((len(cycles), numbers(kernel) | copy | warps))
                 row_of.append(len(names) - 1)
                 cycles.append(timed["us"] * CYCLES_PER_US)
@@ -155,6 +157,7 @@ def in_tiles(k: Constants, n: Counts) -> Array:
     step = busy * (1 + k["IDLE_WARPS"] / n["warps"]) + k["STEP"] / n["together"]
     step = np.maximum(step, k["COPY_LATENCY"] / (n["ahead"] * n["together"]))
     ends = (k["PIPELINE_START"] + k["STORE"] * n["area"]) / n["together"]
+    ends += n.get("instructions", np.zeros(1)) * k["INSTRUCTION"] / 32
     of_scalar = k["SCALAR_CROWDING"] * n["registers_short"] + k["SCALAR_ALONG_DEPTH"] * n["along_depth"]
     of_scalar += k["SCALAR_OWN_AREA"] * np.log(rows * cols / 64)
     of_wgmma = k["WGMMA_CROWDING"] * n["registers_short"] + k["WGMMA_TWO_STAGES"] * (n["stages"] == 2)

@@ -19,6 +19,8 @@ pub trait Measurable: Send + Sync {
     /// Fails unless the call overwrites poisoned outputs with what is expected.
     fn check(&mut self, tuning: Tuning) -> Result<()>;
     fn time(&mut self, tuning: Tuning, replays: usize) -> Result<f64>;
+    /// Each kernel's measured time beside its prediction.
+    fn profile(&mut self, tuning: Tuning) -> Result<String>;
 }
 
 pub fn case(device: &Device, row: &Row, sets: usize) -> Result<Box<dyn Measurable>> {
@@ -97,6 +99,11 @@ impl<T: Float> Measurable for Case<T> {
         (self.subject).with_call(inputs, outputs, tuning, |call, outputs| {
             call.plan_into(outputs)
         })
+    }
+
+    fn profile(&mut self, tuning: Tuning) -> Result<String> {
+        let (inputs, outputs) = (&self.inputs[0], &mut self.outputs[0]);
+        (self.subject).with_call(inputs, outputs, tuning, |call, _| call.profile())
     }
 
     fn expect_cpu(&mut self) -> Result<()> {

@@ -7,7 +7,7 @@
 //! | `predicted` | Nothing: it gives that list by the cost model, with no GPU |
 //! | `scaling` | The `memory` rows with ten times the batch |
 //! | `lengths` | Ops with `dynamic`, beside the same ops without it |
-//! | `sweep` | Every candidate schedule on many shapes, for `fit.py` |
+//! | `sweep`, `generated-sweep` | The best-rated schedules of each kernel of the first four, and of the generated ops, for `fit.py` |
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
 //! | `conv-sweep`, `product-sweep` | The best-rated schedules of both sets of convolutions, and of matrix products |
 //!
@@ -129,7 +129,12 @@ fn run() -> Result<()> {
         "product-sweep" => tiles::products(&device, &options)?,
         "lengths" => lengths::run(&device, &options)?,
         "scaling" => suite::scaling(&device, &options)?,
-        "sweep" => sweep::run(&device, &options)?,
+        "sweep" => sweep::run(
+            &device,
+            &["memory", "awkward", "hard", "assorted"],
+            &options,
+        )?,
+        "generated-sweep" => sweep::run(&device, &["generated"], &options)?,
         _ => return Err(USAGE.into()),
     };
     let context = timing::stream(&device)?.context();

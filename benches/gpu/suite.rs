@@ -61,7 +61,9 @@ pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Va
             results.push(failure(&row, &error));
             continue;
         }
-        let time = case(device, &row, SETS)?.time(tuning, REPLAYS)?;
+        let mut case = case(device, &row, SETS)?;
+        let time = case.time(tuning, REPLAYS)?;
+        row.0["profile"] = json!(case.profile(tuning)?);
         let floor = row.0["floor_bytes"].as_f64().unwrap_or(0.0) / copy_speed;
         println!("{row:60} {time:8.1} µs {:4.0}%", 100.0 * floor / time);
         (row.0["opforge"], row.0["floor"]) = (json!(time), json!(floor));

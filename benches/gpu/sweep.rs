@@ -1,4 +1,6 @@
-//! Timing many candidate schedules of many rows, with what the cost model counted for each.
+//! Timing the likeliest schedules of each kernel of many rows, with what the cost model counted for each.
+
+use std::collections::BTreeMap;
 
 use opforge::__private::codegen::plan::Plan;
 use opforge::__private::runtime::cuda::Nvrtc;
@@ -6,95 +8,115 @@ use opforge::Device;
 use serde_json::{Value, json};
 
 use crate::case::{Measurable, case};
-use crate::rows::{Row, rows, sizes};
+use crate::rows::{Row, rows};
 use crate::subject::Tuning;
-use crate::timing::{SETS, architecture};
+use crate::timing::architecture;
 use crate::{Options, Result, in_parallel};
 
-/// The most candidates that are timed for one row; they are taken at even intervals.
-const MOST_CANDIDATES: usize = 32;
-
-/// Other shapes of an op whose only input is `x`: a row a little longer, and short rows in a long batch.
-fn variants(row: &Row) -> Vec<Row> {
-    let x = sizes(&row.0["x"]);
-    let is_tied = row.0["patch"].is_number() || row.text("op") == "causal_softmax";
-    if x.len() < 3 || row.inputs().len() > 1 || is_tied {
-        return Vec::new();
-    }
-    let last = x.len() - 1;
-    let shortened = row.resized(last, |width| (width / 4).max(4));
-    vec![
-        row.resized(last, |width| {
-            width + 1 + usize::from(row.0["paired"] == true)
-        }),
-        shortened.resized(0, |batch| 3 * batch),
-    ]
-}
+/// How many of a kernel's best-rated schedules are timed.
+const BEST_RATED: usize = 7;
+/// The most schedules of a row that are rated. They are taken at even intervals.
+const MOST_RATED: usize = 96;
+/// A shorter kernel is timed too coarsely.
+const SHORTEST_US: f64 = 12.0;
+/// What the events around a kernel add to its time.
+const MARKS_US: f64 = 2.0;
 
 type Prepared = (Box<dyn Measurable>, Vec<(Tuning, Plan)>);
 
-/// The chooser's own pick and the candidates, compiled into the disk cache.
+/// The launches that are long enough, each with a name that it has in all plans of its row.
+fn long_launches(plan: &Plan) -> impl Iterator<Item = (usize, String)> {
+    let is_long =
+        |&at: &usize| plan.microseconds[at] >= SHORTEST_US && plan.ratings[at].warps > 0.0;
+    let name = |at: usize| {
+        (
+            at,
+            format!("{} from {} bytes", plan.labels[at], plan.ratings[at].bytes),
+        )
+    };
+    (0..plan.launches.len()).filter(is_long).map(name)
+}
+
+/// The chooser's own pick and the plans with well-rated kernels, compiled into the disk cache.
 fn prepare(device: &Device, row: &Row) -> Result<Prepared> {
-    let mut case = case(device, row, SETS)?;
+    let mut case = case(device, row, 1)?;
     let choices = case.plan(Tuning::default())?.choices;
-    let taken = choices.min(MOST_CANDIDATES);
+    let taken = choices.min(MOST_RATED);
     let ranks = (0..taken).map(|step| Some(step * choices / taken));
-    let mut plans = Vec::new();
+    let (mut plans, mut rated) = (Vec::new(), BTreeMap::<String, BTreeMap<u64, usize>>::new());
     for choice in [None].into_iter().chain(ranks) {
         let tuning = Tuning {
             choice,
             generic: false,
         };
         let plan = case.plan(tuning)?;
-        for launch in &plan.launches {
-            Nvrtc::get()?.image(launch, architecture(device)?)?;
+        for (at, name) in long_launches(&plan) {
+            // A kernel that only a poor choice makes long has nothing to teach.
+            if choice.is_none() || rated.contains_key(&name) {
+                let cycles = plan.ratings[at].cycles as u64;
+                rated
+                    .entry(name)
+                    .or_default()
+                    .entry(cycles)
+                    .or_insert(plans.len());
+            }
         }
-        plans.push((tuning, plan));
+        plans.push(Some((tuning, plan)));
+    }
+    let best = rated
+        .values()
+        .flat_map(|by_time| by_time.values().take(BEST_RATED));
+    let plans = Vec::from_iter(
+        [&0].into_iter()
+            .chain(best)
+            .filter_map(|&at| plans[at].take()),
+    );
+    for launch in plans.iter().flat_map(|(_, plan)| &plan.launches) {
+        Nvrtc::get()?.image(launch, architecture(device)?)?;
     }
     Ok((case, plans))
 }
 
-fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Value> {
+/// An entry for each long kernel of the row.
+fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Vec<Value>> {
     case.expect_own(Tuning::default())?;
-    let (mut candidates, mut times) = (Vec::new(), Vec::new());
+    let mut kernels = BTreeMap::<String, Vec<Value>>::new();
     for (tuning, plan) in plans {
         case.check(tuning)
             .map_err(|error| format!("{error} with choice {:?}", tuning.choice))?;
-        let time = case.time(tuning, 1)?;
-        candidates.push(json!({
-            "choice": tuning.choice,
-            "us": time,
-            "kernels": plan.ratings,
-            "explanation": plan.explanation,
-        }));
-        times.push(time);
+        let profile = case.profile(tuning)?;
+        let times = Vec::from_iter(
+            profile
+                .lines()
+                .filter_map(|line| line.split_whitespace().next()?.parse::<f64>().ok()),
+        );
+        for (at, name) in long_launches(&plan) {
+            let timed = json!({"choice": tuning.choice, "us": times[at] - MARKS_US, "kernels": [plan.ratings[at]]
+            });
+            if tuning.choice.is_none() || kernels.contains_key(&name) {
+                kernels.entry(name).or_default().push(timed);
+            }
+        }
     }
-    let best = times.iter().copied().fold(f64::INFINITY, f64::min);
-    println!(
-        "{row:60} chosen {:7.1} µs, best {best:7.1} of {}",
-        times[0],
-        times.len()
-    );
-    let mut result = row.0.clone();
-    result["candidates"] = json!(candidates);
-    Ok(result)
+    println!("{row}");
+    let [op, x, dtype, pass] = ["op", "x", "dtype", "pass"].map(|key| &row.0[key]);
+    let entry = |candidates| json!({"op": op, "x": x, "dtype": dtype, "pass": pass, "candidates": candidates});
+    Ok(kernels.into_values().map(entry).collect())
 }
 
-pub fn run(device: &Device, options: &Options) -> Result<Vec<Value>> {
-    let suites = ["memory", "awkward", "hard", "assorted"].map(|suite| rows(suite, options));
-    let mut all = suites.into_iter().collect::<Result<Vec<_>>>()?.concat();
-    // Every third variant: the rows come in fours, so each dtype and pass gets its turn.
-    all.extend(all.clone().iter().flat_map(variants).step_by(3));
+pub fn run(device: &Device, suites: &[&str], options: &Options) -> Result<Vec<Value>> {
+    let all = suites.iter().map(|suite| rows(suite, options));
+    let all = all.collect::<Result<Vec<_>>>()?.concat();
     let workers = std::thread::available_parallelism()?.get();
     let mut results = Vec::new();
-    for batch in all.chunks(32) {
+    for batch in all.chunks(64) {
         // One wrong schedule should not cost the measurements of all the others.
         let prepared = in_parallel(batch, workers, |row| Ok(prepare(device, row)))?;
         for (row, prepared) in batch.iter().zip(prepared) {
             let measured = prepared.and_then(|prepared| measure(row, prepared));
-            results.push(measured.unwrap_or_else(|error| {
+            results.extend(measured.unwrap_or_else(|error| {
                 println!("FAILED {error}");
-                json!({"failed": error.to_string()})
+                vec![json!({"failed": error.to_string()})]
             }));
         }
     }

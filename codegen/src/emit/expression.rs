@@ -78,7 +78,10 @@ impl Printer<'_> {
             Node::Linear(ref sum) => self.linear(sum, self.is_wide(id)),
             Node::IntOp(op, a, b) => self.int_op(id, op, a, b),
             Node::Wrap(dtype, x) => format!("({}){}", element_type(dtype), self.text(x)),
-            Node::ToInt(x) => self.call("to_int", "to_int", &[x]),
+            Node::ToInt(x) => match *g.node(x) {
+                Node::Unary(Unary::RoundTiesEven, x) => self.call("to_int", "nearest_int", &[x]),
+                _ => self.call("to_int", "to_int", &[x]),
+            },
             Node::ToBits(x) if self.is_wide(id) => self.apply("__double_as_longlong", &[x]),
             Node::ToBits(x) => self.apply("__float_as_int", &[x]),
             Node::Unary(op, x) => self.unary(id, op, x),
@@ -148,7 +151,7 @@ impl Printer<'_> {
     }
 
     /// The result fits its type, so arithmetic that wraps on the way still gives it exactly.
-    fn linear(&mut self, sum: &Linear, wide: bool) -> String {
+    pub(super) fn linear(&mut self, sum: &Linear, wide: bool) -> String {
         let reach = |&(term, k): &(Id, i64)| {
             let Interval { low, high } = self.g.range(term);
             u128::from(low.unsigned_abs().max(high.unsigned_abs())) * u128::from(k.unsigned_abs())
@@ -260,6 +263,9 @@ impl Printer<'_> {
                 self.helpers.insert("quick");
                 return format!("quick_div(1, 1 + quick_exp(-{}))", self.text(x));
             }
+            Unary::Sigmoid if self.g.precision() == DType::F32 => {
+                return self.call("sigmoid", "sigmoid", &[x]);
+            }
             Unary::Sigmoid => return format!("1 / (1 + exp(-{}))", self.text(x)),
             Unary::Abs => "fabs",
             Unary::Floor => "floor",
@@ -301,6 +307,7 @@ impl Printer<'_> {
                     Node::Unary(Unary::Sqrt, _) => self.call("shared_div", "moderate_div", &[a, b]),
                     _ => self.call("shared_div", "shared_div", &[a, b]),
                 },
+                Some(Shortcut::RoundedDivision) => self.call("shared_div", "rounded_div", &[a, b]),
                 None => self.infix(a, "/", b),
             },
             RealOp::Min if shortcut.is_some() => self.call("extrema", "quick_min", &[a, b]),

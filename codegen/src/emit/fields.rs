@@ -3,7 +3,7 @@
 
 use super::Printer;
 use crate::DType;
-use crate::ir::{self, Id, IntOp, Interval, Node, RealOp, Value};
+use crate::ir::{self, Id, IntOp, Interval, Node};
 use crate::kernel::{Statement, flattened};
 
 const MANTISSA: u32 = 23;
@@ -45,7 +45,7 @@ impl Field {
         })
     }
 
-    fn moved(&self, by: i32) -> String {
+    pub(super) fn moved(&self, by: i32) -> String {
         match by {
             0 => self.word.clone(),
             1.. => format!("(u32){} >> {by}", self.word),
@@ -55,7 +55,7 @@ impl Field {
 }
 
 impl Printer<'_> {
-    fn field(&mut self, id: Id) -> Option<Field> {
+    pub(super) fn field(&mut self, id: Id) -> Option<Field> {
         let (g, mut most) = (self.g, None);
         let field = Field::of(g, id, &mut |leaf| {
             // A word that threads shift by different amounts is shifted once for all its fields.
@@ -126,70 +126,6 @@ impl Printer<'_> {
                 format!("({part} + {sum})")
             })
         })
-    }
-
-    /// The word that holds two reals as 16-bit floats, if both are like fields of a byte with one
-    /// offset, or those times one element of that type. The bits are those of rounding each.
-    pub(super) fn pair_of_fields(&mut self, pair: [Id; 2], dtype: DType) -> Option<String> {
-        let [low, high] = pair.map(|id| self.scaled_field(id, dtype));
-        let ((low, constant, scale), (high, other_constant, other_scale)) = (low?, high?);
-        let digits = if dtype == DType::F16 { 10 } else { 7 };
-        let form = |field: &Field| (field.width, field.flip, field.offset);
-        let bias = (1 << digits) - (low.offset + constant);
-        let are_alike = (form(&low), constant, scale) == (form(&high), other_constant, other_scale);
-        let is_exact = low.width <= digits.min(8) && (1..=2 << digits).contains(&bias);
-        if !are_alike || !is_exact || (dtype == DType::BF16 && self.arch < 80) {
-            return None;
-        }
-        let both = |half: u32| half << 16 | half;
-        let encoded = |value: i64| {
-            let mut bytes = Vec::new();
-            Value::Real(value as f64).encode(dtype, &mut bytes);
-            u32::from(u16::from_le_bytes([bytes[0], bytes[1]]))
-        };
-        let selector = (low.shift / 8) | (4 + high.shift / 8) << 8;
-        let [first, second] = [&low, &high].map(|field| field.moved(field.shift as i32 % 8));
-        let (mask, bits) = (
-            both((1 << low.width) - 1),
-            both(encoded(1 << digits) | low.flip),
-        );
-        self.helpers.extend(["fields", "halves"]);
-        self.multiplied.insert(dtype.name());
-        let biased =
-            format!("masked<{mask:#x}, {bits:#x}>(__byte_perm({first}, {second}, {selector:#x}))");
-        let exact = format!(
-            "fma_{dtype}_pair({biased}, {:#x}, {:#x})",
-            both(encoded(1)),
-            both(encoded(-bias))
-        );
-        Some(match scale {
-            Some(scale) => {
-                let scale = self.encoded(scale, dtype);
-                format!("fma_{dtype}_pair({exact}, pair({scale}, {scale}), 0x80008000)")
-            }
-            None => exact,
-        })
-    }
-
-    /// The parts of `(field + constant) × scale`, where the scale is an element of `dtype`.
-    fn scaled_field(&mut self, id: Id, dtype: DType) -> Option<(Field, i64, Option<Id>)> {
-        let is_element = |id: Id| match *self.g.node(id) {
-            Node::FromBits(held, _) | Node::Round(held, _) => held == dtype,
-            _ => self.is_moved(id, dtype),
-        };
-        let (real, scale) = match *self.g.node(id) {
-            Node::RealOp(RealOp::Mul, a, b) if is_element(b) => (a, Some(b)),
-            Node::RealOp(RealOp::Mul, a, b) if is_element(a) => (b, Some(a)),
-            _ => (id, None),
-        };
-        let Node::ToReal(integer) = *self.g.node(real) else {
-            return None;
-        };
-        let sum = self.g.as_linear(integer);
-        let [(term, 1)] = sum.terms[..] else {
-            return None;
-        };
-        Some((self.field(term)?, sum.constant, scale))
     }
 }
 

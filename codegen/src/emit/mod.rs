@@ -5,6 +5,7 @@ mod expression;
 mod fields;
 mod launch;
 mod matrix;
+mod pairs;
 mod parameters;
 pub mod precision;
 mod render;
@@ -43,6 +44,7 @@ pub fn emit(
 
     let shared = printer.shared_arrays();
     let mut context = printer.context();
+    context.insert("starts_early", &request.target.overlaps_launches());
     context.insert("shared", &shared);
     context.insert("body", &printer.lines);
     let (blocks, threads) = kernel.geometry();

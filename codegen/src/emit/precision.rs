@@ -34,6 +34,8 @@ pub enum Shortcut {
     Coarse,
     /// A division by way of a reciprocal in two parts, which meets [`Need::Close`].
     SharedDivision,
+    /// Likewise, but exact for all but tiny quotients, which the rounding to an integer then hides.
+    RoundedDivision,
 }
 
 /// What each stored tensor's readers need of it. `accumulate` says that outputs are added to.
@@ -124,7 +126,10 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     if !statements.iter().any(can_be_quick) {
         return FxHashMap::default();
     }
-    let flow = Flow::of_kernel(graph, &statements);
+    let (flow, unrounded) = (
+        Flow::of_kernel(graph, &statements),
+        seen_unrounded(graph, &statements),
+    );
     let need_of = |tensor| stored.get(&tensor).copied().unwrap_or(Need::Identical);
     // The arrays that instructions read in bulk, and what those need of them.
     let mut handed_on = Vec::new();
@@ -180,6 +185,10 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
                         .map(|id| (id, Need::Identical)),
                 );
             }
+            &Statement::Post(_, value) => {
+                wanted.push((value, Need::Close));
+                signed.push(value);
+            }
             Statement::Loop { var, .. } => loops.push(*var),
             _ => {}
         }
@@ -197,10 +206,34 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
         (Node::RealOp(RealOp::Div, _, b), Need::Close) if uses[b] >= FEWEST_SHARING => {
             Some(Shortcut::SharedDivision)
         }
+        (Node::RealOp(RealOp::Div, _, b), _)
+            if uses[b] >= FEWEST_SHARING && !unrounded.contains(&id) =>
+        {
+            Some(Shortcut::RoundedDivision)
+        }
         _ => None,
     };
     let found = computed.into_iter().map(|id| Some((id, shortcut(id)?)));
     found.flatten().collect()
+}
+
+/// The values that have another use than to be shifted, clamped and rounded to the nearest integer.
+fn seen_unrounded(graph: &Graph, statements: &[&Statement]) -> FxHashSet<Id> {
+    use RealOp::{Add, Max, Min, Sub};
+    let mut seen = FxHashSet::default();
+    let loops = statements.iter().filter(|each| !each.body().is_empty());
+    seen.extend(loops.flat_map(|each| each.uses(graph)));
+    for statement in statements.iter().rev() {
+        let hides = matches!(**statement, Statement::Let(id) if match graph.node(id) {
+            Node::Unary(Unary::Round | Unary::RoundTiesEven, _) | Node::ToInt(_) => true,
+            Node::RealOp(Add | Sub | Min | Max, ..) => !seen.contains(&id),
+            _ => false,
+        });
+        if !hides {
+            seen.extend(statement.uses(graph));
+        }
+    }
+    seen
 }
 
 /// For the terms of a tolerant chain, which are what its loops compute.

@@ -3,7 +3,7 @@
 use super::Printer;
 use crate::emit::Argument;
 use crate::ir::{Id, Node, Type, Var};
-use crate::kernel::{Accumulator, Lane, Statement};
+use crate::kernel::{Accumulator, Lane, Place, Statement};
 
 impl Printer<'_> {
     pub(super) fn statements(&mut self, statements: &[Statement]) {
@@ -36,11 +36,20 @@ impl Printer<'_> {
             Statement::Read(ref place, ref elements) => self.read(place, elements),
             Statement::Write(ref place, ref values) => self.write(place, values),
             Statement::Increment(ref place) => {
-                let test = self
-                    .guard(place)
-                    .map_or(String::new(), |on| format!("if ({on}) "));
-                let pointer = self.pointer(place);
-                self.line(format!("{test}atomicAdd({pointer}, 1);"));
+                self.call_at(place, "atomicAdd", "1");
+            }
+            Statement::Raise(ref place, value) => {
+                let value = self.text(value);
+                self.call_at(place, "atomicMax", &value);
+            }
+            Statement::Post(ref place, value) => {
+                let (function, value) = (self.posting("post", value), self.text(value));
+                self.call_at(place, &function, &value);
+            }
+            Statement::Collect(ref place, result) => {
+                let (function, pointer) = (self.posting("collect", result), self.pointer(place));
+                let guard = self.text(place.guard);
+                self.constant(result, format!("{guard} ? {function}({pointer}) : 0"));
             }
             Statement::Copy {
                 ref to,
@@ -130,6 +139,20 @@ impl Printer<'_> {
                 self.close();
             }
         }
+    }
+
+    /// Calls a function on a place, where its guard holds.
+    fn call_at(&mut self, place: &Place, function: &str, argument: &str) {
+        let test = (self.guard(place)).map_or(String::new(), |on| format!("if ({on}) "));
+        let pointer = self.pointer(place);
+        self.line(format!("{test}{function}({pointer}, {argument});"));
+    }
+
+    /// Integers are posted at full width, as the two sides may know different ranges.
+    fn posting(&mut self, function: &str, value: Id) -> String {
+        self.helpers.insert("posts");
+        let is_real = self.g.ty(value) == Type::Real;
+        format!("{function}<{}>", if is_real { "real" } else { "i64" })
     }
 
     /// A line that calls a function from the section `helper` of the prelude.

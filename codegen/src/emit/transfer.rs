@@ -40,13 +40,14 @@ impl Transfer {
                 format!("{{{}}}", registers.join(", ")),
             ),
         };
+        let offset = words + 1;
         let mut instruction = match (self.writes, self.coherent) {
-            (true, _) => format!("st.global.{shape} [%{words}], {registers};"),
-            (false, true) => format!("ld.global.{shape} {registers}, [%{words}];"),
-            (false, false) => format!("ld.global.nc.{shape} {registers}, [%{words}];"),
+            (true, _) => format!("st.global.{shape} [%{words} + %{offset}], {registers};"),
+            (false, true) => format!("ld.global.{shape} {registers}, [%{words} + %{offset}];"),
+            (false, false) => format!("ld.global.nc.{shape} {registers}, [%{words} + %{offset}];"),
         };
         if self.guarded {
-            let test = format!(".reg .pred p; setp.ne.u32 p, %{}, 0;", words + 1);
+            let test = format!(".reg .pred p; setp.ne.u32 p, %{}, 0;", words + 2);
             instruction = format!("{{ {test} @p {instruction} }}");
         }
         let constraint = match (self.writes, self.guarded) {
@@ -107,16 +108,38 @@ impl Printer<'_> {
         (self.g.as_bool(place.guard) != Some(true)).then(|| self.text(place.guard))
     }
 
-    fn transfer(&mut self, transfer: Transfer, arguments: [Option<String>; 3]) -> String {
+    /// A constant offset goes into the instruction. Left to the compiler, it may cost two more.
+    fn transfer(&mut self, transfer: Transfer, place: &Place, rest: [Option<String>; 2]) -> String {
         self.transfers.insert(transfer);
-        let arguments: Vec<String> = arguments.into_iter().flatten().collect();
-        format!("{}({})", transfer.name(), arguments.join(", "))
+        (self.parameters).follow_sizes(self.kernel.walkers.is_none());
+        let bytes = place
+            .offset
+            .saturating_mul(self.kernel.dtype(place.space).size() as i64);
+        let (offset, place) = match bytes {
+            _ if self.parameters.lifts() => (0, *place),
+            -0x7f_ffff..=0x7f_ffff => (
+                bytes,
+                Place {
+                    offset: 0,
+                    ..*place
+                },
+            ),
+            _ => (0, *place),
+        };
+        let arguments = [self.pointer(&place)]
+            .into_iter()
+            .chain(rest.into_iter().flatten());
+        format!(
+            "{}<{offset}>({})",
+            transfer.name(),
+            Vec::from_iter(arguments).join(", ")
+        )
     }
 
     pub(super) fn read(&mut self, place: &Place, elements: &[Option<Id>]) {
         let dtype = self.kernel.dtype(place.space);
         let bytes = dtype.size() * elements.len();
-        let (name, pointer, guard) = (self.new_name("r"), self.pointer(place), self.guard(place));
+        let (name, guard) = (self.new_name("r"), self.guard(place));
         let word: Box<dyn Fn(usize) -> String> = if let Space::Global(tensor) = place.space {
             let transfer = Transfer {
                 writes: false,
@@ -124,7 +147,7 @@ impl Printer<'_> {
                 guarded: guard.is_some(),
                 coherent: self.parameters.is_written(tensor),
             };
-            let call = self.transfer(transfer, [Some(pointer), guard, None]);
+            let call = self.transfer(transfer, place, [guard, None]);
             self.line(format!("const auto {name} = {call};"));
             Box::new(|word| format!("{name}.at[{word}]"))
         } else {
@@ -135,7 +158,7 @@ impl Printer<'_> {
             } else {
                 shared_unit(bytes)
             };
-            let value = format!("*(const {unit}*)({pointer})");
+            let value = format!("*(const {unit}*)({})", self.pointer(place));
             let value = guard.map_or(value.clone(), |on| format!("{on} ? {value} : {unit}{{}}"));
             self.line(format!("const {unit} {name} = {value};"));
             Box::new(move |word| match ["x", "y", "z", "w"][word] {
@@ -190,7 +213,7 @@ impl Printer<'_> {
             .chunks(per_word)
             .map(|values| self.packed(values, dtype));
         let words = words.collect::<Vec<_>>().join(", ");
-        let (pointer, guard) = (self.pointer(place), self.guard(place));
+        let guard = self.guard(place);
         let statement = if let Space::Global(_) = place.space {
             let transfer = Transfer {
                 writes: true,
@@ -198,12 +221,9 @@ impl Printer<'_> {
                 guarded: guard.is_some(),
                 coherent: true,
             };
-            self.transfer(
-                transfer,
-                [Some(pointer), Some(format!("{{{words}}}")), guard],
-            )
+            self.transfer(transfer, place, [Some(format!("{{{words}}}")), guard])
         } else {
-            let unit = shared_unit(bytes);
+            let (unit, pointer) = (shared_unit(bytes), self.pointer(place));
             let test = guard.map_or(String::new(), |on| format!("if ({on}) "));
             let maker = if bytes > 4 { "make_" } else { "" };
             let value = format!("{maker}{unit}({words})");

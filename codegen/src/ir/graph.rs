@@ -331,6 +331,7 @@ impl Graph {
             _ if dtype.is_float() => Interval::FULL,
             Source::Map { value, .. } => self.range(*value),
             Source::SortOrder { length, .. } => Interval::new(0, length - 1),
+            Source::LastPlaces { keys } => Interval::new(0, self.tensor(*keys).elements() - 1),
             Source::Table(values) => {
                 let points = values.iter().map(|value| Interval::point(value.int()));
                 points.fold(Interval::point(0), Interval::union)

@@ -146,6 +146,12 @@ impl<'a> Oracle<'a> {
                     }
                 });
             }
+            &Source::LastPlaces { keys } => {
+                values = vec![Value::Int(0); tensor.elements() as usize];
+                for (position, key) in (0..).zip(&self.tensors[keys.index()]) {
+                    values[key.int() as usize] = Value::Int(position);
+                }
+            }
             &Source::SortOrder { keys, length } => {
                 for keys in self.tensors[keys.index()].chunks(length as usize) {
                     let mut order: Vec<i64> = (0..length).collect();

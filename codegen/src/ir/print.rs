@@ -117,6 +117,7 @@ impl Display for Program {
             match &tensor.source {
                 Source::Input(position) => writeln!(f, "input {position}")?,
                 Source::Table(_) => writeln!(f, "table")?,
+                Source::LastPlaces { keys } => writeln!(f, "last places in {keys}")?,
                 Source::SortOrder { keys, length } => {
                     writeln!(f, "sort order of each {length} of {keys}")?
                 }

@@ -63,6 +63,8 @@ pub enum Source {
     /// For each stretch of `length` keys, the positions within it, stably sorted by key. The keys
     /// are a rank-1 `i32` tensor, and none is negative.
     SortOrder { keys: TensorId, length: i64 },
+    /// For each value that such keys can have, the last position at which it stands, or else 0.
+    LastPlaces { keys: TensorId },
 }
 
 impl Source {
@@ -76,7 +78,10 @@ impl Source {
                 value,
                 ..
             } => [&[*guard, *value], &index[..]].concat(),
-            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => Vec::new(),
+            Source::Input(_)
+            | Source::Table(_)
+            | Source::SortOrder { .. }
+            | Source::LastPlaces { .. } => Vec::new(),
         }
     }
 }
@@ -209,7 +214,7 @@ impl Graph {
     /// The tensors that the definition of `tensor` reads directly.
     pub fn producers(&self, tensor: TensorId) -> Vec<TensorId> {
         match &self.tensor(tensor).source {
-            Source::SortOrder { keys, .. } => vec![*keys],
+            Source::SortOrder { keys, .. } | Source::LastPlaces { keys } => vec![*keys],
             source => self.tensors_read(&source.roots()),
         }
     }

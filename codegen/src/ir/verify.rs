@@ -60,7 +60,10 @@ fn verify_tensor(graph: &Graph, id: TensorId) -> Result<(), &'static str> {
         Source::Table(values) if values.len() as i64 != tensor.elements() => {
             return Err("has a table of another size");
         }
-        Source::Table(_) | Source::Input(_) | Source::SortOrder { .. } => return Ok(()),
+        Source::Table(_)
+        | Source::Input(_)
+        | Source::SortOrder { .. }
+        | Source::LastPlaces { .. } => return Ok(()),
     };
     let bound = |&root: &Id| graph.free_vars(root).iter().all(|var| vars.contains(var));
     if !shaped {

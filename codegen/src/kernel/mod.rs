@@ -134,7 +134,10 @@ impl Kernel {
             if let Some((tensor, _)) = statement.global_access() {
                 let writes = matches!(
                     statement,
-                    Statement::Write(..) | Statement::Bulk(Bulk::Store { .. })
+                    Statement::Write(..)
+                        | Statement::Raise(..)
+                        | Statement::Post(..)
+                        | Statement::Bulk(Bulk::Store { .. })
                 );
                 tensors.push((tensor, writes));
             }

@@ -179,6 +179,15 @@ impl Printer<'_> {
                 format!("{} = {}", self.place(place), self.list(values))
             }
             Statement::Increment(ref place) => format!("increment {}", self.place(place)),
+            Statement::Raise(ref place, value) => {
+                format!("raise {} to {}", self.place(place), self.list(&[value]))
+            }
+            Statement::Post(ref place, value) => {
+                format!("post {} at {}", self.list(&[value]), self.place(place))
+            }
+            Statement::Collect(ref place, result) => {
+                format!("{} = collect {}", self.define(&[result]), self.place(place))
+            }
             Statement::Copy { to, from, len, .. } => {
                 format!(
                     "copy {len} to {} from {}",

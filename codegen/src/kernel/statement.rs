@@ -57,6 +57,12 @@ pub enum Statement {
     Write(Place, Vec<Id>),
     /// Adds 1 to an `i32` in shared memory, which other threads may be doing too.
     Increment(Place),
+    /// Makes an `i32` in a tensor at least this value, which other threads may be doing too.
+    Raise(Place, Id),
+    /// Leaves a value for later blocks of the launch, in two `i64`s of a tensor that were zeros.
+    Post(Place, Id),
+    /// Waits until an earlier block has posted there, and defines this as the value.
+    Collect(Place, Id),
     /// Starts one aligned copy from a tensor to shared memory, of zeros where `from` is guarded off.
     Copy {
         to: Place,
@@ -159,8 +165,12 @@ impl Statement {
             Statement::Let(id) => graph.node(*id).operands(),
             Statement::Read(place, _)
             | Statement::Increment(place)
+            | Statement::Collect(place, _)
             | Statement::ReadMatrices { row: place, .. } => vec![place.base, place.guard],
             Statement::Write(place, values) => [&[place.base, place.guard], &values[..]].concat(),
+            Statement::Raise(place, value) | Statement::Post(place, value) => {
+                vec![place.base, place.guard, *value]
+            }
             Statement::Copy { to, from, .. } => vec![to.base, to.guard, from.base, from.guard],
             Statement::Bulk(bulk) => bulk.uses(),
             Statement::Multiply(_, products) => {
@@ -206,6 +216,7 @@ impl Statement {
     pub fn defines(&self) -> Vec<Id> {
         match self {
             Statement::Let(result)
+            | Statement::Collect(_, result)
             | Statement::Shuffle { result, .. }
             | Statement::Vote { result, .. }
             | Statement::CountOnes { result, .. } => vec![*result],
@@ -258,6 +269,9 @@ impl Statement {
         let (place, len) = match self {
             Statement::Read(place, elements) => (place, elements.len()),
             Statement::Write(place, values) => (place, values.len()),
+            Statement::Raise(place, _)
+            | Statement::Post(place, _)
+            | Statement::Collect(place, _) => (place, 1),
             Statement::Copy { from, len, .. } => (from, *len as usize),
             Statement::Bulk(bulk) => {
                 let window = &bulk.corner()?.window;

@@ -42,8 +42,9 @@ pub struct Lines {
     /// The elements in a line, and from one line to the next.
     pub length: i64,
     pub pitch: i64,
-    /// A chunk's place in its line is XORed with this multiple of the line's number, modulo 8.
-    pub swizzle: i64,
+    /// A chunk's place in its line is XORed with these multiples of the line's number in its panel,
+    /// and of the panel's, modulo 8.
+    pub swizzle: [i64; 2],
 }
 
 impl Lines {
@@ -55,7 +56,7 @@ impl Lines {
             along,
             length: size[along],
             pitch: size[along] + padding,
-            swizzle: 0,
+            swizzle: [0, 0],
         }
     }
 
@@ -80,7 +81,7 @@ impl Lines {
             false => (g.div_by(along, self.length), g.mod_by(along, self.length)),
         };
         let line = g.linear(&[(panel, self.size[1 - self.along]), (across, 1)], 0);
-        let turned = g.scale(line, self.swizzle);
+        let turned = g.linear(&[(across, self.swizzle[0]), (panel, self.swizzle[1])], 0);
         let turn = g.mod_by(turned, 8);
         if g.is_zero(turn) {
             return g.linear(&[(line, self.pitch), (within, 1)], 0);
@@ -92,7 +93,7 @@ impl Lines {
     }
 }
 
-/// Where the hardware puts a byte of swizzled lines: as [`Lines`] with a swizzle of 1 do.
+/// Where the hardware puts a byte of swizzled lines: as [`Lines`] with a swizzle of `[1, 0]` do.
 pub fn swizzled(byte: i64) -> i64 {
     byte ^ (byte / LINE_BYTES % 8 * VECTOR_BYTES)
 }

@@ -243,6 +243,12 @@ impl<'a> Scope<'a> {
                 is_vector(place.space, values.len()) && are_elements(place.space, values)
             }
             Statement::Increment(place) => place.is_shared(),
+            Statement::Raise(place, _) => {
+                !place.is_shared() && kernel.dtype(place.space) == DType::I32
+            }
+            Statement::Post(place, _) | Statement::Collect(place, _) => {
+                !place.is_shared() && kernel.dtype(place.space) == DType::I64
+            }
             Statement::Bulk(ref bulk) => self.is_well_formed_bulk(bulk),
             Statement::Copy { to, from, len, .. } => {
                 let dtype = kernel.dtype(from.space);

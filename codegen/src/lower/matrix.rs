@@ -18,18 +18,30 @@ pub enum Operand {
 pub struct Multipliers {
     pub matrix: Matrix,
     thread: Id,
+    /// Which of the sets of threads that each hold a whole tile this one is in.
+    pub slice: Id,
 }
 
 impl Multipliers {
     pub fn new(b: &mut Builder, matrix: Matrix) -> Multipliers {
-        let mut thread = b.thread;
+        Multipliers::in_slices(b, matrix, 1)
+    }
+
+    pub fn in_slices(b: &mut Builder, matrix: Matrix, slices: i64) -> Multipliers {
+        let (mut thread, mut slice) = (b.thread, b.g.int(0));
         if matrix.engine != Engine::Scalar {
             // The shuffle tells the compiler that the whole warp has one value.
             let (warp, first_lane) = (b.g.div_by(thread, WARP), b.g.int(0));
-            let terms = [(b.shuffle(warp, first_lane), WARP), (b.lane(), 1)];
+            let (warp, warps) = (b.shuffle(warp, first_lane), b.threads() / WARP / slices);
+            slice = b.g.div_by(warp, warps);
+            let terms = [(b.g.mod_by(warp, warps), WARP), (b.lane(), 1)];
             thread = b.g.linear(&terms, 0);
         }
-        Multipliers { matrix, thread }
+        Multipliers {
+            matrix,
+            thread,
+            slice,
+        }
     }
 
     /// The row and the column that a register of this thread holds.

@@ -345,10 +345,25 @@ impl<'a> Scope<'a> {
             var,
             count,
             // A short body gains, because its reads then overlap.
-            unroll: if flattened(&body).len() <= 24 { 4 } else { 1 },
+            unroll: unroll(&body),
             accumulators,
             body,
         }
+    }
+}
+
+/// A body with few reads gains by unrolling, because those of several steps then overlap.
+fn unroll(body: &[Statement]) -> i64 {
+    let all = flattened(body);
+    let is_vector = |each: &&&Statement| matches!(each, Statement::Read(place, elements) if !place.is_shared() && elements.len() > 1);
+    let is_plain = all
+        .iter()
+        .all(|each| each.body().is_empty() && !each.is_collective());
+    match (all.len(), all.iter().filter(is_vector).count()) {
+        (..=24, _) => 4,
+        (..=96, 1) if is_plain => 4,
+        (..=192, 1 | 2) if is_plain => 2,
+        _ => 1,
     }
 }
 

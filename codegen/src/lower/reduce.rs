@@ -8,11 +8,10 @@ use crate::ir::{
     Comparison, Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Type, Var,
 };
 use crate::kernel::Accumulator;
+use crate::schedule::form::LONGEST_UNROLLED;
 
 /// A loop of fixed length takes up to this many terms a step, which lets their reads overlap.
 const LONGEST_STEP: i64 = 8;
-/// A variable with more values than this is a loop.
-const LONGEST_UNROLLED: i64 = 16;
 
 /// The lowered components of a fold's state.
 pub type State = Vec<Id>;

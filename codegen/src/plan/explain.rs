@@ -118,6 +118,10 @@ pub fn label(graph: &Graph, step: &Step) -> String {
         Schedule::Tiles(tiles) => tiles.writes(),
         Schedule::Chain(pass) => pass.writes(),
         Schedule::Scan(scanning) => vec![scanning.scan.tensor],
+        Schedule::Sort(Sorting {
+            pass: Pass::Claim { table, .. },
+            ..
+        }) => vec![*table],
         Schedule::Sort(_) => return "a pass of a sort".into(),
     };
     match &Vec::from_iter(written.into_iter().map(|id| tensor(graph, id)))[..] {
@@ -128,13 +132,14 @@ pub fn label(graph: &Graph, step: &Step) -> String {
 
 fn sort(sorting: &Sorting) -> String {
     let bits = |shift: i64| format!("bits {shift} to {}", shift + DIGIT_BITS - 1);
+    let keys = sorting.stretches * sorting.length;
     let work = match sorting.pass {
+        Pass::Claim { .. } => return format!("Finds the last of {keys} entries at each place."),
         Pass::Whole { key_bits, .. } => format!("sorts them by all {key_bits} bits"),
         Pass::Count { shift, .. } => format!("counts the values of {}", bits(shift)),
         Pass::Scan { .. } => "adds up the counts".into(),
         Pass::Distribute { shift, .. } => format!("orders them by {}", bits(shift)),
     };
-    let keys = sorting.stretches * sorting.length;
     format!("A stable radix sort orders {keys} keys. This launch {work}.")
 }
 

@@ -5,6 +5,9 @@ use crate::ir::{Graph, TensorId, Var};
 /// A team walks a row of at least this many vectors as vectors, wherever it starts and ends.
 pub const SHORTEST_PEELED: i64 = 16;
 
+/// A variable with more values than this is a loop.
+pub const LONGEST_UNROLLED: i64 = 16;
+
 /// Some variables merged into one, the last fastest.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {

@@ -95,6 +95,17 @@ impl Group {
         Some(Group::plain(graph, axes.concat(), destination, value))
     }
 
+    /// The group that fills a tensor of integers with zeros, before a kernel that updates it.
+    pub fn clearing(graph: &mut Graph, tensor: TensorId) -> Group {
+        let shape = graph.tensor(tensor).shape.clone();
+        let vars = Vec::from_iter(shape.into_iter().map(|size| graph.new_var(size)));
+        let (index, zero) = (
+            vars.iter().map(|&var| graph.var(var)).collect(),
+            graph.int(0),
+        );
+        Group::plain(graph, vars, Destination::Element(tensor, index), zero)
+    }
+
     pub fn of_check(graph: &mut Graph, position: usize, check: &Check) -> Group {
         let rows = graph.free_vars(check.bad).to_vec();
         Group::plain(

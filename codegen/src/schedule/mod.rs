@@ -26,9 +26,9 @@ use crate::DType;
 use crate::ir::{Graph, Program, TensorId};
 use crate::target::{Target, VECTOR_BYTES};
 use crate::{lower, transform};
-use form::Loops;
-use fuse::Work;
-use group::Group;
+use form::{Form, Loops};
+use fuse::{LongRows, Work};
+use group::{Group, Sink};
 use product::{Claim, Tiles};
 use sort::Sorting;
 
@@ -56,6 +56,56 @@ pub struct Scheduled {
 }
 
 pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
+    let on_chip = schedule_with(program, request, LongRows::OnChip)?;
+    if request.choice.is_some() || !on_chip.holds_long_rows() {
+        return Ok(on_chip);
+    }
+    // The two order their sums differently, so the verdict must not depend on `generic`.
+    let in_parts = schedule_with(program, request, LongRows::InParts)?;
+    let specialised = Request {
+        generic: false,
+        ..request.clone()
+    };
+    let cycles = |own: &Scheduled, long_rows| match request.generic {
+        true => schedule_with(program, &specialised, long_rows).map(|other| other.cycles()),
+        false => Ok(own.cycles()),
+    };
+    let is_faster = cycles(&in_parts, LongRows::InParts)? < cycles(&on_chip, LongRows::OnChip)?;
+    Ok(if is_faster { in_parts } else { on_chip })
+}
+
+impl Scheduled {
+    fn cycles(&self) -> f64 {
+        self.steps
+            .iter()
+            .map(|step| step.rating.cycles + cost::BETWEEN_KERNELS)
+            .sum()
+    }
+
+    fn holds_long_rows(&self) -> bool {
+        let graph = &self.program.graph;
+        self.steps.iter().any(|step| match &step.schedule {
+            Schedule::Loops(
+                group,
+                Loops {
+                    form: Form::Teams(teams),
+                    ..
+                },
+            ) if !group.on_chip.is_empty() => {
+                let is_long =
+                    |sink: &Sink| fuse::is_long(graph.points(&sink.within), teams.abreast == 1);
+                group.sinks.iter().any(is_long)
+            }
+            _ => false,
+        })
+    }
+}
+
+fn schedule_with(
+    program: &Program,
+    request: &Request,
+    long_rows: LongRows,
+) -> Result<Scheduled, String> {
     let mut program = program.clone();
     if request.accumulate {
         separate_outputs_that_are_read(&mut program);
@@ -88,7 +138,13 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     }
     let mut special = claimed.clone();
     special.extend(scans.keys().map(|&tensor| (tensor, vec![tensor])));
-    let works = fuse::fuse(&mut program, &mut memory, request.target, &special);
+    let works = fuse::fuse(
+        &mut program,
+        &mut memory,
+        request.target,
+        &special,
+        long_rows,
+    );
     debug_assert_eq!(program.verify(), Ok(()));
     program.graph.share();
     // A choice among matrix products leaves the kernels around them at their best.
@@ -100,17 +156,17 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     let winners = &mut choose::Winners::default();
     for work in works {
         match work {
-            Work::Group(group) => {
-                let choice = choose::choose(graph, &memory, &group, request, winners);
-                let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
-                steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
-            }
+            Work::Group(group) => steps.push(in_loops(graph, &memory, group, request, winners)?),
             Work::Whole(tensors)
                 if let Some(at) = passes.iter().position(|pass| pass.writes() == tensors) =>
             {
                 steps.push(passes.swap_remove(at).step(graph, &memory, request.target));
             }
             Work::Whole(tensors) if let Some(scan) = scans.remove(&tensors[0]) => {
+                if let Some(relay) = &scan.relay {
+                    let group = Group::clearing(graph, relay.board);
+                    steps.push(in_loops(graph, &memory, group, request, winners)?);
+                }
                 steps.push(scan.step(graph, &memory, request.target));
             }
             Work::Whole(tensors) => match claims.remove(&tensors[0]) {
@@ -122,9 +178,7 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
     joins::join_where_faster(&mut program.graph, &memory, request, &mut steps, winners);
     program.outputs.truncate(results);
     for group in in_place {
-        let choice = choose::choose(&program.graph, &memory, &group, request, winners);
-        let choice = choice.ok_or("a write is too large for one kernel's grid")?;
-        steps.push(choice.map(|loops| Schedule::Loops(group, loops)));
+        steps.push(in_loops(&program.graph, &memory, group, request, winners)?);
     }
     for step in &mut steps {
         if matches!(step.schedule, Schedule::Loops(..)) && !program.dynamic.lengths.is_empty() {
@@ -136,6 +190,18 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         memory,
         steps,
     })
+}
+
+fn in_loops(
+    graph: &Graph,
+    memory: &Memory,
+    group: Group,
+    request: &Request,
+    winners: &mut choose::Winners,
+) -> Result<Step, &'static str> {
+    let choice = choose::choose(graph, memory, &group, request, winners);
+    let choice = choice.ok_or("a stage is too large for one kernel's grid")?;
+    Ok(choice.map(|loops| Schedule::Loops(group, loops)))
 }
 
 fn sort_steps(graph: &mut Graph, memory: &Memory, order: TensorId, target: Target) -> Vec<Step> {

@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 
 use super::access::Access;
 use super::{Memory, Rating, Schedule, Step};
+use crate::DType;
 use crate::ir::{Graph, Program, Source, TensorId, ceil_div, gcd};
 use crate::lower;
-use crate::target::{Target, VECTOR_BYTES, WARP};
+use crate::target::{REGISTERS, Target, VECTOR_BYTES, WARP};
 use crate::transform::scan::{Scan, Summary};
 
 /// With this many threads on each multiprocessor, their reads hide the latency of memory.
@@ -19,13 +20,16 @@ const STEPS_IN_FLIGHT: i64 = 16;
 const MOST_NODES: i64 = 1600;
 /// Lanes exchange each value of a summary, so a larger one is not worth sharing out.
 const LARGEST_SHARED_SUMMARY: usize = 8;
-/// Up to this length a block takes a whole row, however few there are. Chunks cost a second read.
+/// Up to this length a block takes a whole row, however few there are.
 const LONGEST_UNCUT: i64 = 1 << 15;
 /// The longest chunk, which is also the most terms that one thread adds up in a row.
 const LONGEST_CHUNK: i64 = 4096;
-/// A summary that does not commute is the work of one thread, so its chunks are short.
-const ORDERED_CHUNK: i64 = 256;
 const SHORTEST_CHUNK: i64 = 32;
+const RELAY_LANES: i64 = 256;
+/// What a lane holds while its block waits for earlier ones. The waits cost the less, the more it is.
+const RELAYED_VALUES: i64 = 64;
+/// A thread that reads a round ahead holds the reads of two, in about this many registers.
+const READING_AHEAD: i64 = 128;
 
 /// A team of `lanes` threads takes each walk. In one round each lane takes `runs` times `run`
 /// neighbouring steps.
@@ -37,8 +41,31 @@ pub struct Scanning {
     pub runs: i64,
     /// Those of a block: one team of several warps, or several teams.
     pub threads: i64,
+    pub relay: Option<Relay>,
+    /// If threads are too few to hide their reads, and so read a round ahead: the blocks that share a
+    /// multiprocessor.
+    pub reads_ahead: Option<i64>,
     bytes: i64,
     width: i64,
+}
+
+/// Each round of a row has a block of its own, which learns its first state from the summaries that
+/// earlier blocks post: of single rounds, of each 32 of those, and so on. That order is fixed.
+#[derive(Clone, Debug)]
+pub struct Relay {
+    /// By row, level, entry, value of a summary, and word.
+    pub board: TensorId,
+    pub levels: i64,
+}
+
+impl Relay {
+    fn new(graph: &mut Graph, rows: i64, rounds: i64, values: usize) -> Relay {
+        let levels = i64::from((rounds - 1).max(WARP).ilog(WARP)) + 1;
+        let shape = [rows, levels, rounds, values as i64, 2];
+        let (axes, zero) = (shape.map(|size| vec![graph.new_var(size)]), graph.int(0));
+        let board = graph.new_map("summaries of rounds", DType::I64, axes.into(), zero);
+        Relay { board, levels }
+    }
 }
 
 /// Takes over the scans. Each becomes a scatter, which has its place and no more.
@@ -117,20 +144,15 @@ fn choose(graph: &mut Graph, memory: &Memory, scan: Scan, target: Target) -> Sca
         .map(|each| each.term.len())
         .sum::<usize>();
     let is_light = summaries.is_some() && size <= LARGEST_SHARED_SUMMARY;
-    let commutes = summaries.iter().flatten().all(Summary::commutes);
     let adds_reals = scan.adds_reals(graph);
 
     let main = &accesses[0];
     let is_along_memory = main.order(graph, &scan.vars).last() == Some(&scan.position);
     let (rows, length) = (graph.points(&scan.rows()), graph.extent(scan.position));
     let by_teams = is_along_memory && is_light && scan.across.is_none();
+    let is_relayed = by_teams && rows.saturating_mul(MOST_LANES) < busy && length > LONGEST_UNCUT;
     let chunk = if by_teams {
-        let is_idle = rows.saturating_mul(MOST_LANES) < busy && length > LONGEST_UNCUT;
-        is_idle.then_some(if commutes {
-            LONGEST_CHUNK
-        } else {
-            ORDERED_CHUNK
-        })
+        None
     } else {
         // A large state keeps a thread busy by itself.
         let fewest = match (is_light, scan.across) {
@@ -152,6 +174,8 @@ fn choose(graph: &mut Graph, memory: &Memory, scan: Scan, target: Target) -> Sca
     let heavy = accesses
         .iter()
         .filter(|access| access.bytes >= main.bytes / 16);
+    // All but the result are read.
+    let tensors = (heavy.clone().count() as i64 - 1).max(1);
     let width = VECTOR_BYTES / heavy.map(|access| access.element_bytes).min().unwrap_or(4);
     let (rows, steps) = (graph.points(&scan.rows()), graph.extent(scan.position));
     let nodes = graph.reachable(&[scan.value]).len() as i64;
@@ -161,16 +185,28 @@ fn choose(graph: &mut Graph, memory: &Memory, scan: Scan, target: Target) -> Sca
         let run = gcd(width, length).min(in_flight);
         let most = power_above(ceil_div(steps, in_flight)).clamp(WARP, MOST_LANES);
         let lanes = power_above(ceil_div(busy, rows)).clamp(WARP, most);
+        let lanes = if is_relayed { RELAY_LANES } else { lanes };
         (lanes.min(power_above(ceil_div(steps, run))), run)
     } else {
-        (1, in_flight)
+        (
+            1,
+            in_flight.max(scan.across.map_or(1, |var| graph.extent(var))),
+        )
     };
+    let runs = match is_relayed {
+        true => (RELAYED_VALUES / tensors).min(MOST_NODES / nodes) / run,
+        false => (in_flight / run).min(8),
+    };
+    let runs = runs.min(ceil_div(steps, lanes * run)).clamp(1, 16);
+    let rounds = ceil_div(steps, lanes * run * runs);
     let threads = match lanes {
         _ if lanes > WARP => lanes,
         // Small blocks spread few threads over all multiprocessors.
         _ if rows.saturating_mul(lanes) < busy / 2 => WARP,
         _ => 4 * WARP,
     };
+    let blocks = ceil_div(rows, threads * i64::from(target.multiprocessors));
+    let reads_ahead = lanes == 1 && rounds > 1 && rows <= 2 * busy;
     let mut rows_in_order = main.order(graph, &scan.rows());
     // The threads that share a row's states are neighbours in a warp.
     rows_in_order.sort_by_key(|&var| Some(var) == scan.across);
@@ -182,7 +218,9 @@ fn choose(graph: &mut Graph, memory: &Memory, scan: Scan, target: Target) -> Sca
         scan,
         lanes,
         run,
-        runs: (in_flight / run).min(ceil_div(steps, lanes * run)).min(8),
+        runs,
+        relay: is_relayed.then(|| Relay::new(graph, rows, rounds, size)),
+        reads_ahead: reads_ahead.then(|| blocks.min(REGISTERS / READING_AHEAD / threads)),
         threads,
         bytes: sizes.iter().fold(0, |sum, size| size.1.saturating_add(sum)),
         width,
@@ -216,6 +254,10 @@ impl fmt::Display for Scanning {
             1 => write!(
                 f,
                 "A scan: each thread walks a row in order, {steps} steps a round."
+            ),
+            _ if self.relay.is_some() => write!(
+                f,
+                "A scan: each block takes {steps} steps, and relays their summary to later ones."
             ),
             lanes => write!(
                 f,

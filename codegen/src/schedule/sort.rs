@@ -1,4 +1,4 @@
-//! The kernels of a stable radix sort, for [`Source::SortOrder`].
+//! The kernels of a stable radix sort, for [`Source::SortOrder`], and that of [`Source::LastPlaces`].
 //!
 //! Each pass counts one digit in every tile of keys and then distributes the tiles. What a pass leaves
 //! is a tensor of the program's graph, defined by what it holds.
@@ -38,6 +38,8 @@ pub enum Pass {
         together: i64,
         key_bits: i64,
     },
+    /// Raises the entry of each key, in a `table` that starts as zeros, to the key's position.
+    Claim { keys: TensorId, table: TensorId },
     /// For each tile and digit, how many keys have that digit `shift` bits up.
     Count {
         keys: TensorId,
@@ -66,15 +68,25 @@ impl Sorting {
         match self.pass {
             Pass::Whole { together, .. } => ceil_div(self.stretches, together),
             Pass::Scan { .. } => self.stretches * DIGITS,
-            Pass::Count { .. } | Pass::Distribute { .. } => self.stretches * self.tiles(),
+            Pass::Claim { .. } | Pass::Count { .. } | Pass::Distribute { .. } => {
+                self.stretches * self.tiles()
+            }
         }
     }
 }
 
-/// The kernels that compute `order`, or `None` if that is no sort order.
+/// The kernels that compute `order`, or `None` if keys do not define that.
 pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
-    let Source::SortOrder { keys, length } = g.tensor(order).source else {
-        return None;
+    let (keys, length) = match g.tensor(order).source {
+        Source::SortOrder { keys, length } => (keys, length),
+        Source::LastPlaces { keys } => {
+            return Some(vec![Sorting {
+                stretches: 1,
+                length: g.tensor(keys).elements(),
+                pass: Pass::Claim { keys, table: order },
+            }]);
+        }
+        _ => return None,
     };
     let stretches = g.tensor(keys).elements() / length;
     let key_bits = i64::from(i64::BITS - g.tensor(keys).values.high.leading_zeros()).clamp(1, 31);

@@ -8,7 +8,8 @@ use crate::transform::writes::reads_in_place;
 const BRIEF_POINTS: i64 = 1 << 20;
 
 /// Maps of one shape share a kernel if each thread reads only what it writes itself. They then also
-/// share what they compute, as the moments and the weights of an optimiser do.
+/// share what they compute, as the moments and the weights of an optimiser do. So do like
+/// entries that read no target, as those of keys and of values.
 pub fn groups(graph: &mut Graph, writes: &[Write]) -> Vec<Group> {
     let mut batches: Vec<Vec<Write>> = Vec::new();
     for write in writes {
@@ -41,12 +42,13 @@ pub fn groups(graph: &mut Graph, writes: &[Write]) -> Vec<Group> {
 fn joined(graph: &mut Graph, batch: &[Write], write: &Write) -> Option<Write> {
     let host = &batch[0];
     let extents = |write: &Write| Vec::from_iter(write.over.iter().map(|&var| graph.extent(var)));
-    let suits = host.is_whole
-        && write.is_whole
+    let is_unharmed = |graph: &mut Graph, other: &Write| match write.is_whole {
+        true => reads_in_place(graph, other, write.target),
+        false => !reads(graph, other, write.target) && !reads(graph, write, other.target),
+    };
+    let suits = host.is_whole == write.is_whole
         && extents(host) == extents(write)
-        && batch.iter().all(|other| {
-            other.target != write.target && reads_in_place(graph, other, write.target)
-        });
+        && (batch.iter()).all(|other| other.target != write.target && is_unharmed(graph, other));
     suits.then_some(())?;
     let pairs = write
         .over
@@ -55,11 +57,17 @@ fn joined(graph: &mut Graph, batch: &[Write], write: &Write) -> Option<Write> {
         .map(|(&own, &var)| (own, graph.var(var)));
     let pairs = pairs.collect();
     let roots = graph.substitute_all(&write.roots(), pairs);
-    (roots[2..] == host.index).then(|| Write {
+    (roots[2..] == host.index || !write.is_whole).then(|| Write {
         target: write.target,
+        guard: roots[0],
         value: roots[1],
+        index: roots[2..].to_vec(),
         ..host.clone()
     })
+}
+
+fn reads(graph: &Graph, write: &Write, tensor: TensorId) -> bool {
+    graph.tensors_read(&write.roots()).contains(&tensor)
 }
 
 /// Moves into a brief group the checks that can run along its rows, which spares each a launch.

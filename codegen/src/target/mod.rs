@@ -13,6 +13,8 @@ pub const BLOCK_THREADS: i64 = 1024;
 pub const VECTOR_BYTES: i64 = 16;
 /// A line of the L1 cache, and one row of the banks of shared memory.
 pub const LINE_BYTES: i64 = 128;
+/// The least that moves between the caches.
+pub const SECTOR_BYTES: i64 = 32;
 /// A swizzled layout repeats after eight lines, and so must start at a multiple of this.
 pub const SWIZZLE_BYTES: i64 = 8 * LINE_BYTES;
 /// The 32-bit registers of one multiprocessor, and the most that a thread can have.
@@ -63,6 +65,11 @@ impl Target {
     /// Whether it has a copy engine for boxes, and can move registers between warps.
     pub fn copies_boxes(self) -> bool {
         self.arch == 90
+    }
+
+    /// Whether a kernel's blocks can start, and wait, while the kernel before it ends.
+    pub fn overlaps_launches(self) -> bool {
+        self.arch >= 90
     }
 
     /// The most blocks that can run as one cluster. Later, smaller chips do not promise eight.

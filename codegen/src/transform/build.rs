@@ -227,7 +227,10 @@ pub(super) fn set_roots(graph: &mut Graph, tensor: TensorId, roots: &[Id]) {
             value,
             ..
         } => (*guard, *value, *index) = (roots[0], roots[1], roots[2..].to_vec()),
-        Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => return,
+        Source::Input(_)
+        | Source::Table(_)
+        | Source::SortOrder { .. }
+        | Source::LastPlaces { .. } => return,
     }
     graph.redefine(tensor, source);
 }

@@ -10,6 +10,8 @@ use crate::ir::{
 
 /// Up to this many entries that may collide are compared with each other, and not sorted.
 const FEW_ENTRIES: i64 = 256;
+/// With up to this many places for each entry, a table of them all is cheaper than a sort.
+const PLACES_FOR_AN_ENTRY: i64 = 32;
 
 /// `value` at `index`, for each point of `over` at which `guard` holds. The index is then in range.
 #[derive(Clone)]
@@ -197,6 +199,8 @@ impl Entries {
             let term = graph.guarded(overwrites, one);
             let later = graph.reduce_all(ReduceOp::Sum, &[other], term);
             (own, graph.below(later, 1))
+        } else if let Some(is_last) = by_table(graph, keys) {
+            (own, is_last)
         } else {
             // The sort is stable, so the last entry to a place ends that place's run.
             let order = by_radix(graph, keys)?;
@@ -235,6 +239,31 @@ impl Entries {
             value: roots[1],
         })
     }
+}
+
+/// Whether no later key of its row equals a key, unless a table of all their values is too large.
+fn by_table(graph: &mut Graph, keys: Keys) -> Option<Id> {
+    let (vars, range) = (keys.rows_and(graph, keys.var), graph.range(keys.key));
+    let (rows, values) = (
+        &vars[..vars.len() - 1],
+        range.high.checked_sub(range.low)?.checked_add(1)?,
+    );
+    let len = graph.points(rows).saturating_mul(values);
+    let is_small = values / PLACES_FOR_AN_ENTRY <= graph.extent(keys.var)
+        && len.max(graph.points(&vars)) < i32::MAX.into();
+    is_small.then(|| {
+        let (row, position) = (graph.flatten_vars(rows), graph.flatten_vars(&vars));
+        let key = graph.linear(&[(row, values), (keys.key, 1)], -range.low);
+        let keys = graph.new_map("keys", DType::I32, vec![vars.clone()], key);
+        let table = graph.new_tensor(
+            "last entries",
+            DType::I32,
+            vec![len],
+            Source::LastPlaces { keys },
+        );
+        let last = graph.load(table, &[key]);
+        graph.compare(Comparison::Equal, last, position)
+    })
 }
 
 /// A map with the name, the type and the shape of `base`.

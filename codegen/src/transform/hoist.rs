@@ -61,7 +61,10 @@ pub(super) fn move_reductions(
         let (outer, guard) = match source {
             Source::Map { axes, .. } => (axes.concat(), None),
             Source::Scatter { over, guard, .. } => (over.clone(), Some(*guard)),
-            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => continue,
+            Source::Input(_)
+            | Source::Table(_)
+            | Source::SortOrder { .. }
+            | Source::LastPlaces { .. } => continue,
         };
         let lengths = keeps_lengths.then(|| VarLengths::of(graph, tensor));
         let roots = move_within(

@@ -53,7 +53,7 @@ pub(super) fn inline(program: &mut Program) {
                 kept.insert(tensor);
                 vec![over]
             }
-            Source::SortOrder { keys, .. } => {
+            Source::SortOrder { keys, .. } | Source::LastPlaces { keys } => {
                 kept.insert(keys);
                 continue;
             }

@@ -6,6 +6,7 @@ pub mod chain;
 mod checks;
 pub mod contraction;
 mod cost;
+mod diagonals;
 mod differentiate;
 mod endless;
 mod entries;
@@ -86,6 +87,7 @@ fn run_passes(mut program: Program, cpu: bool) -> Result<Program, PrepareError> 
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
+    run("summing batches", &total(diagonals::sum_batches_first))?;
     run("inverting", &|program| invert::invert(program, cpu))?;
     run("tabulating", &total(tabulate::tabulate))?;
     run("separating", &total(separate::separate))?;

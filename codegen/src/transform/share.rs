@@ -17,6 +17,7 @@ enum Definition {
         parts: Vec<Id>,
     },
     SortOrder(TensorId, i64),
+    LastPlaces(TensorId, i64),
 }
 
 pub(super) fn share(program: &mut Program) {
@@ -49,6 +50,11 @@ pub(super) fn share_from(program: &mut Program, first: usize) {
                 let keys = *merged.get(&keys).unwrap_or(&keys);
                 graph.redefine(tensor, Source::SortOrder { keys, length });
                 Definition::SortOrder(keys, length)
+            }
+            Source::LastPlaces { keys } => {
+                let keys = *merged.get(&keys).unwrap_or(&keys);
+                graph.redefine(tensor, Source::LastPlaces { keys });
+                Definition::LastPlaces(keys, graph.tensor(tensor).elements())
             }
             source @ Source::Scatter { .. } => {
                 let roots = source.roots().into_iter();

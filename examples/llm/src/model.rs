@@ -5,7 +5,8 @@ use opforge::{AsView, Device, Float, Tensor};
 
 use crate::Config;
 use crate::ops::{
-    add_and_norm, attend, copy, embed, gate, noise, project, project4, quantize, turn_and_store,
+    attend, copy, embed, gate, noise, norm, project, project_and_gate, project4, quantize,
+    turn_and_store, turns,
 };
 
 /// The positions in one page of the cache.
@@ -38,10 +39,17 @@ impl<T: Float> Matrix<T> {
         Ok(Self::Packed(codes, scales, zeros))
     }
 
-    fn times(&self, x: &dyn AsView<T>) -> opforge::Result<Tensor<T>> {
+    fn times(&self, x: &dyn AsView<T>, onto: Option<&dyn AsView<T>>) -> opforge::Result<Tensor<T>> {
         match self {
-            Self::Whole(weight) => project(x, weight),
-            Self::Packed(codes, scales, zeros) => project4(x, codes, scales, zeros),
+            Self::Whole(weight) => project(x, weight, onto),
+            Self::Packed(codes, scales, zeros) => project4(x, codes, scales, zeros, onto),
+        }
+    }
+
+    fn gated(&self, x: &Tensor<T>) -> opforge::Result<Tensor<T>> {
+        match self {
+            Self::Whole(weight) => project_and_gate(x, weight),
+            Self::Packed(..) => gate(&self.times(x, None)?),
         }
     }
 
@@ -220,26 +228,23 @@ impl<T: Float> Model<T> {
             },
             eps,
         ) = (cache, self.config.rms_norm_eps);
-        let (mut x, mut change) = (embed(&self.embedding, tokens)?, None);
-        let mut add = |change: Option<Tensor<T>>, gain| {
-            add_and_norm(&mut x, change.as_ref().map(|change| change as _), gain, eps)
-        };
+        let mut x = embed(&self.embedding, tokens)?;
+        let turns = turns(start, &self.frequencies, tokens.shape()[0])?;
         for (layer, [keys, values]) in self.layers.iter().zip(layers) {
-            let heads = layer.heads.times(&add(change, &layer.attention_gain)?)?;
-            let queries = turn_and_store(&heads, keys, values, pages, start, &self.frequencies)?;
-            let attended = layer
-                .out
-                .times(&attend(&queries, keys, values, pages, start)?)?;
-            let both = layer
-                .gate_and_up
-                .times(&add(Some(attended), &layer.mlp_gain)?)?;
-            change = Some(layer.down.times(&gate(&both)?)?);
+            let heads = layer
+                .heads
+                .times(&norm(&x, &layer.attention_gain, eps)?, None)?;
+            let queries = turn_and_store(&heads, &turns, keys, values, pages, start)?;
+            let attended = attend(&queries, keys, values, pages, start)?;
+            x = layer.out.times(&attended, Some(&x))?;
+            let inner = layer.gate_and_up.gated(&norm(&x, &layer.mlp_gain, eps)?)?;
+            x = layer.down.times(&inner, Some(&x))?;
         }
-        let normed = add(change, &self.last_gain)?;
-        let last = normed.view().narrow(0, tokens.shape()[0] - 1, 1)?;
+        let last = x.view().narrow(0, tokens.shape()[0] - 1, 1)?;
+        let last = norm(&last, &self.last_gain, eps)?;
         match &self.unembedding {
-            Some(matrix) => matrix.times(&last),
-            None => project(&last, &self.embedding),
+            Some(matrix) => matrix.times(&last, None),
+            None => project(&last, &self.embedding, None),
         }
     }
 }

@@ -8,25 +8,19 @@ pub fn embed<T: Float>(table: [T; [V, W]], tokens: [u32; [N]]) -> [T; [N, W]] {
     |n, w| table[[tokens[[n]], w]]
 }
 
-/// Adds a layer's `change` to the residual stream `x`, and gives the stream normalised.
 #[op(dynamic(N))]
-pub fn add_and_norm<T: Float>(
-    x: &mut [T; [N, W]],
-    change: Option<[T; [N, W]]>,
-    gain: [T; [W]],
-    eps: f64,
-) -> [T; [N, W]] {
-    *x = if let Some(change) = change {
-        |n, w| x[[n, w]] + change[[n, w]]
-    } else {
-        x
-    };
+pub fn norm<T: Float>(x: [T; [N, W]], gain: [T; [W]], eps: f64) -> [T; [N, W]] {
     rms_norm(x, Some(gain), eps)
 }
 
+/// `x` times the transposed `weight`, which is added `onto` the residual stream if that is given.
 #[op(dynamic(N))]
-pub fn project<T: Float>(x: [T; [N, K]], weight: [T; [M, K]]) -> [T; [N, M]] {
-    linear(x, weight, None)
+pub fn project<T: Float>(
+    x: [T; [N, K]],
+    weight: [T; [M, K]],
+    onto: Option<[T; [N, M]]>,
+) -> [T; [N, M]] {
+    plus(linear(x, weight, None), onto)
 }
 
 #[op(dynamic(N))]
@@ -35,15 +29,28 @@ pub fn project4<T: Float>(
     codes: [u8; [M, R]],
     scales: [T; [M, G]],
     zeros: [u8; [M, G]],
+    onto: Option<[T; [N, M]]>,
 ) -> [T; [N, M]] {
-    quantized_linear(
-        x,
-        codes,
-        Quantization::Grouped4,
-        Some(scales),
-        Some(zeros),
-        None,
+    plus(
+        quantized_linear(
+            x,
+            codes,
+            Quantization::Grouped4,
+            Some(scales),
+            Some(zeros),
+            None,
+        ),
+        onto,
     )
+}
+
+#[op]
+fn plus<T: Float>(x: [T; [N, M]], other: Option<[T; [N, M]]>) -> [T; [N, M]] {
+    if let Some(other) = other {
+        |n, m| x[[n, m]] + other[[n, m]]
+    } else {
+        x
+    }
 }
 
 /// Rounds each `group` weights to 16 even steps that span them and 0, as [`project4()`] takes them.
@@ -74,23 +81,45 @@ pub fn gate<T: Float>(both: [T; [N, (2, F)]]) -> [T; [N, F]] {
     swiglu(both)
 }
 
-/// Turns the queries and keys in `heads` by their positions, and puts the keys and values in their
-/// pages of the cache. The first token is at `start`. Gives the queries.
+/// One kernel, which multiplies by both halves of `weight` and stores neither product.
+#[op(dynamic(N))]
+pub fn project_and_gate<T: Float>(x: [T; [N, K]], weight: [T; [(2, F), K]]) -> [T; [N, F]] {
+    |n, f| {
+        let half = |which| sum(0..K, |k| x[[n, k]] * weight[[(which, f), k]]);
+        half(0) * half(0).sigmoid() * half(1)
+    }
+}
+
+/// How all layers turn the heads of `count` tokens from `start`: the factor of each element, and
+/// that of its partner half a head away.
+#[op(dynamic(count))]
+pub fn turns(start: [u32; []], frequencies: [f32; [F]], count: usize) -> [f32; [count, 2, 2 * F]] {
+    |n, which, d| {
+        let angle = (start[[]] + n) as real * frequencies[[d % F]];
+        let sign = if d < F { -1.0 } else { 1.0 };
+        if which == 0 {
+            angle.cos()
+        } else {
+            sign * angle.sin()
+        }
+    }
+}
+
+/// Turns the queries and keys in `heads`, and puts the keys and values in their pages of the cache.
+/// The first token is at `start`. Gives the queries.
 #[op(dynamic(N))]
 pub fn turn_and_store<T: Float>(
     heads: [T; [N, (A, D)]],
+    turns: [f32; [N, 2, D]],
     keys: &mut [T; [PAGES, P, G, D]],
     values: &mut [T; [PAGES, P, G, D]],
     pages: [u32; [M]],
     start: [u32; []],
-    frequencies: [f32; [D / 2]],
 ) -> [T; [N, A - 2 * G, D]] {
     let H = A - 2 * G;
     let turned = |n, head, d| {
-        let angle = (start[[]] + n) as real * frequencies[[d % (D / 2)]];
         let partner = heads[[n, (head, (d + D / 2) % D)]];
-        heads[[n, (head, d)]] * angle.cos()
-            + if d < D / 2 { -partner } else { partner } * angle.sin()
+        heads[[n, (head, d)]] * turns[[n, 0, d]] + partner * turns[[n, 1, d]]
     };
     keys.assign(0..N, 0..G, 0..D, |n, g, d| {
         let at = start[[]] + n;

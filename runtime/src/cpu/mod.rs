@@ -166,6 +166,10 @@ fn run_step(step: &Step, arguments: Arguments, target: &mut [u8]) -> Result<(), 
         Step::Product(product, _) => product.run(arguments, target),
         Step::Chain(blocks, _) => blocks.run(arguments, target),
         Step::Sort(sort, _) => sort.run(arguments.tensors[0], target),
+        Step::LastPlaces(..) => {
+            sort::last_places(arguments.tensors[0], target);
+            Ok(())
+        }
         Step::Entries(entries, _) => {
             entries.run(arguments.tensors, target);
             Ok(())

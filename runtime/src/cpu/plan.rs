@@ -35,6 +35,8 @@ pub enum Step {
     /// Runs the program's check at this position.
     Check(Stage, usize),
     Sort(Sort, Place),
+    /// Of these keys.
+    LastPlaces(TensorId, Place),
     Entries(Entries, Place),
 }
 
@@ -45,7 +47,9 @@ impl Step {
             Step::Product(product, _) => &product.reads,
             Step::Chain(blocks, _) => &blocks.reads,
             Step::Entries(entries, _) => &entries.reads,
-            Step::Sort(sort, _) => std::slice::from_ref(&sort.keys),
+            Step::Sort(Sort { keys, .. }, _) | Step::LastPlaces(keys, _) => {
+                std::slice::from_ref(keys)
+            }
         }
     }
 
@@ -55,6 +59,7 @@ impl Step {
             | Step::Product(_, place)
             | Step::Chain(_, place)
             | Step::Sort(_, place)
+            | Step::LastPlaces(_, place)
             | Step::Entries(_, place) => Some(*place),
             Step::Check(..) => None,
         }
@@ -198,7 +203,7 @@ impl Planner<'_> {
             Step::Sort(..) => ", by a sort",
             Step::Entries(..) => ", at some entries",
             Step::Map(ref stage, _) if stage.scattered.is_some() => ", an entry at a time",
-            Step::Map(..) | Step::Check(..) => "",
+            Step::Map(..) | Step::LastPlaces(..) | Step::Check(..) => "",
         };
         let label = step.target().map_or("checks on the data".into(), |place| {
             let tensor = self.graph.tensor(self.tenants[&place]);
@@ -320,6 +325,7 @@ impl Planner<'_> {
                 self.provide(&blocks.reads);
                 self.push(Step::Chain(Box::new(blocks), place));
             }
+            Source::LastPlaces { keys } => self.push(Step::LastPlaces(keys, place)),
             Source::SortOrder { keys, length } => {
                 let sort = Sort {
                     keys,

@@ -1,4 +1,4 @@
-//! The order that sorts a tensor of keys.
+//! The order that sorts a tensor of keys, and their last places.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use opforge_codegen::ir::TensorId;
@@ -43,6 +43,15 @@ impl Sort {
                 Ok(())
             },
         )
+    }
+}
+
+/// For each value of a key, writes the last position at which it stands.
+pub fn last_places(keys: &[u8], table: &mut [u8]) {
+    let (keys, table): (&[u32], &mut [u32]) = (cast_slice(keys), cast_slice_mut(table));
+    table.fill(0);
+    for (position, &key) in (0..).zip(keys) {
+        table[key as usize] = position;
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the streams of one CUDA context share: its limits, memory pool, kernels and ledger.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
@@ -16,6 +16,8 @@ use crate::{Error, Result, counters};
 
 const MAX_KERNELS: usize = 2048;
 const OLDEST_ARCH: u32 = 75;
+/// The first driver whose graphs can hold launches that overlap.
+const OVERLAPPING: Version = Version(12, 3);
 
 /// The number of GPUs; 0 if there is no driver. A driver that does not work is an error.
 pub fn gpu_count() -> Result<usize> {
@@ -61,6 +63,7 @@ pub struct Context {
     pub cuda: Arc<CudaContext>,
     pub target: Target,
     pub memory_bytes: usize,
+    overlaps_launches: bool,
     pub pool: sys::CUmemoryPool,
     /// For copies and frees that must stay out of the callers' streams. It is never captured.
     pub(super) errands: sys::CUstream,
@@ -104,10 +107,12 @@ impl Context {
             shared_bytes: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             ..Target::typical(arch)
         };
-        let nvrtc = Nvrtc::for_driver(driver_version()?)?;
+        let driver = driver_version()?;
+        let nvrtc = Nvrtc::for_driver(driver)?;
         nvrtc.target(target.arch, false)?;
         Ok(Self {
             cuda: Arc::clone(cuda),
+            overlaps_launches: target.overlaps_launches() && driver >= OVERLAPPING,
             target,
             memory_bytes: cuda.total_mem()?,
             pool: create_pool(cuda)?,
@@ -209,11 +214,26 @@ fn load_error(error: DriverError, nvrtc: Version, driver: Version) -> Error {
     ))
 }
 
+fn geometry(launch: &Launch, stream: sys::CUstream) -> sys::CUlaunchConfig {
+    sys::CUlaunchConfig {
+        gridDimX: launch.grid[0],
+        gridDimY: launch.grid[1],
+        gridDimZ: launch.grid[2],
+        blockDimX: launch.block,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: launch.shared_bytes,
+        hStream: stream,
+        attrs: std::ptr::null_mut(),
+        numAttrs: 0,
+    }
+}
+
 /// A loaded module and its one function.
 pub struct Kernel {
     context: &'static Context,
     module: sys::CUmodule,
-    pub function: sys::CUfunction,
+    function: sys::CUfunction,
 }
 
 // SAFETY: the driver allows modules and functions to be used from any thread of their context.
@@ -222,6 +242,33 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 impl Kernel {
+    /// Queues the kernel. Where launches overlap, its text begins with a wait for the one before.
+    ///
+    /// # Safety
+    /// `stream` must be of the kernel's context, which must be current. `arguments` must suit the
+    /// kernel's parameters, and keep it within memory that is ordered on `stream`.
+    pub unsafe fn launch(
+        &self,
+        launch: &Launch,
+        stream: sys::CUstream,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            attrs: &raw mut early,
+            numAttrs: self.context.overlaps_launches.into(),
+            ..geometry(launch, stream)
+        };
+        let (arguments, extra) = (arguments.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the function is loaded, the attribute is live, and the caller vouches for the rest.
+        Ok(unsafe { sys::cuLaunchKernelEx(&config, self.function, arguments, extra) }.result()?)
+    }
+
     /// Whether the driver can place one of the launch's clusters, if it has any.
     pub fn has_room(&self, launch: &Launch) -> Result<bool> {
         if self.context.target.arch < 90 {
@@ -236,15 +283,7 @@ impl Kernel {
         }
         let one_cluster = sys::CUlaunchConfig {
             gridDimX: width as u32,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: launch.block,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: launch.shared_bytes,
-            hStream: self.context.errands,
-            attrs: std::ptr::null_mut(),
-            numAttrs: 0,
+            ..geometry(launch, self.context.errands)
         };
         let mut count = 0;
         // SAFETY: the function is loaded, and both pointers are to live values.

@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::result;
 use opforge_codegen::plan::{Argument, Buffer as Place, Launch, Runnable};
 use smallvec::SmallVec;
 
@@ -124,16 +123,7 @@ impl LoadedPlan {
             }
             // SAFETY: the plan lists one argument for each parameter, and keeps its kernels within
             // the memory that the caller vouches for.
-            unsafe {
-                result::launch_kernel(
-                    kernel.function,
-                    launch.grid.into(),
-                    (launch.block, 1, 1),
-                    launch.shared_bytes,
-                    entered.stream.cuda.cu_stream(),
-                    &mut pointers,
-                )
-            }?;
+            unsafe { kernel.launch(launch, entered.stream.cuda.cu_stream(), &mut pointers) }?;
             mark();
         }
         Ok(())

@@ -171,6 +171,8 @@ macro_rules! cases {
 
 cases! {
     one_row: "nibbles x=1,1024 q=72,512 scales=72,8" => "decoded",
+    sliced_steps: "nibbles x=12,2048 q=40,1024 scales=40,16" => "slices",
+    sliced_blocks: "gguf x=1,1024 blocks=65,576 format=Q4K" => "slices",
     many_rows: "nibbles x=70,256 q=40,128 scales=40,2" => "decoded",
     last_step_short: "nibbles x=5,352 q=67,176 scales=67,11" => "decoded",
     named_stage: "named_nibbles x=9,256 q=64,128 scales=64,4 bias=64" => "decoded",

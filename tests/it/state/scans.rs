@@ -4,7 +4,7 @@
 use opforge::Result;
 use opforge_codegen::DType;
 
-use super::{Executor, ON_GPU, Trial, WITHOUT_GPU, noise};
+use crate::trial::{Executor, ON_GPU, Trial, WITHOUT_GPU, check_slopes};
 
 /// Lengths on both sides of a vector, a warp's round, and the shortest scan.
 const SMALL: [&str; 27] = [
@@ -44,9 +44,9 @@ const LONG: [(&str, &str); 9] = [
         "share the states",
     ),
     ("running_sum x=2,2500", "teams of 256"),
-    ("running_sum x=1,33001", "`chunks`"),
+    ("running_sum x=1,70001", "relays"),
     ("sum_before x=700,2", "`carried state`"),
-    ("discounted rewards=1,33000 keep=1,33000", "`chunks`"),
+    ("discounted rewards=2,33000 keep=2,33000", "relays"),
     ("discounted rewards=2,1111 keep=2,1111", "teams of 128"),
     ("episodes x=1,1600 starts=1,1600%90", "teams of 128"),
     ("extremes x=1,1100", "teams of 128"),
@@ -61,46 +61,6 @@ fn values_match(executors: &[Executor]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The gradients of `trial`, whose own values the `judge` gives, along one direction for each input.
-fn check_slopes(trial: &Trial, judge: Executor) -> Result<(Trial, Vec<Vec<f64>>)> {
-    let gradients = trial.differentiated()?;
-    let found = gradients.run(Executor::Cpu)?;
-    let (given, cotangents) = (
-        &gradients.steps[trial.steps.len()].0,
-        &gradients.tensors[trial.tensors.len()..],
-    );
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    for (place, gradient) in trial.floats().into_iter().zip(&found) {
-        let direction = Vec::from_iter(noise(99, gradient.len()).map(|unit| unit - 0.3));
-        let [below, above] = [-1e-7, 1e-7].map(|step| {
-            let mut moved = trial.clone();
-            moved.tensors[place]
-                .values
-                .iter_mut()
-                .zip(&direction)
-                .for_each(|(x, by)| *x += step * by);
-            let results = moved
-                .run(judge)
-                .unwrap()
-                .into_iter()
-                .zip(given)
-                .filter(|each| *each.1);
-            results
-                .zip(cotangents)
-                .map(|((result, _), by)| dot(&result, &by.values))
-                .sum::<f64>()
-        });
-        let (slope, expected) = (dot(gradient, &direction), (above - below) / 2e-7);
-        let slack = 1e-5 * expected.abs() + 1e-7 * above.abs() + 1e-6;
-        assert!(
-            (slope - expected).abs() <= slack,
-            "{}: input {place} has slope {slope}, not {expected}",
-            gradients.line
-        );
-    }
-    Ok((gradients, found))
 }
 
 pub(super) fn gradients_match(line: &str, executors: &[Executor]) -> Result<()> {

@@ -4,7 +4,7 @@ use opforge::Result;
 use opforge_codegen::DType;
 
 use super::scans::gradients_match;
-use super::{Executor, ON_GPU, Trial, WITHOUT_GPU};
+use crate::trial::{Executor, ON_GPU, Trial, WITHOUT_GPU};
 
 /// A row's length, how many places are read, and what the plan must then have.
 const CASES: [(usize, usize, &str); 9] = [

@@ -4,7 +4,7 @@ use opforge::Result;
 use opforge_codegen::DType;
 
 use super::scans::gradients_match;
-use super::{Executor, ON_GPU, Trial, WITHOUT_GPU};
+use crate::trial::{Executor, ON_GPU, Trial, WITHOUT_GPU};
 
 const STATEMENTS: [&str; 14] = [
     "adam p=1003 g=1003 m=1003 v=1003",

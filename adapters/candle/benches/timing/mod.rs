@@ -6,14 +6,15 @@ use candle_core::{Device, Result, Tensor, bail};
 
 /// The result of a first call, and the median milliseconds of the later ones.
 fn time(device: &Device, work: &dyn Fn() -> Result<Tensor>) -> Result<(Tensor, f64)> {
-    let first = work()?;
+    // A GPU runs calls one behind the other, as in a model, so that a wait is not charged to each.
+    let (first, calls) = (work()?, if device.is_cpu() { 1 } else { 16 });
     let (mut times, began) = (Vec::new(), Instant::now());
     while times.len() < 3 || times.len() < 50 && began.elapsed().as_secs_f64() < 0.5 {
         device.synchronize()?;
         let start = Instant::now();
-        work()?;
+        (0..calls).try_for_each(|_| work().map(drop))?;
         device.synchronize()?;
-        times.push(start.elapsed().as_secs_f64() * 1e3);
+        times.push(start.elapsed().as_secs_f64() * 1e3 / f64::from(calls));
     }
     times.sort_by(f64::total_cmp);
     Ok((first, times[times.len() / 2]))
@@ -34,7 +35,7 @@ pub fn row(
         bail!("{name}: the results differ by {error} of the largest element");
     }
     println!(
-        "| {name} | {theirs:.3} | {ours:.3} | {:.1}× |",
+        "| {name} | {theirs:.4} | {ours:.4} | {:.2}× |",
         theirs / ours
     );
     Ok(())

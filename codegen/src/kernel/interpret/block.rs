@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Machine;
 use super::flow::Crew;
 use super::shared::Shared;
+use super::{Address, Machine};
 use crate::ir::{Id, Node, Type, Value, Var};
 use crate::kernel::{Kernel, Lane, Place, Space, Statement, flattened};
 use crate::target::{VECTOR_BYTES, WARP};
@@ -171,6 +171,22 @@ impl<'a, 'm> Block<'a, 'm> {
                 let (array, mut covered) = self.in_shared(place, 1, thread)?;
                 Ok(covered.try_for_each(|at| self.shared().increment(array, at, thread))?)
             }
+            Statement::Raise(ref place, value) => {
+                let value = self.get(value, thread).int();
+                (self.in_tensor(place, 1, thread)?)
+                    .map_or(Ok(()), |at| self.machine.raise(at, value))
+            }
+            Statement::Post(ref place, value) => {
+                let value = self.get(value, thread);
+                (self.in_tensor(place, 2, thread)?)
+                    .map_or(Ok(()), |at| self.machine.post(at, value))
+            }
+            Statement::Collect(ref place, result) => {
+                let zero = Value::zero(self.kernel.graph.ty(result));
+                let value = (self.in_tensor(place, 2, thread)?)
+                    .map_or(Ok(zero), |at| self.machine.collect(at))?;
+                self.set(result, thread, value)
+            }
             Statement::Copy { to, from, len, .. } => {
                 let (array, covered) = self.in_shared(&to, len as usize, thread)?;
                 if !covered.is_empty() {
@@ -267,6 +283,22 @@ impl<'a, 'm> Block<'a, 'm> {
         match place.space {
             Space::Shared(array) => Ok((array, self.covered(place, len, thread)?)),
             Space::Global(tensor) => Err(format!("{tensor} is not in shared memory")),
+        }
+    }
+
+    /// The tensor of an access and its first element, unless its guard fails.
+    fn in_tensor(
+        &self,
+        place: &Place,
+        len: usize,
+        thread: usize,
+    ) -> Result<Option<Address>, String> {
+        match place.space {
+            Space::Global(tensor) => Ok(self
+                .covered(place, len, thread)?
+                .next()
+                .map(|at| (tensor, at))),
+            Space::Shared(_) => Err("an array is not a tensor".into()),
         }
     }
 

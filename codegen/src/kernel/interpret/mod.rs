@@ -26,11 +26,15 @@ struct Element {
     is_written: bool,
 }
 
+type Address = (TensorId, usize);
+
 /// The tensors of a plan, as its kernels leave them.
 pub struct Machine<'a> {
     memory: &'a Memory,
     arguments: &'a Arguments,
     tensors: FxHashMap<TensorId, Vec<Element>>,
+    /// What the blocks of this launch have left for later ones.
+    posted: FxHashMap<Address, Value>,
     /// The positions of the checks that have failed.
     pub faults: Vec<(usize, [i64; 2])>,
 }
@@ -41,6 +45,7 @@ impl<'a> Machine<'a> {
             memory,
             arguments,
             tensors: FxHashMap::default(),
+            posted: FxHashMap::default(),
             faults: Vec::new(),
         }
     }
@@ -119,9 +124,35 @@ impl<'a> Machine<'a> {
                 elements.for_each(|element| element.is_written = false);
             }
         }
+        self.posted.clear();
         let mut block = Block::new(self, kernel);
         let mut firsts = (0..kernel.blocks()).step_by(kernel.peers as usize);
         firsts.try_for_each(|first| block.run_from(first))
+    }
+
+    fn raise(&mut self, (tensor, at): Address, least: i64) -> Result<(), String> {
+        let element = &mut self.tensors.entry(tensor).or_default()[at].value;
+        let old = element.ok_or(format!("{tensor} is raised before it is written"))?;
+        *element = Some(Value::Int(old.int().max(least)));
+        Ok(())
+    }
+
+    fn post(&mut self, (tensor, at): Address, value: Value) -> Result<(), String> {
+        let words = &mut self.tensors.entry(tensor).or_default()[at..at + 2];
+        if !words
+            .iter_mut()
+            .all(|word| word.value.take() == Some(Value::Int(0)))
+        {
+            return Err(format!("a value is posted where {tensor} holds no zeros"));
+        }
+        self.posted.insert((tensor, at), value);
+        Ok(())
+    }
+
+    /// Blocks run in order, so what is not there yet would come from a later one, or from none.
+    fn collect(&self, at: Address) -> Result<Value, String> {
+        let value = self.posted.get(&at).copied();
+        value.ok_or("a block waits for what no earlier one has posted".into())
     }
 
     fn write(&mut self, tensor: TensorId, address: usize, value: Value) -> Result<(), String> {

@@ -35,7 +35,7 @@ fn lines(shape: &Shape, count: i64, len: i64) -> Lines {
         along: 1,
         length,
         pitch: length,
-        swizzle: 1,
+        swizzle: [1, 0],
     }
 }
 

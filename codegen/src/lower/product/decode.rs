@@ -1,34 +1,41 @@
 //! Copying packed data to shared memory, and decoding it into the registers of matrix instructions.
 
 use super::block::Block;
-use crate::ir::{Graph, Id, Node, Var, ceil_div};
+use crate::ir::{Graph, Id, Interval, Node, Type, Var, ceil_div};
 use crate::kernel::{Place, Registers, SharedTile, Space, Statement};
 use crate::lower::builder::Builder;
 use crate::lower::matrix::{Multipliers, Operand};
 use crate::lower::pipeline::copy;
-use crate::schedule::product::{Decoder, Excerpt};
-use crate::target::{Engine, Target};
+use crate::schedule::product::{Decoder, Decoding, Excerpt};
+use crate::target::{Engine, Spread, Target};
 
-/// The terms that are decoded and multiplied at a time: one `ldmatrix` of the other factor.
+/// The terms that are decoded and multiplied at a time: a vector of the other factor for each lane.
 const ROUND: i64 = 32;
 
 /// The stages of a decoded factor's excerpts.
 pub struct Packed<'a> {
     block: &'a Block<'a>,
     decoder: &'a Decoder,
+    decoding: Decoding,
     spaces: Vec<Space>,
 }
 
 impl<'a> Packed<'a> {
-    pub fn new(b: &mut Builder, block: &'a Block<'a>, decoder: &'a Decoder) -> Packed<'a> {
+    /// `None` if the block decodes nothing.
+    pub fn new(b: &mut Builder, block: &'a Block<'a>) -> Option<Packed<'a>> {
+        let (decoder, decoding) = (
+            block.tiles.blocking.decoder.as_deref()?,
+            block.tiles.product.decoding?,
+        );
         let stages = block.tiles.blocking.tile.stages;
         let array =
             |each: &Excerpt| b.shared(b.g.tensor(each.tensor).dtype, stages * each.len(&b.g));
-        Packed {
+        Some(Packed {
             spaces: decoder.excerpts.iter().map(array).collect(),
             block,
             decoder,
-        }
+            decoding,
+        })
     }
 
     /// The variables that place the excerpts.
@@ -100,6 +107,31 @@ impl<'a> Packed<'a> {
         })[0]
     }
 
+    /// For each register of a factor, its row or column and its place in the step's order, in the
+    /// round that starts at the term `first` of this thread's slice.
+    fn places(
+        &self,
+        b: &mut Builder,
+        multipliers: Multipliers,
+        spread: &Spread,
+        first: i64,
+    ) -> Vec<[Id; 2]> {
+        let place = |register: i64| {
+            let register = b.g.int(register);
+            let [outer, term] = multipliers.place(b, spread, register);
+            let terms = [
+                (
+                    multipliers.slice,
+                    self.decoding.depth / self.decoding.slices,
+                ),
+                (term, 1),
+            ];
+            let term = b.g.linear(&terms, first);
+            [outer, self.decoding.position(&mut b.g, term)]
+        };
+        (0..spread.len()).map(place).collect()
+    }
+
     /// This thread's elements of one step, round by round. All their packed data are read at once.
     fn rounds(
         &self,
@@ -111,11 +143,8 @@ impl<'a> Packed<'a> {
         let (value, spread) = (self.value(b, stage), blocking.factor(0, ROUND));
         let value = b.g.substitute(value, &self.at(step));
         let mut elements = Vec::new();
-        for first in (0..blocking.tile.depth).step_by(ROUND as usize) {
-            for register in 0..spread.len() {
-                let register = b.g.int(register);
-                let [row, term] = multipliers.place(b, &spread, register);
-                let term = b.g.offset(term, first);
+        for first in (0..self.decoding.depth / self.decoding.slices).step_by(ROUND as usize) {
+            for [row, term] in self.places(b, multipliers, &spread, first) {
                 let mut pairs = blocking.summed.at(&mut b.g, term);
                 pairs[0] = (self.decoder.row, row);
                 elements.push(b.g.substitute(value, &pairs));
@@ -153,8 +182,14 @@ impl<'a> Packed<'a> {
                 let start = b.g.offset(other.start, skipped);
                 Operand::Shared(SharedTile { start, ..other })
             } else {
-                let (spread, first) = (self.block.tiles.blocking.factor(1, ROUND), b.g.int(first));
-                Operand::Registers(multipliers.load(b, &other, spread, first))
+                let (spread, mut elements) =
+                    (self.block.tiles.blocking.factor(1, ROUND), Vec::new());
+                for [column, term] in self.places(b, multipliers, &spread, first) {
+                    let column = b.g.mod_by(column, other.lines.size[0]);
+                    elements.push(other.element(&mut b.g, [column, term]));
+                }
+                let values = b.read(&elements, Type::Real, Interval::FULL);
+                Operand::Registers(Registers { spread, values })
             };
             multipliers.multiply(b, &[Operand::Registers(left), right], ROUND, sums);
             if is_asynchronous {

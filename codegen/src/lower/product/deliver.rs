@@ -207,7 +207,7 @@ impl<'a> Delivery<'a> {
         let dtype = b.array(space).dtype;
         let width = LINE_BYTES / dtype.size() as i64;
         let lines = Lines {
-            swizzle: 1,
+            swizzle: [1, 0],
             ..Lines::padded(dtype, [Stream::BOX_LINES, width], 1, 0)
         };
         let [row, first] = self.pieces[piece].corner;

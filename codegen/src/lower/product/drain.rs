@@ -33,11 +33,12 @@ impl Block<'_> {
             (addresses.iter()).all(|each| each.runs_along(&b.g, orders[along], STORE_WIDTH));
         let lines = Lines::padded(tile.total(), tile.size, along, Tile::SUM_PADDING);
         let staged = SharedTile {
-            space: b.shared_over(stages, lines.dtype, lines.len()),
+            space: b.shared_over(stages, lines.dtype, tile.slices() * lines.len()),
             start: b.g.int(0),
             lines,
         };
-        multipliers.store(b, sums, &staged);
+        let start = b.g.scale(multipliers.slice, lines.len());
+        multipliers.store(b, sums, &SharedTile { start, ..staged });
         if let Some(term) = self.tiles.product.exact_term {
             self.redo_spoilt(b, multipliers, sums, &staged, term);
         }
@@ -64,7 +65,17 @@ impl Block<'_> {
                 let place = [0, 1].map(|axis| b.g.offset(place[axis], shift(axis)));
                 elements.push(staged.element(&mut b.g, place));
             }
-            let sums = b.read(&elements, Type::of(lines.dtype), Interval::of(lines.dtype));
+            let read = |b: &mut Builder, slice: i64| {
+                let elements =
+                    Vec::from_iter(elements.iter().map(|at| at.shifted(slice * lines.len())));
+                b.read(&elements, Type::of(lines.dtype), Interval::of(lines.dtype))
+            };
+            let mut sums = read(b, 0);
+            for slice in 1..tile.slices() {
+                for (sum, more) in sums.iter_mut().zip(read(b, slice)) {
+                    *sum = b.g.real_op(RealOp::Add, *sum, more);
+                }
+            }
             let mut results = Vec::new();
             for (outlet, address) in outlets.iter().zip(&addresses) {
                 let to = self.destination(b, address, first);

@@ -21,18 +21,19 @@ impl Block<'_> {
         let blocking = &self.tiles.blocking;
         let (operand, depth) = (&blocking.operands[side], blocking.tile.depth);
         let width = match operand.route {
-            Route::Computed => 1,
-            Route::Gathered => (to.lines.chunk() / 4).max(1),
+            Route::Computed | Route::Gathered => 1,
             _ => to.lines.chunk(),
         };
-        let (lines, runs) = (blocking.part().size[side], depth / width);
-        let at_once = b.threads() / runs;
-        let rounds = ceil_div(lines, at_once);
+        let (lines, runs) = (
+            blocking.part().size[side].min(to.lines.size[0]),
+            depth / width,
+        );
+        let (threads, rounds) = (b.threads(), ceil_div(lines * runs, b.threads()));
         let count = b.g.int(rounds);
         b.each(count, rounds, |b, round| {
             let g = &mut b.g;
-            let (own_line, run) = (g.div_by(b.thread, runs), g.mod_by(b.thread, runs));
-            let line = g.linear(&[(round, at_once), (own_line, 1)], 0);
+            let number = g.linear(&[(round, threads), (b.thread, 1)], 0);
+            let (line, run) = (g.div_by(number, runs), g.mod_by(number, runs));
             let (widths, runs_at) = if operand.along_depth {
                 ([1, width], [line, run])
             } else {

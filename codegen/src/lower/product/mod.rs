@@ -59,7 +59,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
     let block = Block::new(b, tiles);
 
     let stages = Stages::new(b, blocking);
-    let packed = (blocking.decoder.as_ref()).map(|decoder| Packed::new(b, &block, decoder));
+    let packed = Packed::new(b, &block);
     let fill = |b: &mut Builder, stage: Id, step: Id| {
         for (side, to) in stages.at(b, stage).iter().enumerate() {
             if let (0, Some(packed)) = (side, &packed) {
@@ -81,7 +81,7 @@ pub fn lower(graph: &Graph, memory: &Memory, tiles: &Tiles, target: Target) -> K
         fills_first: tile.matrix.engine == Engine::Scalar,
     };
 
-    let multipliers = Multipliers::new(b, tile.matrix);
+    let multipliers = Multipliers::in_slices(b, tile.matrix, tile.slices());
     let zeros = Registers::filled(blocking.sums(), b.g.zero(Type::of(tile.total())));
     let spread = || zeros.spread.clone();
     let values = pipeline.run(

@@ -28,6 +28,7 @@ pub fn lower(graph: &Graph, memory: &Memory, sorting: &Sorting) -> Kernel {
             together,
             key_bits,
         } => sort_whole(b, sorting, [keys, order], together, key_bits),
+        Pass::Claim { keys, table } => claim(b, sorting, [keys, table]),
         Pass::Count {
             keys,
             counts,
@@ -153,6 +154,16 @@ impl Location {
             start: g.add(stretch_start, first),
             left: g.sub(length, first),
         }
+    }
+}
+
+fn claim(b: &mut Builder, sorting: &Sorting, [keys, table]: [TensorId; 2]) {
+    let own = Location::new(b, sorting);
+    let (keys, elements) = read_tile(b, keys, own.start, own.left);
+    for ((key, element), at) in keys.into_iter().zip(elements).zip(places(b)) {
+        let entry = Place::new(&mut b.g, Space::Global(table), key, element.guard);
+        let position = narrow(&mut b.g, &[(own.first, 1), (at, 1)]);
+        b.push(Statement::Raise(entry, position));
     }
 }
 

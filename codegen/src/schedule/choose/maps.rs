@@ -3,11 +3,12 @@
 use super::pattern::{Pattern, UNROLL};
 use super::{Candidate, staged};
 use crate::ir::{Var, gcd};
-use crate::schedule::form::{Axis, Form, Loops};
+use crate::schedule::form::{Axis, Form, LONGEST_UNROLLED, Loops};
 
 /// The most points in a tile, and the most reads that they may unroll to.
 const MOST_POINTS: i64 = 200;
 pub const MOST_READS: i64 = 1600;
+const SHARED_WINDOWS: i64 = 5;
 
 /// A nest of axes whose tiles are still to be chosen.
 #[derive(Clone)]
@@ -97,12 +98,24 @@ pub fn reusing_axes(pattern: &Pattern, axes: &[Axis]) -> Vec<usize> {
 /// A schedule, unless its tile is too large.
 pub fn sized(pattern: &Pattern, axes: Vec<Axis>, form: Form) -> Option<Loops> {
     let points: i64 = axes.iter().map(|axis| axis.tile).product();
+    // The points of a tile share most windows of a stage that is kept on chip.
+    let sharing = if pattern.group.on_chip.is_empty() {
+        1
+    } else {
+        SHARED_WINDOWS
+    };
     let reads = points * pattern.unrolled_reads;
-    (points == 1 || points <= MOST_POINTS && reads <= MOST_READS).then_some(Loops {
+    let unroll = if reads / sharing <= MOST_READS {
+        UNROLL
+    } else {
+        LONGEST_UNROLLED
+    };
+    let is_short = unroll == UNROLL || sharing == 1 && points * unroll <= MOST_READS / 2;
+    (points == 1 || points <= MOST_POINTS && is_short).then_some(Loops {
         axes,
         // Threads that hold many registers pack better in small blocks.
         threads: if reads >= 64 { 128 } else { 256 },
-        unroll: UNROLL,
+        unroll,
         form,
     })
 }
@@ -198,7 +211,9 @@ fn add_family(pattern: &Pattern, nest: &Nest, family: usize, all: &mut Vec<Candi
         let spare = (nest.windows.len()..axes.len() - 1)
             .rev()
             .filter(|at| !reusing.contains(at));
-        let spare = spare.min_by_key(|&at| pattern.costly_steps(&axes[at].vars));
+        let shares = |at: usize| pattern.shares_terms(&axes[at].vars);
+        let spare = spare.min_by_key(|&at| (!shares(at), pattern.costly_steps(&axes[at].vars)));
+        let is_shared = spare.is_some_and(shares);
         let spares = [1, 2, 4, 8].map(|tile| spare.map(|at| (at, tile)));
         for (first, height) in options(0).into_iter().enumerate() {
             for (second, depth) in options(1).into_iter().enumerate() {
@@ -211,7 +226,7 @@ fn add_family(pattern: &Pattern, nest: &Nest, family: usize, all: &mut Vec<Candi
                     let fits = axes
                         .iter()
                         .all(|axis| axis.tile <= axis.extent(pattern.graph).max(width));
-                    if fits && (third == 0 || points * pattern.unrolled_reads <= 64) {
+                    if fits && (third == 0 || is_shared || points * pattern.unrolled_reads <= 64) {
                         let knobs = [family, way, first, second, third, 0];
                         let schedule = sized(pattern, axes, Form::Threads { run: None });
                         all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));

@@ -1,12 +1,15 @@
 //! The facts about a group from which its candidate schedules are made.
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use crate::ir::{Graph, Id, Node, TensorId, Type, Var};
 use crate::schedule::Memory;
 use crate::schedule::access::{Access, period};
 use crate::schedule::cost::instructions;
+use crate::schedule::form::LONGEST_UNROLLED;
 use crate::schedule::fuse::is_tap;
 use crate::schedule::group::{Group, Sink};
-use crate::target::VECTOR_BYTES;
+use crate::target::{SECTOR_BYTES, VECTOR_BYTES};
 
 /// A loop longer than this is not unrolled whole.
 pub const UNROLL: i64 = 128;
@@ -54,20 +57,23 @@ impl<'a> Pattern<'a> {
                     .saturating_mul(access.element_bytes),
             );
         }
-        let mut sizes: Vec<(TensorId, i64)> = loads
-            .iter()
-            .chain(&stores)
-            .map(|a| (a.tensor, a.bytes))
-            .collect();
-        sizes.sort_unstable();
-        sizes.dedup();
+        let mut sizes = FxHashMap::<TensorId, i64>::default();
+        for access in loads.iter().chain(&stores) {
+            // A few reads of a large tensor move a sector each.
+            let vars =
+                FxHashSet::from_iter(access.index.iter().flat_map(|&at| graph.free_vars(at)));
+            let most = vars.into_iter().fold(SECTOR_BYTES, |bytes, &var| {
+                bytes.saturating_mul(graph.extent(var))
+            });
+            let size = sizes.entry(access.tensor).or_default();
+            *size = size.saturating_add(most).min(access.bytes);
+        }
         let is_read = |store: &&Access| {
             targets.contains(&store.tensor) && loads.iter().any(|load| load.tensor == store.tensor)
         };
         let twice = stores.iter().filter(is_read).map(|store| store.bytes);
         let bytes = sizes
-            .iter()
-            .map(|size| size.1)
+            .into_values()
             .chain(twice)
             .fold(0, i64::saturating_add);
         let is_heavy = |load: &&Access| load.bytes >= loads[0].bytes / 16;
@@ -78,9 +84,10 @@ impl<'a> Pattern<'a> {
             .filter(|a| a.bytes >= bytes / 64);
         let narrowest = large.map(|access| access.element_bytes).min().unwrap_or(4);
 
-        let mut open_ended = Vec::new();
+        let (mut loops, mut open_ended) = (Vec::new(), Vec::new());
         for &id in &nodes {
             if let Node::Fold(fold, _) = graph.node(id) {
+                loops.extend(fold.vars());
                 let open = fold
                     .over
                     .iter()
@@ -111,7 +118,13 @@ impl<'a> Pattern<'a> {
             .chain(within)
             .fold(0, i64::saturating_add);
         let unrolled = loads.iter().map(evaluations);
-        let unrolled = unrolled.map(|reads| if reads > UNROLL { TYPICAL_TRIPS } else { reads });
+        let is_loop = |reads: i64| {
+            reads > UNROLL
+                || loops
+                    .iter()
+                    .any(|&var| graph.extent(var) == reads && reads > LONGEST_UNROLLED)
+        };
+        let unrolled = unrolled.map(|reads| if is_loop(reads) { TYPICAL_TRIPS } else { reads });
         Pattern {
             graph,
             group,
@@ -172,6 +185,12 @@ impl<'a> Pattern<'a> {
             let repeats = moves && self.period(var) > 1;
             repeats || load.slides(graph, var) || self.heavy.iter().any(differs)
         })
+    }
+
+    /// Whether a heavy load that is made many times for each point is the same all along `vars`.
+    pub fn shares_terms(&self, vars: &[Var]) -> bool {
+        let is_shared = |load: &Access| vars.iter().all(|&var| load.stride(self.graph, var) == 0.0);
+        self.unrolled_reads >= TYPICAL_TRIPS && self.heavy.iter().any(is_shared)
     }
 
     /// Whether one step of `outer` is, for every heavy access, a whole run of `inner`.

@@ -29,7 +29,7 @@ const LOOPING_LANES: [i64; 4] = [WARP, 128, 256, 512];
 /// The team for a row of small work that is too long for a warp, which would need no barrier.
 const PLAIN_LANES: i64 = 256;
 /// Teams abreast, and the lanes of each. Eight abreast read a sector of `f32`, and 32 a cache line.
-const ABREAST: [(i64, i64); 7] = [
+const ABREAST: [(i64, i64); 10] = [
     (8, 32),
     (8, 8),
     (32, 8),
@@ -37,6 +37,9 @@ const ABREAST: [(i64, i64); 7] = [
     (32, 1),
     (2, 128),
     (32, 32),
+    (16, 16),
+    (8, 16),
+    (4, 32),
 ];
 /// A lane's tile under a sliding window, whose neighbours share their reads: where teams are
 /// abreast, and where lanes run along the fastest axis.
@@ -163,11 +166,11 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let tensors = distinct(pattern.heavy.iter().map(|load| load.tensor)).len() as i64;
     let is_long = !sliding && has_passes && terms.saturating_mul(tensors) > HELD_BY_A_BLOCK;
     let mut all = Vec::new();
-    let mut add = |knobs: [usize; 3], row_tile: i64, teams: Teams| {
+    let mut add = |knobs: [usize; 4], row_tile: i64, teams: Teams| {
         let points = graph.points(&rows.taps) * row_tile * teams.tile[0] * teams.tile[1];
         if points <= MOST_READS && teams.lanes * teams.abreast <= BLOCK_THREADS * teams.cluster {
             all.push(Candidate {
-                knobs: [0, knobs[0], knobs[1], knobs[2], 0, 0],
+                knobs: [knobs[0], knobs[1], knobs[2], knobs[3], 0, 0],
                 schedule: rows.schedule(pattern, row_tile, teams),
             });
         }
@@ -180,13 +183,15 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             .into_iter()
             .enumerate()
         {
+            // The best team for single rows is seldom the best for vectors of them.
+            let family = usize::from(row_tile == 1);
             let widest = power_of_two_from(count / row_tile).min(WARP);
             let shapes = ABREAST.map(|(abreast, lanes)| (abreast.min(widest), lanes));
             for (second, (abreast, lanes)) in distinct(shapes).into_iter().enumerate() {
                 for (third, &tile) in tiles.iter().enumerate() {
                     if lanes <= power_of_two_from(terms) {
                         add(
-                            [second, first, third],
+                            [family, second, first, third],
                             row_tile,
                             teams(lanes, abreast, tile),
                         );
@@ -221,7 +226,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
                 cluster,
                 ..teams(lanes, 1, tile)
             };
-            add([second, first, 0], 1, shape);
+            add([0, second, first, 0], 1, shape);
             let unrolled_steps = ceil_div(positions, lanes);
             let held = unrolled_steps * tile[0] * tile[1];
             // A narrower team does better to take more lanes than to hold more.
@@ -231,7 +236,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
                     unrolled_steps,
                     ..shape
                 };
-                add([second, first, 1], 1, holding);
+                add([0, second, first, 1], 1, holding);
             }
         }
     }

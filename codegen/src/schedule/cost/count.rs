@@ -7,10 +7,10 @@ use super::{Rating, model};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary, ceil_div};
 use crate::kernel::{Kernel, Place, Space, Statement, flattened};
 use crate::target::{
-    LINE_BYTES, REGISTERS, RESERVED_SHARED_BYTES, THREAD_REGISTERS, Target, VECTOR_BYTES, WARP,
+    LINE_BYTES, REGISTERS, RESERVED_SHARED_BYTES, SECTOR_BYTES, THREAD_REGISTERS, Target,
+    VECTOR_BYTES, WARP,
 };
 
-const SECTOR_BYTES: i64 = 32;
 const SAMPLED_WARPS: f64 = (LANES as i64 / WARP) as f64;
 /// Registers whose reads the hardware can have in flight together, in one thread.
 const READS_IN_FLIGHT: f64 = 48.0;

@@ -10,7 +10,7 @@ mod sample;
 use serde::Serialize;
 
 pub use count::instructions;
-pub use model::{least, least_in_loops, pass};
+pub use model::{BETWEEN_KERNELS, least, least_in_loops, pass};
 
 use crate::target::{Engine, Target};
 

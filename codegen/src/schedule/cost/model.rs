@@ -16,31 +16,34 @@ const CALIBRATED_ELEMENTS: f64 = 6.25e7;
 /// A kernel in the middle of a plan takes this long however little it does: about 2.3 µs.
 const EXTRA_KERNEL: f64 = 4000.0;
 
+/// What a further launch adds to the times of its kernels.
+pub const BETWEEN_KERNELS: f64 = 1000.0;
+
 // Cycles of the busiest unit, for each of a warp's counts.
 const INSTRUCTION: f64 = 0.292;
-const LINE: f64 = 0.323;
-const PASS: f64 = 0.401;
-const BANK_PASS: f64 = 0.793;
+const LINE: f64 = 0.322;
+const PASS: f64 = 0.399;
+const BANK_PASS: f64 = 0.834;
 const LINE_READ: f64 = 1.35;
-const LINE_WRITTEN: f64 = 3.24;
-const SECTOR_TORN: f64 = 0.62;
-const SPILL: f64 = 12.0;
+const LINE_WRITTEN: f64 = 1.96;
+const SECTOR_TORN: f64 = 0.58;
+const SPILL: f64 = 9.67;
 // Cycles of a warp's life: to start, and for each count.
-const START: f64 = 758.0;
-const ROUND_TRIP: f64 = 544.0;
-const INSTRUCTION_LATENCY: f64 = 0.996;
-const BARRIER: f64 = 47.9;
-const CLUSTER_BARRIER: f64 = 800.0;
-const STRAGGLER: f64 = 25.0;
+const START: f64 = 925.0;
+const ROUND_TRIP: f64 = 357.0;
+const INSTRUCTION_LATENCY: f64 = 1.42;
+const BARRIER: f64 = 51.0;
+const CLUSTER_BARRIER: f64 = 1440.0;
+const STRAGGLER: f64 = 21.1;
 // How the limits add up to a kernel's time. The formulas below give each its reason.
 const SHARPNESS: f64 = 3.19;
-const LOCKSTEP: f64 = 0.25;
-const RAMP: f64 = 0.87;
-const RAMP_WAVES: f64 = 0.741;
+const LOCKSTEP: f64 = 0.132;
+const RAMP: f64 = 0.498;
+const RAMP_WAVES: f64 = 0.471;
 const LAUNCH: f64 = 239.0;
 // The spilled registers that the L1 cache holds, and the bytes that the L2 cache does.
-const SPILL_ROOM: f64 = 1000.0;
-const CACHE_BYTES: f64 = 3e7;
+const SPILL_ROOM: f64 = 1940.0;
+const CACHE_BYTES: f64 = 37900000.0;
 
 // A tiled product. Multiply-adds a cycle with no operands to fetch, of 16-bit elements on tensor cores.
 const SCALAR_RATE: f64 = 128.0;
@@ -60,8 +63,9 @@ const IDLE_WARPS: f64 = 0.8;
 const STEP: f64 = 100.0;
 const COPY_LATENCY: f64 = 1000.0;
 // The share of the shorter of multiplying and decoding, or scaling, that the longer does not hide.
-// No sweep has such kernels yet, so this is taken from the chains.
+// It is taken from the chains. Then the share that a block loses if no other decodes while it waits.
 const UNOVERLAPPED: f64 = 0.56;
+const DECODING_ALONE: f64 = 0.25;
 // A block, up to its first product, and for each sum that it stores.
 const PIPELINE_START: f64 = 2500.0;
 const STORE: f64 = 0.2;
@@ -165,7 +169,15 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
 
 /// The time, and that of the arithmetic alone.
 fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
-    let warps = rating.warps / multiprocessors;
+    let of_a_block = rating.resident_warps / rating.resident_blocks;
+    let blocks = rating.warps / of_a_block / multiprocessors;
+    // Teams with barriers make few and long blocks, so the busiest multiprocessor has more than the mean.
+    let warps = of_a_block
+        * if rating.team_barriers > 0.0 {
+            blocks.ceil()
+        } else {
+            blocks
+        };
     let waves = (warps / rating.resident_warps).max(1.0);
     // A later pass misses the L2 cache once the rows in flight outgrow it.
     let crowding = libm::pow(rating.revisited_bytes / waves / CACHE_BYTES, 4.0);
@@ -274,6 +286,8 @@ impl Pipelined {
         let step = busy * (1.0 + IDLE_WARPS / self.warps) + STEP / self.together;
         let step = step.max(COPY_LATENCY / (self.ahead * self.together));
         let ends = (PIPELINE_START + STORE * self.area) / self.together;
+        // Setting up to decode takes about as many instructions as a step.
+        let ends = ends + self.instructions * INSTRUCTION / WARP as f64;
         // Blocks that end together are replaced together, so a last round may be full here while
         // other multiprocessors idle.
         let unfilled = (self.blocks / self.together).ceil() * self.together - self.blocks;
@@ -289,6 +303,7 @@ impl Pipelined {
                     + SCALAR_ALONG_DEPTH * self.along_depth
                     + SCALAR_OWN_AREA * libm::log(rows * columns / (8.0 * 8.0))
             }
+            Engine::Mma if self.instructions > 0.0 => DECODING_ALONE / self.together,
             Engine::Mma => 0.0,
             Engine::Wgmma => {
                 WGMMA_CROWDING * self.registers_short

@@ -1,6 +1,8 @@
 //! Putting independent stages that read the same data into one kernel.
 
-use super::columns::Stepping;
+use rustc_hash::FxHashMap;
+
+use super::columns::{Stepping, row_at};
 use super::split::block_long_sums;
 use super::{Fuser, Work};
 use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var, dependency_order};
@@ -11,6 +13,9 @@ const LARGEST_MERGED: usize = 600;
 
 /// A kernel that moves no more than this takes about as long as its launch.
 const BRIEF_BYTES: i64 = 16 << 20;
+
+/// The most rows of a kernel that takes another along.
+const MOST_CARRYING: i64 = 1 << 19;
 
 struct Entry {
     work: Work,
@@ -27,7 +32,32 @@ impl Fuser<'_> {
             Some(all) => vec![all[0]],
             None => graph.producers(tensor),
         };
-        for tensor in dependency_order(&self.program.live_tensors(), |_| false, producers) {
+        let mut order = dependency_order(&self.program.live_tensors(), |_| false, producers);
+        // A pass over much data runs as late as it can, beside others that wait for the same results.
+        let mut passes_after = FxHashMap::<TensorId, usize>::default();
+        let mut ranks = FxHashMap::default();
+        for &tensor in order.iter().rev() {
+            let reads = producers(tensor);
+            let is_long = reads
+                .iter()
+                .chain([&tensor])
+                .any(|&id| graph.tensor(id).bytes() > BRIEF_BYTES);
+            let passes = passes_after.get(&tensor).unwrap_or(&0) + usize::from(is_long);
+            ranks.insert(tensor, (passes, !is_long));
+            for read in reads {
+                let after = passes_after.entry(read).or_default();
+                *after = passes.max(*after);
+            }
+        }
+        if self.special.is_empty() {
+            order.sort_by_key(|tensor| std::cmp::Reverse(ranks[tensor]));
+        }
+        for tensor in order {
+            let graph = &mut self.program.graph;
+            if let Source::LastPlaces { .. } = graph.tensor(tensor).source {
+                let (work, stepping) = (Work::Group(Group::clearing(graph, tensor)), None);
+                place(graph, &mut entries, Entry { work, stepping });
+            }
             if let Some(entry) = self.entry(tensor) {
                 place(&mut self.program.graph, &mut entries, entry);
             }
@@ -55,7 +85,10 @@ impl Fuser<'_> {
         if graph.tensor(tensor).elements() == 0 {
             return None;
         }
-        let is_sort = matches!(graph.tensor(tensor).source, Source::SortOrder { .. });
+        let is_sort = matches!(
+            graph.tensor(tensor).source,
+            Source::SortOrder { .. } | Source::LastPlaces { .. }
+        );
         if let Some(all) = (self.special.get(&tensor).cloned()).or(is_sort.then(|| vec![tensor])) {
             let (is_first, stepping) = (all[0] == tensor, None);
             let work = Work::Whole(all);
@@ -79,17 +112,25 @@ impl Fuser<'_> {
 
 /// Adds an entry to a kernel that runs after all that it reads, or else as a new kernel.
 fn place(graph: &mut Graph, entries: &mut Vec<Entry>, entry: Entry) {
-    let reads = entry.work.reads(graph);
-    let feeds = |earlier: &Entry| earlier.work.writes().iter().any(|t| reads.contains(t));
-    let first_free = entries.iter().rposition(feeds).map_or(0, |last| last + 1);
-    for earlier in entries[first_free..].iter_mut().rev().take(8) {
-        if let Some(both) = merge(graph, earlier, &entry).or_else(|| merge(graph, &entry, earlier))
-        {
-            *earlier = both;
-            return;
-        }
-    }
     entries.push(entry);
+    let mut own = entries.len() - 1;
+    // A kernel that has grown may share its reads with yet another.
+    while let Some((host, both)) = earlier_host(graph, &entries[..own], &entries[own]) {
+        entries.remove(own);
+        (entries[host], own) = (both, host);
+    }
+}
+
+fn earlier_host(graph: &mut Graph, earlier: &[Entry], entry: &Entry) -> Option<(usize, Entry)> {
+    let reads = entry.work.reads(graph);
+    let is_free = |&at: &usize| !earlier[at].work.writes().iter().any(|t| reads.contains(t));
+    let mut hosts = (0..earlier.len()).rev().take(8).take_while(is_free);
+    hosts.find_map(|at| {
+        Some((
+            at,
+            merge(graph, &earlier[at], entry).or_else(|| merge(graph, entry, &earlier[at]))?,
+        ))
+    })
 }
 
 /// Whether one schedule is likely to suit the readers of both lists.
@@ -111,12 +152,25 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
         let tensors = [reads, &group.writes()].concat();
         tensors.iter().map(bytes).fold(0, i64::saturating_add) <= BRIEF_BYTES
     };
+    let are_brief = brief(&reads, first) && brief(&other_reads, second);
     let worthwhile = shared.map(bytes).any(|shared| shared >= largest / 4)
-        || (brief(&reads, first)
-            && brief(&other_reads, second)
-            && same_shapes(graph, &reads, &other_reads));
+        || (are_brief && same_shapes(graph, &reads, &other_reads));
     let size = graph.reachable(&[first.values(), second.values()].concat());
-    if first.by_teams != second.by_teams || !worthwhile || size.len() > LARGEST_MERGED {
+    let has_folds = |group: &Group| {
+        graph
+            .reachable(&group.values())
+            .iter()
+            .any(|&id| graph.as_fold(id).is_some())
+    };
+    // Checks and zeros suit any rows, if those are enough.
+    let [points, other_points] = [first, second].map(|group| graph.points(&group.rows));
+    let is_errand = |group: &Group| group.writes().is_empty() || group.reads(graph).is_empty();
+    let rides = are_brief
+        && (is_errand(first) || is_errand(second))
+        && !first.by_teams
+        && !has_folds(second)
+        && (other_points..=MOST_CARRYING).contains(&points);
+    if first.by_teams != second.by_teams || !(worthwhile || rides) || size.len() > LARGEST_MERGED {
         return None;
     }
     let extents = |vars: &[Var]| {
@@ -133,6 +187,10 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
         (a, b) if a.is_some() == b.is_some() && extents(&own) == extents(&theirs) => {
             let values = own.iter().map(|&var| graph.var(var));
             (theirs.into_iter().zip(values).collect(), graph.bool(true))
+        }
+        (None, None) if rides => {
+            let position = graph.flatten_vars(&own);
+            row_at(graph, position, &theirs)
         }
         _ => return None,
     };

@@ -1,6 +1,8 @@
 //! Deciding which stages share a kernel, and which reductions need two.
 
+mod centred;
 mod columns;
+mod cut;
 mod merge;
 mod on_chip;
 mod shape;
@@ -10,6 +12,7 @@ mod walk;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use on_chip::is_long;
 pub use shape::{is_taken_whole, is_tap};
 pub use walk::along_walk;
 
@@ -47,6 +50,15 @@ impl Work {
 /// For each tensor that has launches of its own, all that those write.
 pub type Special = FxHashMap<TensorId, Vec<TensorId>>;
 
+/// What becomes of a row that is passed over several times, and is too long for a block's registers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LongRows {
+    /// A cluster holds it, or the caches do.
+    OnChip,
+    /// Each pass is a kernel.
+    InParts,
+}
+
 /// What has been decided about one map.
 #[derive(Clone, Debug, Default)]
 struct Decision {
@@ -61,6 +73,7 @@ struct Fuser<'a> {
     memory: &'a mut Memory,
     target: Target,
     special: &'a Special,
+    long_rows: LongRows,
     decisions: FxHashMap<TensorId, Decision>,
     ever_on_chip: FxHashSet<TensorId>,
     /// The maps that read each tensor.
@@ -84,12 +97,14 @@ pub fn fuse(
     memory: &mut Memory,
     target: Target,
     special: &Special,
+    long_rows: LongRows,
 ) -> Vec<Work> {
     let mut fuser = Fuser {
         program,
         memory,
         target,
         special,
+        long_rows,
         decisions: FxHashMap::default(),
         ever_on_chip: FxHashSet::default(),
         readers: FxHashMap::default(),
@@ -100,9 +115,11 @@ pub fn fuse(
     fuser.for_each_stage(Fuser::expose_reductions);
     fuser.for_each_stage(Fuser::follow_input_layout);
     fuser.note_readers();
+    fuser.for_each_stage(Fuser::centre_parts);
+    fuser.note_readers();
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
     fuser.note_readers();
-
+    fuser.for_each_stage(Fuser::sum_within_rows);
     fuser.for_each_stage(Fuser::step_through_rows);
     fuser.for_each_stage(Fuser::split_if_long);
     fuser.merged_work()

@@ -1,7 +1,7 @@
 //! Computing a producer inside its consumer, so that it never goes through memory.
 
 use super::shape::own_reductions;
-use super::{Fuser, Stage};
+use super::{Fuser, LongRows, Stage};
 use crate::ir::{Graph, Id, Node, TensorId, Var};
 use crate::schedule::group::{SHORTEST_SHARED, fixed_terms};
 
@@ -10,12 +10,17 @@ const LARGEST_PRODUCER: usize = 160;
 /// A consumer that has grown to this many nodes takes in no more.
 const LARGEST_CONSUMER: usize = 400;
 /// The most reads that recomputing a small window may add to each element of the consumer.
-const MOST_WINDOW_READS: i64 = 80;
+const MOST_WINDOW_READS: i64 = 128;
 /// The most times over that a small window may be recomputed, before a thread's tile shares it.
 const MOST_REPEATS: i64 = 20;
 
 /// With one row this long on each multiprocessor, the L2 cache still serves a second pass.
 const LONGEST_CACHED_ROW: i64 = 1 << 17;
+
+/// Whether a row may be too long for a block to hold. One that runs across memory has others abreast.
+pub fn is_long(terms: i64, along_memory: bool) -> bool {
+    terms > if along_memory { 1 << 14 } else { 1 << 8 }
+}
 
 /// The index of each load from `tensor` under `value`.
 fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
@@ -129,7 +134,9 @@ impl Fuser<'_> {
                 && longest.terms <= LONGEST_CACHED_ROW * (cluster / 2).max(1)
                 && blocks >= self.target.multiprocessors.into();
             let fits = (longest.parts == 1 || stays_cached) && longest.terms >= SHORTEST_SHARED;
-            (fits && (disjoint || longest.by_teams)).then(|| stage.vars.clone())
+            let is_cut =
+                self.long_rows == LongRows::InParts && is_long(longest.terms, longest.along_memory);
+            (fits && !is_cut && (disjoint || longest.by_teams)).then(|| stage.vars.clone())
         })
     }
 
@@ -188,7 +195,8 @@ impl Fuser<'_> {
     /// Whether the producer is so short a reduction that recomputing it beats storing it.
     fn is_small_window(&self, producer: &Stage, stage: &Stage) -> bool {
         let graph = &self.program.graph;
-        let work = reads_per_element(graph, producer, |_| true);
+        let is_large = |tensor| graph.tensor(tensor).elements() > MOST_WINDOW_READS;
+        let work = reads_per_element(graph, producer, is_large);
         let reads = reads_per_element(graph, stage, |tensor| tensor == producer.tensor);
         let evaluations = graph.points(&stage.vars).saturating_mul(reads);
         let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));

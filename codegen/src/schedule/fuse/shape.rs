@@ -6,22 +6,28 @@ use super::{Fuser, Stage};
 use crate::ir::{Fold, Graph, Id, Var, ceil_div};
 use crate::schedule::access::Access;
 use crate::schedule::group::fixed_terms;
+use crate::target::LINE_BYTES;
 
 /// A window has at most this many taps along one axis, for one thread to take them all.
 const WIDEST_WINDOW: i64 = 16;
 const FEW_CHANNELS: i64 = 4;
 /// With this many outputs, one thread for each fills a GPU.
 const MANY_OUTPUTS: i64 = 1 << 14;
+/// A part with this many terms outweighs its trip through memory.
+const LONG_COLUMN: i64 = 128;
 
 /// The longest reduction of a stage that depends on the stage's variables alone.
 pub struct Longest {
     pub id: Id,
     pub fold: Arc<Fold>,
     pub terms: i64,
-    /// The reduced variables in the order of memory, the fastest last.
+    /// The reduced variables in the order of memory, the fastest last, but for the interleaved.
     pub order: Vec<Var>,
     /// Whether neighbours in memory are terms of one result, and not of neighbouring results.
     pub along_memory: bool,
+    /// Those of a run so short that a line of memory holds terms of several results. Each of their
+    /// values is best a part of its own, so that teams work abreast.
+    pub interleaved: Vec<Var>,
     /// Whether teams should share out the terms.
     pub by_teams: bool,
     /// Into how many parts a first kernel should cut each result; 1 if one kernel will do.
@@ -83,9 +89,26 @@ impl Fuser<'_> {
         let mut order = loads
             .first()
             .map_or(all.clone(), |main| main.order(graph, &all));
-        let run = order.iter().rev().take_while(|var| reduced.contains(var));
-        let run = graph.points(&run.copied().collect::<Vec<Var>>());
+        let mut interleaved = order.split_off(
+            order
+                .iter()
+                .rposition(|var| kept.contains(var))
+                .map_or(0, |at| at + 1),
+        );
+        let (run, next) = (graph.points(&interleaved), order.last().copied());
+        let is_interleaved = |(main, next): (&Access, Var)| {
+            run * main.element_bytes < LINE_BYTES && main.stride(graph, next) == run as f64
+        };
         order.retain(|var| reduced.contains(var));
+        if terms / run < LONG_COLUMN
+            || kept.len() < vars.len()
+            || !loads.first().zip(next).is_some_and(is_interleaved)
+        {
+            order.append(&mut interleaved);
+        }
+        let spread = graph.points(&interleaved);
+        let (all_terms, run) = (terms, run / spread);
+        let (outputs, terms) = (outputs.saturating_mul(spread), terms / spread);
         let elements = loads
             .first()
             .map_or(0, |main| main.bytes / main.element_bytes);
@@ -95,10 +118,11 @@ impl Fuser<'_> {
         let along_memory = run > 1;
         let by_teams = match terms {
             ..32 => false,
+            _ if spread > 1 => true,
             _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32,
             _ if overlapping => false,
             _ if along_memory => run >= 16,
-            _ => outputs < 16 * MANY_OUTPUTS && terms >= 64,
+            _ => graph.points(vars) < 16 * MANY_OUTPUTS && terms >= 64,
         };
         let multiprocessors = i64::from(self.target.multiprocessors);
         let (teams_wanted, shortest_part) = if along_memory {
@@ -116,11 +140,12 @@ impl Fuser<'_> {
         Longest {
             id,
             fold,
-            terms,
+            terms: all_terms,
             order,
+            interleaved,
             along_memory,
             by_teams,
-            parts: if by_teams { parts } else { 1 },
+            parts: if by_teams { parts * spread } else { 1 },
         }
     }
 }

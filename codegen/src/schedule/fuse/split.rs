@@ -1,11 +1,11 @@
-//! Cutting long reductions into parts. The cuts follow from the sizes and the device alone, so the
-//! order of summation is the same on every run.
+//! Readying long reductions for teams, and giving their parts a kernel of their own.
 
+use super::cut::Cut;
 use super::shape::{Longest, own_reductions};
 use super::{Fuser, Stage};
 use crate::DType;
 use crate::ir::{
-    Comparison, Fold, Graph, Id, IntOp, Node, ReduceOp, TensorId, Type, Var, ceil_div,
+    Comparison, Fold, Graph, Id, IntOp, Node, RealOp, ReduceOp, TensorId, Type, Var, ceil_div,
 };
 use crate::schedule::group::{Group, fixed_terms};
 
@@ -22,19 +22,12 @@ fn replace(graph: &mut Graph, root: Id, fold: &Fold, state: &[Id]) -> Id {
     })[0]
 }
 
-/// A length near `wanted` into which `extent` divides evenly, if there is one.
-fn even_cut(extent: i64, wanted: i64, multiple: i64) -> i64 {
-    let wanted = ceil_div(wanted, multiple);
-    let near = (0..=(wanted / 2).min(256)).flat_map(|gap| [wanted + gap, wanted - gap]);
-    let mut near = near.map(|length| length * multiple);
-    near.find(|length| extent % length == 0)
-        .unwrap_or(wanted * multiple)
-}
-
 impl Fuser<'_> {
     /// Rewrites a stage so that teams can share out its long reductions.
     pub(super) fn expose_reductions(&mut self, mut stage: Stage) {
-        let value = self.program.graph.rewrite(&[stage.value], join_nested)[0];
+        let value = self.program.graph.rewrite(&[stage.value], |graph, id| {
+            join_pieces(graph, id).unwrap_or_else(|| join_nested(graph, id))
+        })[0];
         self.redefine(&mut stage, value);
         self.pad_ragged_rows(&mut stage);
         self.store_inner_reductions(&mut stage);
@@ -143,7 +136,7 @@ impl Fuser<'_> {
         while !is_whole && let Some(longest) = self.next_to_split(&stage) {
             self.split(&mut stage, &longest);
         }
-        if self.longest(&stage).is_some_and(|longest| longest.by_teams) {
+        if is_whole || self.longest(&stage).is_some_and(|longest| longest.by_teams) {
             self.decisions.entry(stage.tensor).or_default().rows = Some(stage.vars);
         }
     }
@@ -157,40 +150,30 @@ impl Fuser<'_> {
 
     fn split(&mut self, stage: &mut Stage, longest: &Longest) {
         let graph = &mut self.program.graph;
-        let (mut parts, mut inner, mut part) = (Vec::new(), Vec::new(), Fold::clone(&longest.fold));
-        let mut wanted = longest.parts;
-        for (position, &var) in longest.order.iter().enumerate() {
-            let (extent, is_last) = (graph.extent(var), position + 1 == longest.order.len());
-            if wanted == 1 {
-                inner.push(var);
-            } else if extent <= wanted && !is_last {
-                parts.push(var);
-                wanted /= extent;
-            } else {
-                // Parts of the fastest variable start where a vector can.
-                let multiple = if is_last { 64 } else { 1 };
-                let length = even_cut(extent, ceil_div(extent, wanted), multiple);
-                let cut = [ceil_div(extent, length), length].map(|size| graph.new_var(size));
-                let at = graph.flatten_vars(&cut);
-                let exists = graph.below(at, extent);
-                part.body = graph.substitute_all(&part.body, vec![(var, at)]).into();
-                graph.skip_unless(&mut part, exists);
-                parts.push(cut[0]);
-                inner.push(cut[1]);
-                wanted = 1;
-            }
-        }
-        part.over = graph.whole_extents(&inner);
-        let mut rows = [&parts[..], &stage.vars[..]].concat();
-        rows.retain(|&var| graph.extent(var) != 1);
+        let cut = Cut::new(graph, longest, longest.parts);
+        let part = cut.part_of(graph, &longest.fold);
         // The components read the same data on the same rows, so their maps become one kernel.
-        let mut partials = Vec::new();
-        for component in graph.fold(part) {
-            let partial = self.partial_tensor(stage, &parts, component);
-            self.decisions.entry(partial).or_default().rows = Some(rows.clone());
-            partials.push(partial);
-        }
-        self.finish_from_parts(stage, &longest.fold, &partials, &parts);
+        let components = graph.fold(part).into_iter();
+        let partials = Vec::from_iter(components.map(|each| self.part_by_teams(stage, &cut, each)));
+        let graph = &mut self.program.graph;
+        let (part, stored) = stored_parts(graph, stage, &partials, &cut.parts);
+        let state = graph.fold_parts(&longest.fold, part, &stored);
+        let state = cut.with_rest(graph, &longest.fold, state);
+        self.replace_fold(stage, &longest.fold, &state);
+    }
+
+    /// A map of the `value` of each part, which a team computes.
+    pub(super) fn part_by_teams(&mut self, stage: &Stage, cut: &Cut, value: Id) -> TensorId {
+        let partial = self.partial_tensor(stage, &cut.parts, value);
+        let mut rows = [&cut.parts[..], &stage.vars[..]].concat();
+        rows.retain(|&var| self.program.graph.extent(var) != 1);
+        self.decisions.entry(partial).or_default().rows = Some(rows);
+        partial
+    }
+
+    pub(super) fn replace_fold(&mut self, stage: &mut Stage, fold: &Fold, state: &[Id]) {
+        let value = replace(&mut self.program.graph, stage.value, fold, state);
+        self.redefine(stage, value);
     }
 
     /// A map over `parts` and then the stage's own axes.
@@ -200,28 +183,29 @@ impl Fuser<'_> {
         let axes = [&[parts.to_vec()], &stage.axes[..]].concat();
         graph.new_map(name, exact_dtype(graph, value), axes, value)
     }
+}
 
-    /// Replaces the fold `whole` by one over its stored parts, which are a tensor for each component.
-    pub(super) fn finish_from_parts(
-        &mut self,
-        stage: &mut Stage,
-        whole: &Fold,
-        partials: &[TensorId],
-        parts: &[Var],
-    ) {
-        let graph = &mut self.program.graph;
-        let part = graph.new_var(graph.points(parts));
-        let mut index = vec![graph.var(part)];
-        index.extend(stage.axes.iter().map(|axis| graph.flatten_vars(axis)));
-        let stored = Vec::from_iter(partials.iter().map(|&partial| graph.load(partial, &index)));
-        let state = graph.fold_parts(whole, part, &stored);
-        let value = replace(graph, stage.value, whole, &state);
-        self.redefine(stage, value);
-    }
+/// A variable for all `parts`, and what each of the `partials` holds there.
+pub fn stored_parts(
+    graph: &mut Graph,
+    stage: &Stage,
+    partials: &[TensorId],
+    parts: &[Var],
+) -> (Var, Vec<Id>) {
+    let part = graph.new_var(graph.points(parts));
+    let mut index = vec![graph.var(part)];
+    index.extend(stage.axes.iter().map(|axis| graph.flatten_vars(axis)));
+    (
+        part,
+        partials
+            .iter()
+            .map(|&partial| graph.load(partial, &index))
+            .collect(),
+    )
 }
 
 /// The type in which a value is stored without loss.
-fn exact_dtype(graph: &Graph, value: Id) -> DType {
+pub fn exact_dtype(graph: &Graph, value: Id) -> DType {
     match graph.ty(value) {
         Type::Real => graph.precision(),
         _ => DType::I64,
@@ -254,6 +238,32 @@ fn join_nested(graph: &mut Graph, id: Id) -> Id {
         return graph.fold(joined)[0];
     }
     id
+}
+
+/// `(c ? Σ a : 0) + (d ? Σ b : 0) = Σ (c ? a : 0) + (d ? b : 0)`, which takes one walk for both pieces of
+/// an axis.
+fn join_pieces(graph: &mut Graph, id: Id) -> Option<Id> {
+    let Node::RealOp(RealOp::Add, left, right) = *graph.node(id) else {
+        return None;
+    };
+    let [(c, a), (d, b)] = [left, right].map(|side| graph.as_guarded(side));
+    let terms = fixed_terms(graph, graph.as_fold(a)?)?;
+    let (a, b) = (graph.as_reduce(a)?, graph.as_reduce(b)?);
+    let is_apart = |condition: Id| {
+        graph.as_bool(condition).is_none()
+            && a.vars().iter().all(|&var| !graph.mentions(condition, var))
+    };
+    let suits = [a.op, b.op] == [ReduceOp::Sum; 2]
+        && a.over == b.over
+        && terms >= LONG_INNER
+        && is_apart(c)
+        && is_apart(d);
+    suits.then(|| {
+        let [left, right] =
+            [(c, a.body), (d, b.body)].map(|(condition, term)| graph.guarded(condition, term));
+        let term = graph.real_op(RealOp::Add, left, right);
+        graph.reduce(ReduceOp::Sum, &a.over, term)
+    })
 }
 
 /// Gives subtotals to every long sum of reals that one thread does.

@@ -312,10 +312,13 @@ impl fmt::Display for Blocking {
                 ..
             } => format!(", added up in f32 every {depth}"),
             Tile {
-                packed_bytes: Some(_),
+                packing: Some(_),
                 depth,
                 ..
-            } => format!(", {depth} at a time"),
+            } => match self.tile.slices() {
+                1 => format!(", {depth} at a time"),
+                slices => format!(", {depth} at a time in {slices} slices"),
+            },
             _ => String::new(),
         };
         let blocks = match stream {

@@ -88,7 +88,7 @@ pub fn feeding(
         } else {
             0.0
         },
-        gathered: if_by(Route::Gathered) / (4 / factor.element.size()).max(1) as f64,
+        gathered: if_by(Route::Gathered),
         computed: if_by(Route::Computed),
         pace,
         crosswise: if is_crosswise { elements } else { 0.0 },
@@ -209,7 +209,7 @@ pub fn pipeline(
         steps: ceil_div(blocking.steps(), blocking.splits) as f64 * share,
         area: (rows * columns) as f64,
         depth: tile.depth as f64,
-        step_bytes: match tile.packed_bytes {
+        step_bytes: match tile.packing {
             Some(_) => tile.stage_bytes(),
             None => (rows / tile.peers_along(1) + columns / tile.peers_along(0)) * LINE_BYTES,
         } as f64,

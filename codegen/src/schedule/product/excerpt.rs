@@ -4,8 +4,10 @@
 use rustc_hash::FxHashSet;
 
 use super::address::{Order, round_up};
+use super::decode::LANES;
 use super::phases::Product;
-use crate::ir::{Graph, Id, Interval, Node, TensorId, Var, ceil_div, gcd};
+use crate::DType;
+use crate::ir::{Graph, Id, Interval, Node, RealOp, TensorId, Unary, Var, ceil_div, gcd};
 use crate::schedule::Memory;
 use crate::target::VECTOR_BYTES;
 
@@ -34,6 +36,8 @@ pub struct Excerpt {
     /// The elements of the widest aligned copy that the tensor allows, and the bytes of each.
     widest: i64,
     size: i64,
+    /// The elements between what neighbouring lanes read of a line; 0 if that varies.
+    lane_stride: i64,
 }
 
 impl Excerpt {
@@ -60,9 +64,16 @@ impl Excerpt {
         ceil_div(slack + self.along.high + 1 - self.first(), self.unit())
     }
 
-    /// An odd number of copies, so that neighbouring lines miss each other's banks.
+    /// Neighbouring lines miss each other's banks if they lie an odd number of copies apart, or of
+    /// the runs that four lanes read side by side.
     pub fn pitch(&self, graph: &Graph) -> i64 {
-        (self.copies(graph) | 1) * self.unit()
+        let is_dense = [VECTOR_BYTES / 2, VECTOR_BYTES].contains(&(self.lane_stride * self.size));
+        let step = if is_dense {
+            LANES * self.lane_stride
+        } else {
+            self.unit()
+        };
+        (ceil_div(self.copies(graph) * self.unit(), step) | 1) * step
     }
 
     /// The elements of one stage.
@@ -109,7 +120,11 @@ impl Decoder {
             value = exact;
         }
         let value = graph.guarded(guard, value);
-        let value = graph.rewrite(&[value], |graph, id| finder.staged(graph, id).unwrap_or(id))[0];
+        let value = graph.rewrite(&[value], |graph, id| {
+            (finder.staged(graph, id))
+                .or_else(|| fused(graph, id))
+                .unwrap_or(id)
+        })[0];
         (!finder.excerpts.is_empty()).then(|| Decoder {
             tile,
             row,
@@ -175,6 +190,46 @@ impl Decoder {
     }
 }
 
+/// `a · b ± c` as one instruction, if the product is exact. The result is then the same.
+fn fused(graph: &mut Graph, id: Id) -> Option<Id> {
+    let Node::RealOp(op @ (RealOp::Add | RealOp::Sub), left, right) = *graph.node(id) else {
+        return None;
+    };
+    let factors = |id: Id| match *graph.node(id) {
+        Node::RealOp(RealOp::Mul, a, b) if digits(graph, id) <= f32::MANTISSA_DIGITS => {
+            Some([a, b])
+        }
+        _ => None,
+    };
+    let ([a, b], c) = match op {
+        RealOp::Add if let Some(both) = factors(right) => (both, left),
+        RealOp::Add => (factors(left)?, right),
+        _ => (factors(left)?, graph.unary(Unary::Neg, right)),
+    };
+    Some(graph.mul_add(a, b, c))
+}
+
+/// The most significant bits that a real can have.
+fn digits(graph: &Graph, id: Id) -> u32 {
+    let dtype = match *graph.node(id) {
+        Node::RealOp(RealOp::Mul, a, b) => {
+            return digits(graph, a).saturating_add(digits(graph, b));
+        }
+        Node::ToReal(int) => {
+            let Interval { low, high } = graph.range(int);
+            return (low.unsigned_abs().max(high.unsigned_abs()) | 1).ilog2() + 1;
+        }
+        Node::Load(tensor, _) => graph.tensor(tensor).dtype,
+        Node::FromBits(dtype, _) | Node::Round(dtype, _) => dtype,
+        _ => graph.precision(),
+    };
+    match dtype {
+        DType::F16 => 11,
+        _ if dtype.size() <= 2 => 8,
+        _ => u32::MAX,
+    }
+}
+
 struct Finder<'a> {
     memory: &'a Memory,
     /// The factor's outer variables, by tile and row.
@@ -229,6 +284,8 @@ impl Finder<'_> {
             .into_iter()
             .partition(|&id| self.varies(graph, id));
         let (own, exists) = (graph.all(own), graph.all(whole));
+        let lane = graph.var(self.summed[self.summed.len() - 2]);
+        let lane_stride = graph.as_linear(along).coefficient(lane);
         let is_near = |each: &&mut Excerpt| {
             let gap = (each.along.low - range.high).max(range.low - each.along.high);
             (each.tensor, each.start, each.stride, each.lines) == (tensor, start, stride, lines)
@@ -252,6 +309,7 @@ impl Finder<'_> {
                 along: range,
                 widest: widest / size,
                 size,
+                lane_stride,
             });
             stand_in
         };

@@ -22,6 +22,7 @@ mod view;
 pub use address::{Address, Order, round_up};
 pub use blocking::Blocking;
 pub use company::Outlet;
+pub use decode::Decoding;
 pub use excerpt::{Decoder, Excerpt};
 pub use operand::Route;
 pub use tile::{Stream, Tile};
@@ -224,7 +225,7 @@ fn claim(
     } else {
         let decoded = ways
             .iter()
-            .flat_map(|way| decode::ways(graph, memory, way, matrix));
+            .flat_map(|way| decode::ways(graph, memory, way, matrix, &request.target));
         let decoded = Vec::from_iter(decoded);
         ways.retain(|_| is_matrix);
         for (_, product) in ways.iter_mut().filter(|way| way.1.phase.is_none()) {

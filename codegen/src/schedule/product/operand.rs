@@ -20,7 +20,7 @@ pub enum Route {
     Relaid(Var),
     /// Sixteen bytes at a time, from the whole matrix, written out first.
     Packed,
-    /// A word or an element at a time, asynchronously, from where it lies.
+    /// An element at a time, asynchronously, from where it lies.
     Gathered,
     /// An element at a time, through registers.
     Computed,
@@ -180,11 +180,6 @@ impl<'a> Factor<'a> {
             }
             if tensor.dtype == self.element && size >= 4 {
                 one_by_one = Route::Gathered;
-            }
-            // The order that suits a decoded factor leaves the other its pairs.
-            let is_reordered = self.product.decoding.is_some() && found.is_empty();
-            if is_reordered && tensor.dtype == self.element && access.runs_along(graph, summed, 2) {
-                found.push(operand(Route::Gathered, true, &declared, 0));
             }
         }
         let matrices = graph.points(&self.batch(graph));

@@ -99,6 +99,18 @@ impl Stream {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Packing {
+    /// What one step of the factor is decoded from.
+    pub bytes: i64,
+    /// The neighbouring terms that a lane decodes.
+    pub run: i64,
+    /// The columns of the other factor that a stage holds. The rest of the tile repeats them.
+    pub columns: i64,
+    /// So many teams take each part of the tile, and share out the terms of every step.
+    pub slices: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub matrix: Matrix,
     /// Rows and columns.
@@ -109,8 +121,8 @@ pub struct Tile {
     pub depth: i64,
     /// Whether each step's sums start from zero, and are then added to totals in `f32`.
     pub is_promoted: bool,
-    /// If the rows' factor is decoded in registers, the bytes that one step of it is decoded from.
-    pub packed_bytes: Option<i64>,
+    /// If the rows' factor is decoded in registers.
+    pub packing: Option<Packing>,
     /// How many steps of the sum shared memory holds.
     pub stages: i64,
     /// How many blocks share a multiprocessor.
@@ -127,7 +139,7 @@ impl Tile {
             own: [own_rows, own_columns],
             depth: LINE_BYTES / matrix.element.size() as i64,
             is_promoted: false,
-            packed_bytes: None,
+            packing: None,
             stages: 0,
             resident: 1,
             stream: None,
@@ -274,7 +286,12 @@ impl Tile {
 
     /// Those that multiply.
     pub fn threads(&self) -> i64 {
-        self.size[0] / self.own[0] * (self.size[1] / self.own[1]) * self.matrix.engine.team()
+        let parts = self.size[0] / self.own[0] * (self.size[1] / self.own[1]);
+        parts * self.slices() * self.matrix.engine.team()
+    }
+
+    pub fn slices(&self) -> i64 {
+        self.packing.map_or(1, |packing| packing.slices)
     }
 
     /// The registers that a thread has left beside its sums.
@@ -290,8 +307,7 @@ impl Tile {
 
     /// The layout in shared memory of one step of the factor on `side`: by row or column, then term.
     pub fn lines(&self, side: usize, along_depth: bool) -> Lines {
-        let is_decoded = side == 0 && self.packed_bytes.is_some();
-        let rows = if is_decoded { 0 } else { self.size[side] };
+        let rows = (self.packing).map_or(self.size[side], |packing| [0, packing.columns][side]);
         let (dtype, size) = (self.matrix.element, [rows, self.depth]);
         let along = usize::from(along_depth);
         if self.matrix.engine == Engine::Scalar {
@@ -310,11 +326,14 @@ impl Tile {
             along,
             length,
             pitch: length,
-            // These are read a word at a time: two chunks from each of four lines.
-            swizzle: if !along_depth && dtype == DType::F32 {
-                2
-            } else {
-                1
+            swizzle: match (self.matrix.engine, self.packing) {
+                // These are read a word at a time: two chunks from each of four lines.
+                _ if !along_depth && dtype == DType::F32 => [2, 0],
+                // And these a chunk at a time: one from each of four runs, in each of two rows.
+                (Engine::Mma, Some(Packing { run: 8, .. })) => [4, 0],
+                (Engine::Mma, Some(Packing { run: 32, .. })) => [2, 1],
+                (Engine::Mma, Some(Packing { run: 64, .. })) => [4, 1],
+                _ => [1, 0],
             },
         }
     }
@@ -339,7 +358,8 @@ impl Tile {
 
     pub fn stage_bytes(&self) -> i64 {
         let elements = self.lines(0, true).len() + self.lines(1, true).len();
-        elements * self.matrix.element.size() as i64 + self.packed_bytes.unwrap_or(0)
+        elements * self.matrix.element.size() as i64
+            + self.packing.map_or(0, |packing| packing.bytes)
     }
 
     /// The sums are put in shared memory before they are stored, in lines this much longer than
@@ -348,7 +368,7 @@ impl Tile {
 
     pub fn shared_bytes(&self) -> i64 {
         let [rows, columns] = self.size;
-        let sums = rows * columns + rows.max(columns) * Self::SUM_PADDING;
+        let sums = (rows * columns + rows.max(columns) * Self::SUM_PADDING) * self.slices();
         (self.stages * self.stage_bytes()).max(sums * self.total().size() as i64)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::ir::{Graph, Program, Source, TensorId};
 use crate::schedule::choose::{Winners, choose};
-use crate::schedule::fuse::{Work, fuse};
+use crate::schedule::fuse::{LongRows, Work, fuse};
 use crate::schedule::{Memory, Request, cost};
 
 /// Rating the loops takes a search. It is skipped where tiles are within this factor of the least
@@ -49,6 +49,7 @@ fn in_loops(graph: &Graph, memory: &Memory, tensor: TensorId, request: &Request)
         &mut memory,
         request.target,
         &Default::default(),
+        LongRows::OnChip,
     );
     program.graph.share();
     let winners = &mut Winners::default();

@@ -250,7 +250,10 @@ impl<'a> Sweep<'a> {
                 let inside = graph.in_bounds(tensor, &index);
                 (over, graph.and(guard, inside), index, value)
             }
-            Source::Input(_) | Source::Table(_) | Source::SortOrder { .. } => return,
+            Source::Input(_)
+            | Source::Table(_)
+            | Source::SortOrder { .. }
+            | Source::LastPlaces { .. } => return,
         };
         let value = graph.load(cotangent, &index);
         let Contributions {

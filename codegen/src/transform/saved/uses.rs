@@ -46,7 +46,9 @@ impl Uses {
 fn parts(graph: &Graph, item: Item) -> Vec<Item> {
     match item {
         Item::Tensor(tensor) => match &graph.tensor(tensor).source {
-            &Source::SortOrder { keys, .. } => vec![Item::Tensor(keys)],
+            &(Source::SortOrder { keys, .. } | Source::LastPlaces { keys }) => {
+                vec![Item::Tensor(keys)]
+            }
             source => source.roots().into_iter().map(Item::Node).collect(),
         },
         Item::Node(id) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::running::{has_running, is_running, rows_of};
-use crate::ir::{Fold, Graph, Id, Interval, Node, ReduceOp, Source, TensorId, Type, Var};
+use crate::ir::{Fold, Graph, Id, Interval, Node, RealOp, ReduceOp, Source, TensorId, Type, Var};
 use crate::transform::build::unflatten_vars;
 
 /// The most values that one walk carries, as they must stay in registers.
@@ -191,7 +191,10 @@ fn written_out(graph: &mut Graph, value: Id, part: Var) -> Option<Id> {
             graph.substitute(fold.body[0], &pairs)
         };
         let own = Vec::from_iter((0..terms / parts).map(term)).into_iter();
-        let own = own.reduce(|so_far, next| graph.combine_by(op, so_far, next))?;
+        let own = own.reduce(|so_far, next| match *graph.node(next) {
+            Node::RealOp(RealOp::Mul, a, b) if op == ReduceOp::Sum => graph.mul_add(a, b, so_far),
+            _ => graph.combine_by(op, so_far, next),
+        })?;
         Some(vec![graph.reduce_all(op, &[part], own)])
     });
     (parts == 1 || sums == 1).then_some(value)

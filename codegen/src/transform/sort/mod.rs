@@ -58,7 +58,7 @@ impl Keys {
     }
 
     /// The variables of the rows, and then `last`.
-    fn rows_and(self, graph: &Graph, last: Var) -> Vec<Var> {
+    pub(super) fn rows_and(self, graph: &Graph, last: Var) -> Vec<Var> {
         let rows = graph.free_vars(self.key).iter().copied();
         rows.filter(|&var| var != self.var).chain([last]).collect()
     }

@@ -70,7 +70,7 @@ int cuOccupancyMaxActiveClusters(int *count, Kernel *function) {
     return 0;
 }
 
-int cuLaunchKernel(Kernel *function) {
+int cuLaunchKernelEx(void *config, Kernel *function) {
     if (function->context != current) return INVALID_HANDLE;
     return function->cluster > CLUSTER ? INVALID_CLUSTER_SIZE : 0;
 }
