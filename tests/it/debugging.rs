@@ -219,7 +219,7 @@ fn a_profile_lists_the_steps_and_writes_once() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_profile_has_predictions() {
-    let rows = profile_has_a_row_for_each_kernel(&Device::cuda(0).unwrap());
+    let rows = profile_has_a_row_for_each_kernel(&crate::runtime::own_stream().unwrap());
     assert!(rows.iter().all(|row| row[1].parse::<f64>().unwrap() > 0.0));
 }
 

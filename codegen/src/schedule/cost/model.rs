@@ -38,8 +38,8 @@ const STRAGGLER: f64 = 21.1;
 // How the limits add up to a kernel's time. The formulas below give each its reason.
 const SHARPNESS: f64 = 3.19;
 const LOCKSTEP: f64 = 0.132;
-const RAMP: f64 = 0.498;
-const RAMP_WAVES: f64 = 0.471;
+const RAMP: f64 = 0.87;
+const RAMP_WAVES: f64 = 0.741;
 const LAUNCH: f64 = 239.0;
 // The spilled registers that the L1 cache holds, and the bytes that the L2 cache does.
 const SPILL_ROOM: f64 = 1940.0;

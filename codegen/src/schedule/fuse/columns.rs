@@ -68,7 +68,9 @@ impl Fuser<'_> {
         let lanes = (length / 16).clamp(8, 1024);
         let teams = i64::from(self.target.multiprocessors) * 1024 / lanes;
         let steps = (ceil_div(rows, teams) as u64).next_power_of_two() as i64;
-        let steps = (steps / 2).clamp(STEPS.0, STEPS.1);
+        // A second wave of teams evens out the end, and pays while the partial sums stay small.
+        let steps = (steps / 2).max(steps.min(2 * STEPS.0));
+        let steps = steps.clamp(STEPS.0, STEPS.1);
 
         let graph = &mut self.program.graph;
         // Sums that step with the same variables become one loop when their kernels are merged.
