@@ -37,6 +37,9 @@ fn centred_sums_match(executors: &[Executor]) -> Result<()> {
         trial.expect(executors, &wide.run(Executor::Cpu)?, 1e-3)?;
         wide.expect(executors, &wide.run(Executor::Cpu)?, 1e-10)?;
     }
+    let mut infinite = Trial::new("spread_near_zero x=1,30011", DType::F32)?;
+    infinite.values("x")[7] = f64::INFINITY;
+    infinite.expect(executors, &[vec![f64::INFINITY]], 0.0)?;
     // Whole parts are masked, and one row has a NaN.
     let mut masked = Trial::new("log_of_sum x=2,30011", DType::F32)?;
     masked.values("x")[..20000].fill(f64::NEG_INFINITY);

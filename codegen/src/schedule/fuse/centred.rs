@@ -89,6 +89,16 @@ impl Centred {
     }
 }
 
+/// Whether `id` is a multiple of `original`, perhaps rounded.
+fn is_scaled(graph: &Graph, id: Id, original: Id) -> bool {
+    match *graph.node(id) {
+        _ if id == original => true,
+        Node::RealOp(RealOp::Mul, a, b) => a == original || b == original,
+        Node::RealOp(RealOp::Div, a, _) | Node::Round(_, a) => is_scaled(graph, a, original),
+        _ => false,
+    }
+}
+
 impl Fuser<'_> {
     pub(super) fn centre_parts(&mut self, stage: Stage) {
         for (id, sum, terms) in own_reductions(&self.program.graph, &stage.vars, &[stage.value]) {
@@ -127,12 +137,15 @@ impl Fuser<'_> {
             graph.load(tensor, &index),
             graph.inline_load(tensor, &index)?,
         );
-        let is_read_so = match centred.op {
-            ReduceOp::Sum => graph.reachable(&[centred.centre]).contains(&load),
-            _ => centred.centre == load,
-        };
-        let [(_, fold, _)] = &own_reductions(graph, &stage.vars, &[value])[..] else {
+        let [(total, fold, _)] = &own_reductions(graph, &stage.vars, &[value])[..] else {
             return None;
+        };
+        // An infinite term makes a part's sum NaN, which is right only if the centre is not finite.
+        let is_read_so = match centred.op {
+            ReduceOp::Sum => {
+                is_scaled(graph, centred.centre, load) && is_scaled(graph, value, *total)
+            }
+            _ => centred.centre == load,
         };
         let extents =
             |fold: &Fold| Vec::from_iter(fold.vars().iter().map(|&var| graph.extent(var)));
