@@ -1,5 +1,6 @@
 //! What a user looks at when a value is wrong or a step is slow: faults, stages, profiles, tensors.
 
+use opforge::__private::Tune;
 use opforge::__private::codegen::ir::{Value, oracle};
 use opforge::__private::codegen::{plan, transform};
 use opforge::__private::raw_call;
@@ -214,6 +215,14 @@ fn profile_has_a_row_for_each_kernel(device: &Device) -> Vec<Vec<String>> {
 fn a_profile_lists_the_steps_and_writes_once() {
     let rows = profile_has_a_row_for_each_kernel(&CPU);
     assert!(rows.iter().all(|row| row[1] == "-"));
+
+    // On a GPU, so small a check takes no launch of its own.
+    let (table, given) = (ramp(&CPU, &[37, 2]), ids(&CPU, &[3, 4, 0]));
+    let plan = lookup::call(&table, &given).plan(None).unwrap();
+    assert_eq!(
+        plan.labels,
+        ["`lookup` (f32 [3, 2]) and checks on the data"]
+    );
 }
 
 #[test]

@@ -114,7 +114,7 @@ pub fn step(graph: &Graph, memory: &Memory, step: &Step, forecast: &KernelForeca
 /// What a launch computes, in a few words.
 pub fn label(graph: &Graph, step: &Step) -> String {
     let written = match &step.schedule {
-        Schedule::Loops(group, _) => group.writes(),
+        Schedule::Loops(group, _) => return results(graph, group),
         Schedule::Tiles(tiles) => tiles.writes(),
         Schedule::Chain(pass) => pass.writes(),
         Schedule::Scan(scanning) => vec![scanning.scan.tensor],
@@ -124,10 +124,15 @@ pub fn label(graph: &Graph, step: &Step) -> String {
         }) => vec![*table],
         Schedule::Sort(_) => return "a pass of a sort".into(),
     };
-    match &Vec::from_iter(written.into_iter().map(|id| tensor(graph, id)))[..] {
-        [] => "checks on the data".into(),
-        names => names.join(" and "),
+    Vec::from_iter(written.into_iter().map(|id| tensor(graph, id))).join(" and ")
+}
+
+fn results(graph: &Graph, group: &Group) -> String {
+    let mut results: Vec<String> = group.writes().iter().map(|&t| tensor(graph, t)).collect();
+    if results.len() < group.sinks.len() {
+        results.push("checks on the data".into());
     }
+    results.join(" and ")
 }
 
 fn sort(sorting: &Sorting) -> String {
@@ -144,11 +149,7 @@ fn sort(sorting: &Sorting) -> String {
 }
 
 fn by_loops(graph: &Graph, memory: &Memory, group: &Group, loops: &Loops, step: &Step) -> String {
-    let mut results: Vec<String> = group.writes().iter().map(|&t| tensor(graph, t)).collect();
-    if results.len() < group.sinks.len() {
-        results.push("checks on the data".into());
-    }
-    let mut lines = vec![format!("Computes {}.", results.join(" and "))];
+    let mut lines = vec![format!("Computes {}.", results(graph, group))];
     let mut on_chip: Vec<&str> = group
         .on_chip
         .iter()
