@@ -116,8 +116,7 @@ impl Printer<'_> {
             .offset
             .saturating_mul(self.kernel.dtype(place.space).size() as i64);
         let (offset, place) = match bytes {
-            _ if self.parameters.lifts() => (0, *place),
-            -0x7f_ffff..=0x7f_ffff => (
+            -0x7f_ffff..=0x7f_ffff if !self.parameters.lifts() => (
                 bytes,
                 Place {
                     offset: 0,

@@ -344,7 +344,6 @@ impl<'a> Scope<'a> {
         Statement::Loop {
             var,
             count,
-            // A short body gains, because its reads then overlap.
             unroll: unroll(&body),
             accumulators,
             body,

@@ -2,14 +2,12 @@
 
 use crate::ir::{Graph, Id, IntOp, Node, TensorId, Var, gcd};
 use crate::schedule::Memory;
+use crate::transform::SHORTEST_DIAGONAL;
 
 /// The slope given to an index that comes from data.
 const SCATTERED: f64 = 1024.0;
 /// Divisors up to this make an index periodic; larger ones split an axis.
 const LONGEST_PERIOD: i64 = 8;
-
-/// A shorter variable is a tap, whose neighbours along any one axis a tile reads too.
-const SHORTEST_DIAGONAL: i64 = 32;
 
 /// A load or a store.
 #[derive(Clone, Debug)]

@@ -5,8 +5,8 @@
 use super::build::{mentions_any, stored_over};
 use crate::ir::{Graph, Id, Node, Program, ReduceOp, Source, Type, Var, work};
 
-/// A shorter variable is a tap.
-const SHORTEST_DIAGONAL: i64 = 32;
+/// A shorter variable is a tap, whose neighbours along any one axis a tile reads too.
+pub const SHORTEST_DIAGONAL: i64 = 32;
 /// A smaller batch would not pay for the trip of its sums through memory.
 const SMALLEST_BATCH: i64 = 4;
 

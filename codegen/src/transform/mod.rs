@@ -31,6 +31,7 @@ pub mod writes;
 
 pub use build::{convert, copied, detached, new_axes, replaced, times};
 pub use cost::instructions;
+pub use diagonals::SHORTEST_DIAGONAL;
 pub use differentiate::{gradient_sources, vjp};
 pub use entries::Entries;
 pub use invert::counted_by_data;

@@ -85,10 +85,9 @@ pub fn choose(
     let count = candidates.len();
     let attempt = |schedule: &Loops| {
         let kernel = lower::loops(graph, memory, group, schedule)?;
-        let rating = Rating::of(&kernel, pattern.bytes, pattern.width, request.target);
         (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
             schedule: schedule.clone(),
-            rating,
+            rating: Rating::of(&kernel, pattern.bytes, pattern.width, request.target),
             kernel,
             candidates: count,
         })
