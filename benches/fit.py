@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fit the cost model to sweeps from `cargo bench --bench gpu -- sweep`, `conv-sweep` and `product-sweep`.
+"""Fit the cost model to the sweeps of `cargo bench --bench gpu`.
 
 With no argument it takes those in benches/sweeps. It starts from the constants of
 codegen/src/schedule/cost/model.rs, and prints the fitted ones and the regret: how much slower the
@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, minimize
 
 Array: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.int64]
@@ -32,8 +32,11 @@ FIXED = {"BYTES_PER_CYCLE", "CALIBRATED_ELEMENTS", "EXTRA_KERNEL", "BETWEEN_KERN
 FIXED |= {"MMA_RATE", "MMA_FETCH", "DOUBLE_FETCH", "DECODING_ALONE"}
 # No sweep has a chain.
 FIXED |= {"SHARED_RATE", *(name for name in PRESENT if name.startswith("CHAIN_"))}
+# Products share these with loops, and what spills cost is clear only from schedules too slow to sweep.
+FIXED |= {"INSTRUCTION", "SHARPNESS", "LAUNCH", "SPILL_ROOM"}
 FITTED = [name for name in PRESENT if name not in FIXED]
 START = np.log([PRESENT[name] for name in FITTED])
+OF_LOOPS = np.arange(len(FITTED)) <= FITTED.index("CACHE_BYTES")
 CYCLES_PER_US = 1755.0
 FOLDS = 4
 
@@ -54,6 +57,7 @@ class Sweep:
     names: list[str]  # Of each row.
     subjects: list[str]  # Of each row: its op, or for a product its input's shape.
     is_product: Mask  # Of each row.
+    weight: Array  # Of each row.
 
 
 def numbers(value: Any, name: str = "") -> dict[str, float]:
@@ -65,13 +69,13 @@ def numbers(value: Any, name: str = "") -> dict[str, float]:
 
 
 def columns(kernels: list[tuple[int, dict[str, float]]]) -> Kernels:
-    keys = kernels[0][1] if kernels else {}
-    counts = {key: np.array([kernel[key] for _, kernel in kernels]) for key in keys}
+    keys = {key for _, kernel in kernels for key in kernel}
+    counts = {key: np.array([kernel.get(key, 0.0) for _, kernel in kernels]) for key in keys}
     return Kernels(counts, np.array([candidate for candidate, _ in kernels], dtype=np.int64))
 
 
 def load(paths: list[Path]) -> Sweep:
-    loops, row_of, names, subjects, is_product = [], [], [], [], []
+    loops, row_of, names, subjects, is_product, weights = [], [], [], [], [], []
     tiles: list[tuple[int, dict[str, float]]] = []
     streams: list[tuple[int, dict[str, float]]] = []
     cycles: list[float] = []
@@ -82,6 +86,7 @@ def load(paths: list[Path]) -> Sweep:
             names.append(f"{row['op']} {row['x']} {row['dtype']} {row.get('gradient') or row['pass']}")
             is_product.append(any(kernel["pipeline"] for timed in row["candidates"] for kernel in timed["kernels"]))
             subjects.append(str(row["x"]) if is_product[-1] else row["op"])
+            weights.append(row.get("weight", 1.0))
             for timed in row["candidates"]:
                 for kernel in timed["kernels"]:
                     copy = {"copy": kernel["bytes"] / speed}
@@ -89,13 +94,13 @@ def load(paths: list[Path]) -> Sweep:
                         (streams if kernel["pipeline"]["streamed"] else tiles).append((len(cycles), numbers(kernel["pipeline"]) | copy))
                     else:
                         of_a_block = kernel["resident_warps"] / kernel["resident_blocks"]
-                        blocks = kernel["warps"] / of_a_block / report["multiprocessors"]
-                        warps = {"warps": of_a_block * (np.ceil(blocks) if kernel["team_barriers"] else blocks)}
+                        blocks = kernel["warps"] / of_a_block
+                        warps = {"blocks": blocks, "warps": of_a_block * np.ceil(blocks / report["multiprocessors"])}
                         loops.append((len(cycles), numbers(kernel) | copy | warps))
                 row_of.append(len(names) - 1)
                 cycles.append(timed["us"] * CYCLES_PER_US)
     kernels = columns(loops), columns(tiles), columns(streams)
-    return Sweep(*kernels, np.array(row_of), np.array(cycles), names, subjects, np.array(is_product))
+    return Sweep(*kernels, np.array(row_of), np.array(cycles), names, subjects, np.array(is_product), np.array(weights))
 
 
 def overlapped(k: Constants, limits: list[Array]) -> Array:
@@ -104,11 +109,12 @@ def overlapped(k: Constants, limits: list[Array]) -> Array:
 
 def in_loops(k: Constants, n: Counts) -> Array:
     """The formula of `model::in_loops`."""
-    lifetime = k["START"] + k["ROUND_TRIP"] * n["round_trips"] + k["BARRIER"] * n["barriers"]
+    trip = np.where(n["prefetches"], k["PREFETCHED_TRIP"], k["ROUND_TRIP"])
+    lifetime = k["START"] + trip * n["round_trips"] + k["BARRIER"] * n["barriers"]
     lifetime += k["INSTRUCTION_LATENCY"] * n["instructions"] + k["CLUSTER_BARRIER"] * n["cluster_barriers"]
     waits = np.minimum(n["team_barriers"], n["round_trips"])
     lifetime += k["STRAGGLER"] * waits * n["resident_warps"] / n["resident_blocks"]
-    first_level = k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
+    first_level = k["ACCESS"] * n["accesses"] + k["LINE"] * n["lines"] + k["PASS"] * n["passes"] + k["BANK_PASS"] * n["bank_passes"]
     second_level = k["LINE_READ"] * n["lines_read"] + k["LINE_WRITTEN"] * n["lines_written"]
     overflow = 1 + n["spilled"] * n["resident_warps"] / k["SPILL_ROOM"]
     second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"] * overflow
@@ -116,8 +122,9 @@ def in_loops(k: Constants, n: Counts) -> Array:
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
     copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
-    busy = overlapped(k, [copy, waves * lifetime, *(n["warps"] * cycles for cycles in per_warp)])
+    busy = overlapped(k, [copy, waves * lifetime, n["blocks"] * k["BLOCK"], *(n["warps"] * cycles for cycles in per_warp)])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
+    busy *= 1 + k["LARGE_TILE"] * (n["registers"] / 128) ** 2
     waves = np.maximum(waves * np.minimum(k["CALIBRATED_ELEMENTS"] / n["elements"], 1), 1)
     return np.asarray(k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"])))
 
@@ -185,19 +192,47 @@ def by_row(sweep: Sweep, values: Array) -> list[Array]:
     return np.split(values, np.flatnonzero(np.diff(sweep.row)) + 1)
 
 
+def with_some(logs: Array, which: Mask, values: Array) -> Array:
+    changed = logs.copy()
+    changed[which] = values
+    return changed
+
+
 def fit(sweep: Sweep, rows: Mask) -> Array:
+    return fit_loops(sweep, rows & ~sweep.is_product, fit_products(sweep, rows & sweep.is_product))
+
+
+def fit_loops(sweep: Sweep, rows: Mask, logs: Array) -> Array:
+    """The constants with the least regret, were each choice made by lot among the best rated."""
+    starts, weight = np.flatnonzero(np.diff(sweep.row, prepend=-1)), rows * sweep.weight
+    slowness = sweep.cycles / np.minimum.reduceat(sweep.cycles, starts)[sweep.row]
+    regret, level_weight = np.log(np.minimum(slowness, 2)), (weight / np.bincount(sweep.row))[sweep.row] / slowness
+
+    def loss(values: Array) -> float:
+        predicted = np.log(predict(sweep, with_some(logs, OF_LOOPS, values)))
+        odds = np.exp((np.minimum.reduceat(predicted, starts)[sweep.row] - predicted) / 0.02)
+        expected = np.add.reduceat(odds * regret, starts) / np.add.reduceat(odds, starts)
+        # The level must stay true too, since loops are compared with products.
+        level = level_weight @ (predicted - np.log(sweep.cycles)) ** 2
+        return float(weight @ expected + 0.15 * level + 0.25 * np.sum((values - START[OF_LOOPS]) ** 2))
+
+    return with_some(logs, OF_LOOPS, minimize(loss, START[OF_LOOPS], method="L-BFGS-B", options={"maxiter": 60}).x)
+
+
+def fit_products(sweep: Sweep, rows: Mask) -> Array:
     fastest = np.array([cycles.min() for cycles in by_row(sweep, sweep.cycles)])
     # Only the order of a row's good candidates matters: slow ones, and a row's level, count less.
     weight = rows[sweep.row] * fastest[sweep.row] / sweep.cycles
     total = np.maximum(np.bincount(sweep.row, weight), 1e-9)
 
-    def residuals(logs: Array) -> Array:
+    def residuals(values: Array) -> Array:
+        logs = with_some(START, ~OF_LOOPS, values)
         error = np.log(predict(sweep, logs) / sweep.cycles)
         level = np.bincount(sweep.row, weight * error) / total
         # A constant that the sweeps say little about stays near its present value.
         return np.concatenate([weight * (error - 0.6 * level[sweep.row]), 0.15 * (logs - START)])
 
-    return np.asarray(least_squares(residuals, START, loss="soft_l1", f_scale=0.05).x)
+    return with_some(START, ~OF_LOOPS, least_squares(residuals, START[~OF_LOOPS], loss="soft_l1", f_scale=0.05).x)
 
 
 def regrets(sweep: Sweep, logs: Array) -> Array:
