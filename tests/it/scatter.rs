@@ -115,7 +115,10 @@ fn the_interpreter_sums_each_value_at_its_id() -> opforge::Result<()> {
     for (arch, sizes) in [75, 80, 90, 120]
         .map(|arch| (arch, &small[..]))
         .into_iter()
-        .chain([(90, &[[1, 2500, 1, 70_000], [1, 263_000, 1, 9]][..])])
+        .chain([(
+            90,
+            &[[1, 2500, 1, 70_000], [2, 4500, 1, 400], [1, 263_000, 1, 9]][..],
+        )])
     {
         check_sums(&Device::cpu(), sizes, |ids, values, targets| {
             interpreted(arch, ids, values, targets)
@@ -151,7 +154,8 @@ fn a_row_of_a_table_does_not_walk_through_every_bag() -> opforge::Result<()> {
     Ok(())
 }
 
-/// Ranges from data that are too many to sort are searched. The gradient is the op's adjoint.
+/// Ranges from data that are too many to sort are searched, among the boxes listed for each row and
+/// column. The gradient is the op's adjoint.
 fn check_many_ranges(device: &Device) -> opforge::Result<()> {
     let tensor = |shape: &[usize], value: &dyn Fn(usize) -> f64| {
         let values: Vec<f64> = (0..shape.iter().product()).map(value).collect();
@@ -163,13 +167,14 @@ fn check_many_ranges(device: &Device) -> opforge::Result<()> {
         1 | 2 => 10.0 + 14.0 * wave(at),
         _ => 34.0 + 10.0 * wave(at),
     };
-    let (img, boxes) = (tensor(&[2, 1, 40, 40], &wave)?, tensor(&[64, 5], &corner)?);
-    let (options, cotangent) = (RoiAlign::new([7, 7]), tensor(&[64, 1, 7, 7], &wave)?);
+    let (img, boxes) = (tensor(&[2, 32, 40, 40], &wave)?, tensor(&[64, 5], &corner)?);
+    let (options, cotangent) = (RoiAlign::new([7, 7]), tensor(&[64, 32, 7, 7], &wave)?);
     let dot = |a: &Tensor<f64>, b: &Tensor<f64>| -> opforge::Result<f64> {
         Ok((a.to_vec()?.iter().zip(b.to_vec()?).map(|(a, b)| a * b)).sum())
     };
     let forward = dot(&roi_align(&img, &boxes, options)?, &cotangent)?;
     let gradient = roi_align::vjp(&img, &boxes, options, &cotangent).img;
+    assert!(gradient.explain()?.contains("members"));
     let backward = dot(&gradient.run()?, &img)?;
     assert!(
         forward != 0.0 && (forward - backward).abs() < 1e-9,

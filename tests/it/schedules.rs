@@ -18,8 +18,7 @@ const VARIANTS: [(DType, Lying, bool); 4] = [
 ];
 
 /// Candidates spread over all there are, and the chosen one. `OPFORGE_TEST_SCHEDULES=1000` tries all.
-fn sampled(choices: usize, turn: usize) -> impl Iterator<Item = Options> {
-    let wanted = std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |count| count.parse().unwrap());
+fn sampled(choices: usize, wanted: usize, turn: usize) -> impl Iterator<Item = Options> {
     let taken = choices.min(wanted);
     let ranks = (1..=taken).map(move |step| Some((step * choices / taken - 1 + turn) % choices));
     ranks.chain([None]).map(move |choice| Options {
@@ -46,8 +45,16 @@ fn assert_close(got: &[f64], expected: &[f64], added: f64, tolerance: f64, conte
     }
 }
 
+/// Runs a sample of the candidates, and if none of them mentions `seen`, then those that do.
+fn check(line: &'static str, seen: &str, gpu: Option<&Device>) -> Result<()> {
+    if !run(line, None, gpu)?.contains(seen) {
+        assert_ne!(run(line, Some(seen), gpu)?, "", "no plan mentions {seen:?}");
+    }
+    Ok(())
+}
+
 /// Runs on `gpu`, or else in the interpreter. Returns the explanations of the plans.
-fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
+fn run(line: &'static str, only: Option<&str>, gpu: Option<&Device>) -> Result<String> {
     let mut explanations = String::new();
     for mut subject in Subject::passes(line)? {
         subject.add_fractions();
@@ -63,9 +70,14 @@ fn check(line: &'static str, gpu: Option<&Device>) -> Result<String> {
             let mut first = subject.request(dtype, with(Options::default()))?;
             first.choice = Some(0);
             let choices = plan::plan(&program, &first).unwrap().choices;
-            for setting in sampled(choices, turn).map(with) {
+            let wanted =
+                std::env::var("OPFORGE_TEST_SCHEDULES").map_or(3, |count| count.parse().unwrap());
+            for setting in sampled(choices, only.map_or(wanted, |_| choices), turn).map(with) {
                 let request = subject.request(dtype, setting)?;
                 let explanation = plan::plan(&program, &request).unwrap().explanation;
+                if only.is_some_and(|words| !explanation.contains(words)) {
+                    continue;
+                }
                 let context = format!("{line}, {setting:?}\n{explanation}");
                 let results = match (gpu, dtype) {
                     (Some(gpu), DType::F16) => subject.run::<f16>(gpu, setting)?,
@@ -98,14 +110,13 @@ macro_rules! cases {
 
             #[test]
             fn interpreted() -> Result<()> {
-                assert!(check($line, None)?.contains($seen), "no plan mentions {:?}", $seen);
-                Ok(())
+                check($line, $seen, None)
             }
 
             #[test]
             #[ignore = "needs a GPU"]
             fn gpu() -> Result<()> {
-                check($line, Some(&Device::cuda(0)?)).map(drop)
+                check($line, $seen, Some(&Device::cuda(0)?))
             }
         }
     )*};
@@ -133,6 +144,12 @@ cases! {
     diagonal_sums: "distance_bias x=4,1,66,66 table=1,131" => "Teams of",
     summed_batch: "sum_transposed_filters x=64,2,4,3,3" => "Teams of",
     winners_on_chip: "max_pool2d x=1,2,9,16 kernel=3 stride=2 pad=1" => "on chip",
+    whole_planes: "depthwise_conv2d x=2,4,5,5 filters=4,3,3 stride=1 pad=1" => "tiles of 5×5",
+    odd_rows_staged: "avg_pool2d x=1,8,13,13 kernel=3 stride=1 pad=1" => "in shared memory, staged",
+    pieces_of_rows: "group_norm x=2,8,8,8 gain=8 groups=2" => "and `parts of grad_gain`",
+    columns_abreast: "batch_norm x=1024,8,1,1 gain=8 bias=8" => "abreast",
+    whole_warps: "layer_norm x=3,384 gain=384 bias=384" => "Teams of 96",
+    long_windows: "causal_conv1d x=1,2,64 filters=2,19" => "tile of",
     halos: "depthwise_conv2d x=2,2,7,16 filters=2,3,3 stride=1 pad=1" => "in shared memory",
     map_along_a_walk: "scale_channels x=3,4,9,12 gain=4 bias=4" => "and `grad_x`",
     map_along_a_split_walk: "causal_conv1d x=1,2,32771 filters=2,3" => "and `grad_x`",

@@ -220,8 +220,14 @@ impl Trial {
     }
 
     pub fn plan(&self) -> Result<Plan> {
+        self.plan_for(132)
+    }
+
+    pub fn plan_for(&self, multiprocessors: u32) -> Result<Plan> {
         Ok(self
-            .with_call(Executor::Cpu, |call| call.plan(Some(Target::typical(90))))?
+            .with_call(Executor::Interpreter(multiprocessors), |call| {
+                call.plan(Some(Target::typical(90)))
+            })?
             .0)
     }
 

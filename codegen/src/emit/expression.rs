@@ -253,16 +253,16 @@ impl Printer<'_> {
     fn unary(&mut self, id: Id, op: Unary, x: Id) -> String {
         let quick = self.shortcuts.contains_key(&id);
         let coarse = self.shortcuts.get(&id) == Some(&Shortcut::Coarse);
+        let beside_one = self.shortcuts.get(&id) == Some(&Shortcut::BesideOne);
         let function = match op {
             Unary::Exp if coarse => return self.call("coarse", "coarse_exp", &[x]),
             Unary::Tanh if coarse => return self.call("coarse", "coarse_tanh", &[x]),
+            Unary::Tanh if beside_one => return self.call("beside_one", "tanh_beside_one", &[x]),
+            Unary::Erf if beside_one => return self.call("beside_one", "erf_beside_one", &[x]),
             Unary::Neg => return format!("-({})", self.text(x)),
             Unary::Detach => return self.text(x),
             Unary::Exp if quick => return self.call("quick", "quick_exp", &[x]),
-            Unary::Sigmoid if quick => {
-                self.helpers.insert("quick");
-                return format!("quick_div(1, 1 + quick_exp(-{}))", self.text(x));
-            }
+            Unary::Sigmoid if quick => return self.call("quick", "quick_sigmoid", &[x]),
             Unary::Sigmoid if self.g.precision() == DType::F32 => {
                 return self.call("sigmoid", "sigmoid", &[x]);
             }
@@ -303,18 +303,28 @@ impl Printer<'_> {
                 Some(Shortcut::Quick | Shortcut::Coarse) => {
                     self.call("quick", "quick_div", &[a, b])
                 }
-                Some(Shortcut::SharedDivision) => match self.g.node(b) {
-                    Node::Unary(Unary::Sqrt, _) => self.call("shared_div", "moderate_div", &[a, b]),
-                    _ => self.call("shared_div", "shared_div", &[a, b]),
+                Some(Shortcut::RootDivision) => self.call("shared_div", "moderate_div", &[a, b]),
+                Some(Shortcut::SharedDivision) => match self.g.as_real(b) {
+                    Some(_) => self.call("shared_div", "shared_div<true>", &[a, b]),
+                    None => self.call("shared_div", "shared_div", &[a, b]),
                 },
                 Some(Shortcut::RoundedDivision) => self.call("shared_div", "rounded_div", &[a, b]),
-                None => self.infix(a, "/", b),
+                Some(Shortcut::BesideOne) | None => self.infix(a, "/", b),
             },
             RealOp::Min if shortcut.is_some() => self.call("extrema", "quick_min", &[a, b]),
             RealOp::Max if shortcut.is_some() => self.call("extrema", "quick_max", &[a, b]),
             RealOp::Min => self.call("extrema", "real_min", &[a, b]),
             RealOp::Max => self.call("extrema", "real_max", &[a, b]),
             RealOp::Pow if self.g.as_real(a) == Some(2.0) => self.library("exp2", &[b]),
+            RealOp::Pow
+                if shortcut.is_some()
+                    && self
+                        .g
+                        .as_real(b)
+                        .is_some_and(|power| power.fract().abs() > 0.0 && power.abs() <= 4.0) =>
+            {
+                self.call("quick", "quick_pow", &[a, b])
+            }
             RealOp::Pow => self.library("pow", &[a, b]),
             RealOp::Rem => self.library("fmod", &[a, b]),
             RealOp::Atan2 => self.library("atan2", &[a, b]),

@@ -11,6 +11,7 @@ pub mod precision;
 mod render;
 mod statement;
 mod transfer;
+mod users;
 
 use std::collections::BTreeSet;
 

@@ -6,9 +6,10 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::users::Users;
 use crate::DType;
 use crate::ir::{Graph, Id, Node, Program, RealOp, ReduceOp, Source, TensorId, Type, Unary};
-use crate::kernel::{Bulk, Factor, Kernel, Space, Statement, flattened};
+use crate::kernel::{Bulk, Factor, Kernel, Place, Space, Statement, flattened};
 
 /// From this many uses, the work on a divisor is worth doing once.
 const FEWEST_SHARING: usize = 3;
@@ -34,8 +35,12 @@ pub enum Shortcut {
     Coarse,
     /// A division by way of a reciprocal in two parts, which meets [`Need::Close`].
     SharedDivision,
+    /// Likewise by a square root, which is far from the ends of the range.
+    RootDivision,
     /// Likewise, but exact for all but tiny quotients, which the rounding to an integer then hides.
     RoundedDivision,
+    /// A form whose error is small beside 1, though not beside a small result.
+    BesideOne,
 }
 
 /// What each stored tensor's readers need of it. `accumulate` says that outputs are added to.
@@ -111,7 +116,12 @@ fn rounded_factors(graph: &Graph, tensors: &[TensorId]) -> FxHashSet<Id> {
 }
 
 /// The nodes of a kernel that have a shortcut, given what is needed of the tensors that it writes.
-pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashMap<Id, Shortcut> {
+/// The `unordered` ones are extrema that a team finds, so either of two zeros may win there already.
+pub fn shortcuts(
+    kernel: &Kernel,
+    stored: &FxHashMap<TensorId, Need>,
+    unordered: &[TensorId],
+) -> FxHashMap<Id, Shortcut> {
     let graph = &kernel.graph;
     let statements = flattened(&kernel.body);
     let can_be_quick = |statement: &&Statement| {
@@ -126,9 +136,9 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     if !statements.iter().any(can_be_quick) {
         return FxHashMap::default();
     }
-    let (flow, unrounded) = (
+    let (flow, users) = (
         Flow::of_kernel(graph, &statements),
-        seen_unrounded(graph, &statements),
+        Users::of(graph, &statements),
     );
     let need_of = |tensor| stored.get(&tensor).copied().unwrap_or(Need::Identical);
     // The arrays that instructions read in bulk, and what those need of them.
@@ -151,6 +161,8 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     }
     let (mut computed, mut wanted, mut signed) = (Vec::new(), Vec::new(), Vec::new());
     let (mut loops, mut uses) = (Vec::new(), FxHashMap::<Id, usize>::default());
+    let is_root = |id: Id| matches!(graph.node(id), Node::Unary(Unary::Sqrt, _));
+    let mut stored_roots = FxHashSet::<Id>::default();
     for statement in statements {
         match statement {
             &Statement::Let(id) => {
@@ -174,7 +186,12 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
                 };
                 if let Some(need) = need {
                     wanted.extend(values.iter().map(|&id| (id, need)));
-                    signed.extend(values);
+                    if !unordered
+                        .iter()
+                        .any(|&tensor| place.space == Space::Global(tensor))
+                    {
+                        signed.extend(values);
+                    }
                 }
             }
             Statement::Multiply(_, products) => {
@@ -189,6 +206,17 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
                 wanted.push((value, Need::Close));
                 signed.push(value);
             }
+            Statement::Read(
+                Place {
+                    space: Space::Global(tensor),
+                    ..
+                },
+                elements,
+            ) if matches!(graph.tensor(*tensor).source, Source::Map { value, .. } if is_root(value))
+                && graph.tensor(*tensor).dtype == DType::F32 =>
+            {
+                stored_roots.extend(elements.iter().flatten());
+            }
             Statement::Loop { var, .. } => loops.push(*var),
             _ => {}
         }
@@ -197,17 +225,33 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
         flow.needs(&computed, wanted),
         flow.with_visible_signs(signed),
     );
+    let softmax_terms = flow.softmax_terms(&computed);
     let shortcut = |id: Id| match (graph.node(id), needs.get(&id).unwrap_or(&Need::Rough)) {
-        (Node::RealOp(RealOp::Min | RealOp::Max, ..), _) => {
-            (!signed.contains(&id)).then_some(Shortcut::Quick)
+        (&Node::RealOp(RealOp::Min | RealOp::Max, a, b), _) => {
+            let is_bound = |side: Id| graph.as_real(side).is_some_and(|bound| bound != 0.0);
+            (!signed.contains(&id) || is_bound(a) || is_bound(b)).then_some(Shortcut::Quick)
         }
         _ if graph.precision() != DType::F32 => None,
+        (Node::Unary(Unary::Erf | Unary::Tanh, _), Need::Rough | Need::Close)
+            if users.only_offset(id) =>
+        {
+            Some(Shortcut::BesideOne)
+        }
+        (_, Need::Close) if softmax_terms.contains(&id) && users.only_total(id) => {
+            Some(Shortcut::Quick)
+        }
+        (Node::RealOp(RealOp::Div, _, b), Need::Rough | Need::Close)
+            if (is_root(*b) || stored_roots.contains(b))
+                && (uses[b] > 1 || needs.contains_key(&id)) =>
+        {
+            Some(Shortcut::RootDivision)
+        }
         (_, Need::Rough) => Some(Shortcut::Quick),
         (Node::RealOp(RealOp::Div, _, b), Need::Close) if uses[b] >= FEWEST_SHARING => {
             Some(Shortcut::SharedDivision)
         }
         (Node::RealOp(RealOp::Div, _, b), _)
-            if uses[b] >= FEWEST_SHARING && !unrounded.contains(&id) =>
+            if uses[b] >= FEWEST_SHARING && users.only_round(id) =>
         {
             Some(Shortcut::RoundedDivision)
         }
@@ -215,25 +259,6 @@ pub fn shortcuts(kernel: &Kernel, stored: &FxHashMap<TensorId, Need>) -> FxHashM
     };
     let found = computed.into_iter().map(|id| Some((id, shortcut(id)?)));
     found.flatten().collect()
-}
-
-/// The values that have another use than to be shifted, clamped and rounded to the nearest integer.
-fn seen_unrounded(graph: &Graph, statements: &[&Statement]) -> FxHashSet<Id> {
-    use RealOp::{Add, Max, Min, Sub};
-    let mut seen = FxHashSet::default();
-    let loops = statements.iter().filter(|each| !each.body().is_empty());
-    seen.extend(loops.flat_map(|each| each.uses(graph)));
-    for statement in statements.iter().rev() {
-        let hides = matches!(**statement, Statement::Let(id) if match graph.node(id) {
-            Node::Unary(Unary::Round | Unary::RoundTiesEven, _) | Node::ToInt(_) => true,
-            Node::RealOp(Add | Sub | Min | Max, ..) => !seen.contains(&id),
-            _ => false,
-        });
-        if !hides {
-            seen.extend(statement.uses(graph));
-        }
-    }
-    seen
 }
 
 /// For the terms of a tolerant chain, which are what its loops compute.
@@ -298,6 +323,32 @@ impl<'a> Flow<'a> {
         };
         inputs.retain(|&input| self.graph.ty(input) == Type::Real);
         inputs
+    }
+
+    /// Those of `nodes` that are `exp(term - max(.., term, ..))`. A sum of them is at least 1, beside
+    /// which the error of a small term is not seen.
+    fn softmax_terms(&self, nodes: &[Id]) -> FxHashSet<Id> {
+        let ends = |node: &Node| {
+            !matches!(
+                node,
+                Node::RealOp(RealOp::Max, ..) | Node::Select(..) | Node::External(_)
+            )
+        };
+        let mut compared = FxHashMap::<Id, FxHashSet<Id>>::default();
+        let is_term = |&id: &Id| {
+            let Node::Unary(Unary::Exp, difference) = *self.graph.node(id) else {
+                return false;
+            };
+            let Node::RealOp(RealOp::Sub, term, peak) = *self.graph.node(difference) else {
+                return false;
+            };
+            let terms = compared.entry(peak).or_insert_with(|| {
+                let maxima = self.upstream(vec![peak], ends).into_iter();
+                maxima.flat_map(|each| self.inputs(each)).collect()
+            });
+            terms.contains(&term)
+        };
+        nodes.iter().copied().filter(is_term).collect()
     }
 
     /// The need of each real among and upstream of `nodes`, unless it is the least.

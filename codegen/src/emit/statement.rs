@@ -35,6 +35,7 @@ impl Printer<'_> {
             }
             Statement::Read(ref place, ref elements) => self.read(place, elements),
             Statement::Write(ref place, ref values) => self.write(place, values),
+            Statement::Prefetch(ref place) => self.prefetch(place),
             Statement::Increment(ref place) => {
                 self.call_at(place, "atomicAdd", "1");
             }

@@ -135,6 +135,12 @@ impl Printer<'_> {
         )
     }
 
+    pub(super) fn prefetch(&mut self, place: &Place) {
+        self.helpers.insert("prefetch");
+        let (pointer, inside) = (self.pointer(place), self.text(place.guard));
+        self.line(format!("prefetch({pointer}, {inside});"));
+    }
+
     pub(super) fn read(&mut self, place: &Place, elements: &[Option<Id>]) {
         let dtype = self.kernel.dtype(place.space);
         let bytes = dtype.size() * elements.len();
@@ -195,7 +201,11 @@ impl Printer<'_> {
                 4 => word(at),
                 _ => format!("((u64){} << 32 | {})", word(at + 1), word(at)),
             };
-            let value = self.decoded(&bits, dtype);
+            let value = match (dtype, byte) {
+                // The compiler would take the half out, and then shift it back.
+                (DType::BF16, 2) => format!("(real)__uint_as_float({} & 0xffff0000)", word(at)),
+                _ => self.decoded(&bits, dtype),
+            };
             let field = Field::of_element(word(at), byte, dtype);
             self.fields.extend(field.map(|field| (element, field)));
             self.texts.remove(&element);

@@ -178,6 +178,7 @@ impl Printer<'_> {
             Statement::Write(ref place, ref values) => {
                 format!("{} = {}", self.place(place), self.list(values))
             }
+            Statement::Prefetch(ref place) => format!("prefetch {}", self.place(place)),
             Statement::Increment(ref place) => format!("increment {}", self.place(place)),
             Statement::Raise(ref place, value) => {
                 format!("raise {} to {}", self.place(place), self.list(&[value]))

@@ -53,6 +53,8 @@ pub enum Statement {
     Let(Id),
     /// One aligned access that defines an external for each element that is used.
     Read(Place, Vec<Option<Id>>),
+    /// Starts bringing a tensor's element into the L2 cache, for a later read by any thread.
+    Prefetch(Place),
     /// One aligned access.
     Write(Place, Vec<Id>),
     /// Adds 1 to an `i32` in shared memory, which other threads may be doing too.
@@ -164,6 +166,7 @@ impl Statement {
         match self {
             Statement::Let(id) => graph.node(*id).operands(),
             Statement::Read(place, _)
+            | Statement::Prefetch(place)
             | Statement::Increment(place)
             | Statement::Collect(place, _)
             | Statement::ReadMatrices { row: place, .. } => vec![place.base, place.guard],

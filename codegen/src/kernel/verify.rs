@@ -242,6 +242,7 @@ impl<'a> Scope<'a> {
             Statement::Write(place, ref values) => {
                 is_vector(place.space, values.len()) && are_elements(place.space, values)
             }
+            Statement::Prefetch(place) => !place.is_shared(),
             Statement::Increment(place) => place.is_shared(),
             Statement::Raise(place, _) => {
                 !place.is_shared() && kernel.dtype(place.space) == DType::I32

@@ -20,6 +20,8 @@ pub struct StagedTile {
     starts: Vec<Id>,
     sizes: Vec<i64>,
     strides: Vec<i64>,
+    /// If it is instead a run of the tensor's memory, with no zeros: the slot of the box's corner.
+    shift: Option<Id>,
     ready: Id,
 }
 
@@ -227,6 +229,11 @@ impl Lowering<'_> {
             .terms
             .iter()
             .fold(aligned, |width, &(_, k)| gcd(width, k));
+        if width < widest
+            && let Some(run) = self.stage_run(g, frame, tensor, &footprint)
+        {
+            return Some(run);
+        }
         let reach = &mut footprint[last].1;
         reach.low = reach.low.div_euclid(width) * width;
         reach.high = reach.high.div_euclid(width) * width + width - 1;
@@ -265,6 +272,75 @@ impl Lowering<'_> {
             starts,
             sizes,
             strides,
+            shift: None,
+            ready: self.effect(g, Definition::Barrier(copies)),
+        })
+    }
+
+    /// A box of whole rows is a run of memory, which aligned vectors cover however long the rows are.
+    fn stage_run(
+        &mut self,
+        g: &mut Graph,
+        frame: &Frame,
+        tensor: TensorId,
+        footprint: &[(Id, Interval)],
+    ) -> Option<StagedTile> {
+        let (dtype, layout) = (g.tensor(tensor).dtype, self.memory.layout(g, tensor));
+        let (vector, span) = (
+            VECTOR_BYTES / dtype.size() as i64,
+            self.memory.span(g, tensor),
+        );
+        let sizes = Vec::from_iter(
+            footprint
+                .iter()
+                .map(|(_, reach)| reach.high - reach.low + 1),
+        );
+        let steps = sizes
+            .iter()
+            .zip(&layout.strides)
+            .map(|(size, stride)| (size - 1).saturating_mul(*stride));
+        let len = ceil_div(steps.fold(vector, i64::saturating_add).min(1 << 17), vector) * vector;
+        let is_dense = len
+            <= sizes
+                .iter()
+                .fold(2 * vector, |all, &size| all.saturating_mul(size))
+                / vector
+                * 3
+                / 4
+            && len <= 1 << 16;
+        (is_dense
+            && span % vector == 0
+            && layout.alignment as i64 >= VECTOR_BYTES
+            && !g.tensor(tensor).has_lengths())
+        .then_some(())?;
+
+        let starts = Vec::from_iter(footprint.iter().map(|&(at, reach)| g.offset(at, reach.low)));
+        let zero = g.int(0);
+        let corner = dot(g, zero, &starts, &layout.strides);
+        let (first, space) = (g.div_by(corner, vector), self.new_shared(dtype, len));
+        let tiling = Tiling {
+            extents: vec![len],
+            tile: vec![vector],
+        };
+        let copies = self.for_each_shared(g, frame.copiers, &tiling, &mut |this, g, point| {
+            let slot = point.coordinates[0];
+            let address = g.linear(&[(first, vector), (slot, 1)], 0);
+            let which = g.div_by(address, vector);
+            let exists = g.in_range(which, span / vector);
+            let from = Place::new(g, Space::Global(tensor), address, exists);
+            let (value, to) = (
+                this.read(g, tensor, from, None),
+                Place::new(g, space, slot, point.valid),
+            );
+            Vec::from_iter(this.write(g, to, value))
+        });
+        Some(StagedTile {
+            tensor,
+            space,
+            starts,
+            sizes,
+            strides: layout.strides,
+            shift: Some(g.mod_by(corner, vector)),
             ready: self.effect(g, Definition::Barrier(copies)),
         })
     }
@@ -286,9 +362,12 @@ impl Lowering<'_> {
                     .then_some(at)?,
             );
         }
-        let (zero, always) = (g.int(0), g.bool(true));
-        let slot = dot(g, zero, &local, &tile.strides);
-        let place = Place::new(g, tile.space, slot, always);
+        let (shift, inside) = match tile.shift {
+            Some(shift) => (shift, g.in_bounds(tensor, index)),
+            None => (g.int(0), g.bool(true)),
+        };
+        let slot = dot(g, shift, &local, &tile.strides);
+        let place = Place::new(g, tile.space, slot, inside);
         Some(self.read(g, tensor, place, Some(tile.ready)))
     }
 

@@ -5,6 +5,7 @@
 //! externals of the graph, and `order` turns that graph into statements. A group's kernel is ordered
 //! so as a whole. Products, chains, scans and sorts say what comes when, through `builder`.
 
+mod ahead;
 mod blocks;
 mod builder;
 mod chain;
@@ -134,7 +135,7 @@ pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) ->
         Form::Teams(teams) => teams.cluster,
         _ => 1,
     };
-    let kernel = Kernel {
+    let mut kernel = Kernel {
         graph,
         block,
         thread,
@@ -146,6 +147,9 @@ pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) ->
         shared: lowering.shared,
         body,
     };
+    if let Some(step) = lowering.stepping {
+        ahead::read_ahead(&mut kernel, step);
+    }
     (kernel.blocks() <= MOST_BLOCKS / cluster && !kernel.diverges()).then_some(kernel)
 }
 
@@ -169,6 +173,8 @@ struct Lowering<'a> {
     unrolling: Vec<(Var, i64)>,
     node_limit: usize,
     team: Option<teams::Team>,
+    /// The variable of the loop in which teams step through rows.
+    stepping: Option<Var>,
     staged: Option<blocks::StagedTile>,
     /// The tensors that stand for shared arrays, each with the token that its reads follow.
     stand_ins: FxHashMap<TensorId, (Space, Id)>,
@@ -197,6 +203,7 @@ impl<'a> Lowering<'a> {
                 usize::MAX
             },
             team: None,
+            stepping: None,
             staged: None,
             stand_ins: FxHashMap::default(),
             shared: Vec::new(),
@@ -339,6 +346,10 @@ impl<'a> Lowering<'a> {
             return None;
         }
         let value = self.value(g, sink.value);
+        self.deliver(g, sink, guard, value)
+    }
+
+    fn deliver(&mut self, g: &mut Graph, sink: &Sink, guard: Id, value: Id) -> Option<Id> {
         match &sink.destination {
             Destination::Fault(check, bound) => {
                 let (when, report) = g.split_report(value);

@@ -140,8 +140,13 @@ impl Lowering<'_> {
         if let Some(points) = lanes.unrolled(g, tiling) {
             return visit_all(self, g, points);
         }
-        // Stepping through rows, a point takes part in each row's reductions, so no lane may leave.
-        let together = self.group.serial.is_some();
+        // No lane may leave if a point takes part in the reductions of a row or of a piece.
+        let has_pieces = self
+            .group
+            .sinks
+            .iter()
+            .any(|sink| sink.as_pieces(g).is_some());
+        let together = self.team.is_some() && (self.group.serial.is_some() || has_pieces);
         let steps = match together {
             true => g.int(ceil_div(tiling.tiles(), lanes.count)),
             false => lanes.steps(g, tiling),

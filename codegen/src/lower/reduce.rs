@@ -135,16 +135,24 @@ impl Lowering<'_> {
             return run(self, g, first, terms, so_far);
         }
         let divides = |&step: &i64| step <= room && fixed.is_some_and(|terms| terms % step == 0);
-        let step = [LONGEST_STEP, 4, 2].into_iter().find(divides);
+        let is_long = |&step: &i64| {
+            step <= room && fixed.is_some_and(|terms| terms > LONGEST_UNROLLED) && needed.is_none()
+        };
+        let step = ([LONGEST_STEP, 4].into_iter().find(divides))
+            .or(Some(LONGEST_STEP).filter(is_long))
+            .or(Some(2).filter(divides));
         // Terms that branch do not overlap.
         let branches = fold.body.iter().any(|&id| self.skippable(g, id).is_some());
         let step = step.filter(|_| !branches).unwrap_or(1);
         let steps = g.div_by(count, step);
         let steps = needed.map_or(steps, |needed| g.guarded(needed, steps));
-        self.carry(g, fold, steps, so_far, |this, g, at, so_far| {
+        let so_far = self.carry(g, fold, steps, so_far, |this, g, at, so_far| {
             let first = g.scale(at, step);
             run(this, g, first, step, so_far)
-        })
+        });
+        let left = fixed.map_or(0, |terms| terms % step);
+        let first = g.offset(count, -left);
+        run(self, g, first, left, so_far)
     }
 
     /// Takes the `terms` that the `inner` variables give at the current point of the others.

@@ -59,7 +59,7 @@ impl Scope {
             }
             if let Statement::Loop { var, .. } | Statement::Region { var, .. } = statement {
                 let end = self.end(g, &statement);
-                self.compute(g, end, statements);
+                compute(g, end, &mut self.computed, statements);
                 if let Statement::Loop { count, body, .. }
                 | Statement::Region {
                     limit: count, body, ..
@@ -126,20 +126,26 @@ impl Scope {
             _ => unreachable!("only loops and regions end"),
         }
     }
+}
 
-    fn compute(&mut self, g: &Graph, root: Id, statements: &mut Vec<Statement>) {
-        let mut missing = Vec::new();
-        let mut pending = vec![root];
-        while let Some(id) = pending.pop() {
-            let operands = g.node(id).operands();
-            if !operands.is_empty() && self.computed.insert(id) {
-                missing.push(id);
-                pending.extend(operands);
-            }
+/// Appends the statements that give `root`, short of those whose values are `computed`.
+pub(super) fn compute(
+    g: &Graph,
+    root: Id,
+    computed: &mut FxHashSet<Id>,
+    statements: &mut Vec<Statement>,
+) {
+    let mut missing = Vec::new();
+    let mut pending = vec![root];
+    while let Some(id) = pending.pop() {
+        let operands = g.node(id).operands();
+        if !operands.is_empty() && computed.insert(id) {
+            missing.push(id);
+            pending.extend(operands);
         }
-        missing.sort_unstable();
-        statements.extend(missing.into_iter().map(Statement::Let));
     }
+    missing.sort_unstable();
+    statements.extend(missing.into_iter().map(Statement::Let));
 }
 
 /// The guards of what the statements do that can be seen after them.

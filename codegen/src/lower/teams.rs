@@ -1,12 +1,12 @@
 //! Kernels in which a team of threads shares the reductions and elements of each row.
 
-use super::points::{Lanes, Tiling, bind};
+use super::points::{Lanes, Point, Tiling, bind};
 use super::reduce::State;
 use super::{Definition, Lowering};
 use crate::DType;
-use crate::ir::{Fold, Graph, Id, IntOp, Interval, Type, Var, ceil_div};
+use crate::ir::{Fold, Graph, Id, IntOp, Interval, Type, Var, ceil_div, gcd};
 use crate::kernel::{Place, Statement};
-use crate::schedule::form::{Loops, Teams};
+use crate::schedule::form::{Axis, Loops, Teams};
 use crate::schedule::group::Sink;
 use crate::target::WARP;
 
@@ -73,6 +73,7 @@ impl Lowering<'_> {
         };
         let count = g.int(g.extent(serial));
         vec![self.each(g, count, |this, g, step| {
+            this.stepping = g.free_vars(step).first().copied();
             this.at(&[(serial, step)], |this| {
                 this.shared_sink(g, team, sink, valid)
             })
@@ -84,6 +85,9 @@ impl Lowering<'_> {
             let first_lane = g.equals(team.lanes.lane, 0);
             let valid = g.and(valid, first_lane);
             return Vec::from_iter(self.sink(g, sink, valid));
+        }
+        if let Some(effects) = self.by_pieces(g, team, sink, valid) {
+            return effects;
         }
         let mut effects = Vec::new();
         for leg in self.walk(g, team.shape, &sink.within, &[sink.value]) {
@@ -99,6 +103,43 @@ impl Lowering<'_> {
             ));
         }
         effects
+    }
+
+    /// Lanes of a warp fold each piece together. Each has the terms that a walk of the whole row gives it.
+    fn by_pieces(&mut self, g: &mut Graph, team: Team, sink: &Sink, valid: Id) -> Option<Vec<Id>> {
+        let fold = sink.as_pieces(g)?.clone();
+        let (piece, width) = (fold.over[0].0, team.shape.tile[1]);
+        let span = g.extent(piece) / width;
+        let fits = team.shape.abreast == 1
+            && self.group.serial.is_none()
+            && span * width == g.extent(piece)
+            && gcd(team.shape.lanes, WARP) % span == 0;
+        fits.then_some(())?;
+        let (extents, tile) = (vec![g.points(&sink.within) * span], vec![1]);
+        let mut visit = |this: &mut Self, g: &mut Graph, point: &Point| {
+            let (number, lane) = (
+                g.div_by(point.coordinates[0], span),
+                g.mod_by(point.coordinates[0], span),
+            );
+            let bindings = bind(g, &[Axis::new(&sink.within, 1)], &[number]);
+            Vec::from_iter(this.at(&bindings, |this| {
+                let (mut own, always) = (this.first_state(g, &fold), g.bool(true));
+                for term in 0..width {
+                    let point = [(piece, g.linear(&[(lane, width)], term))];
+                    own = this.at(&point, |this| this.step(g, &fold, own, always));
+                }
+                let total = this.butterfly(g, team, &fold, own, span)[0];
+                let conditions = [
+                    valid,
+                    point.valid,
+                    g.equals(lane, 0),
+                    this.value(g, sink.guard),
+                ];
+                let guard = g.all(conditions);
+                this.deliver(g, sink, guard, total)
+            }))
+        };
+        Some(self.for_each_shared(g, team.lanes, &Tiling { extents, tile }, &mut visit))
     }
 
     pub(super) fn fold_by_team(&mut self, g: &mut Graph, fold: &Fold) -> State {
@@ -169,17 +210,28 @@ impl Lowering<'_> {
 
         let first_warp = g.div_by(thread, lanes * abreast);
         let first = g.scale(first_warp, warps * abreast);
-        let per_read = (warps * abreast).min(WARP);
+        let per_read = ((warps * abreast) as u64)
+            .next_power_of_two()
+            .min(WARP as u64) as i64;
         let own = g.mod_by(thread, per_read);
-        let always = g.bool(true);
         let mut total = State::new();
         for start in (0..warps * abreast).step_by(WARP as usize) {
             let slot = g.linear(&[(first, 1), (own, 1)], start);
+            let exists = g.below(own, warps * abreast - start);
             let read = |(&space, &value): (_, &Id)| {
-                let read = Definition::Read(Place::new(g, space, slot, always), Some(barrier));
-                self.define(g, read, g.ty(value), g.range(value))
+                let read = Definition::Read(Place::new(g, space, slot, exists), Some(barrier));
+                let range = if g.as_bool(exists).is_some() {
+                    g.range(value)
+                } else {
+                    g.range(value).union(Interval::point(0))
+                };
+                self.define(g, read, g.ty(value), range)
             };
-            let part: State = spaces.iter().zip(state).map(read).collect();
+            let (part, idle): (State, _) = (
+                spaces.iter().zip(state).map(read).collect(),
+                self.first_state(g, fold),
+            );
+            let part = g.select_state(exists, &part, &idle);
             total = match start {
                 0 => part,
                 _ => g.combine(fold, &total, &part),

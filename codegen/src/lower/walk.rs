@@ -57,9 +57,26 @@ impl Lowering<'_> {
         values: &[Id],
     ) -> Vec<Leg> {
         let loads = Access::loads(g, self.memory, values);
-        let moved = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) > 0.0);
-        let main = loads.iter().find(moved);
-        let vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));
+        let mut moved = Vec::from_iter(
+            loads
+                .iter()
+                .filter(|load| vars.iter().any(|&var| load.stride(g, var) > 0.0)),
+        );
+        let largest = moved.first().map_or(0, |load| load.bytes);
+        moved.retain(|load| load.bytes == largest);
+        let runs_along = |var: Var| {
+            moved
+                .iter()
+                .copied()
+                .find(|load| load.stride(g, var) == 1.0)
+        };
+        let along = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) == 1.0);
+        let main = moved.iter().copied().find(along).or(moved.first().copied());
+        let mut vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));
+        // A tile's other side lies along the variable that another large tensor runs along.
+        if let ([others @ .., _], 2..) = (&mut vars[..], shape.tile[0]) {
+            others.sort_by_key(|&var| runs_along(var).is_some());
+        }
         if let ([rest @ .., y, x], [height @ (2..), width]) = (&vars[..], shape.tile) {
             let axes = vec![
                 Axis::new(rest, 1),
@@ -95,13 +112,11 @@ impl Lowering<'_> {
         let mut terms: Vec<(Id, i64)> = load.index.iter().copied().zip(layout.strides).collect();
         terms.push((g.flatten_vars(vars), -1));
         let start = g.linear(&terms, 0);
-        let of_row = (g.free_vars(start).iter()).all(|var| self.group.rows.contains(var));
+        let before = g.scale(start, -1);
+        let head = g.mod_by(before, width);
         // Stepping through rows, a lane must keep its columns.
-        let can_shift = self.group.serial.is_none() && layout.alignment as i64 >= VECTOR_BYTES;
-        (of_row && can_shift && !g.reads_data(start)).then(|| {
-            let start = self.value(g, start);
-            let before = g.scale(start, -1);
-            g.mod_by(before, width)
-        })
+        let of_team = (g.free_vars(head).iter()).all(|var| self.group.rows.contains(var));
+        (of_team && layout.alignment as i64 >= VECTOR_BYTES && !g.reads_data(head))
+            .then(|| self.value(g, head))
     }
 }

@@ -6,7 +6,7 @@ use crate::kernel::{Kernel, Statement, flattened};
 use crate::plan::Plan;
 use crate::schedule::form::{Drain, Form, Loops};
 use crate::schedule::group::Group;
-use crate::schedule::sort::{DIGIT_BITS, Pass, Sorting};
+use crate::schedule::sort::{Pass, Sorting};
 use crate::schedule::{Memory, Request, Schedule, Step};
 use crate::target::VECTOR_BYTES;
 
@@ -136,7 +136,7 @@ fn results(graph: &Graph, group: &Group) -> String {
 }
 
 fn sort(sorting: &Sorting) -> String {
-    let bits = |shift: i64| format!("bits {shift} to {}", shift + DIGIT_BITS - 1);
+    let bits = |shift: i64| format!("bits {shift} to {}", shift + sorting.radix.bits - 1);
     let keys = sorting.stretches * sorting.length;
     let work = match sorting.pass {
         Pass::Claim { .. } => return format!("Finds the last of {keys} entries at each place."),

@@ -83,7 +83,11 @@ pub fn plan(prepared: &Program, request: &Request) -> Result<Plan, String> {
     let mut paragraphs = Vec::new();
     for (position, step) in steps.into_iter().enumerate() {
         debug_assert_eq!(step.kernel.verify(request.target), Ok(()));
-        let mut shortcuts = precision::shortcuts(&step.kernel, &needs);
+        let unordered = match &step.schedule {
+            Schedule::Loops(group, _) => group.shared_results(graph),
+            _ => Vec::new(),
+        };
+        let mut shortcuts = precision::shortcuts(&step.kernel, &needs, &unordered);
         if matches!(&step.schedule, Schedule::Chain(pass) if pass.is_tolerant) {
             shortcuts.extend(precision::coarse(&step.kernel));
         }

@@ -85,7 +85,9 @@ impl Access {
             let others = graph.free_vars(at).iter().filter(|&&other| other != var);
             let overlaps = |&other: &Var| {
                 let (own, theirs) = (slope(graph, at, var, 0), slope(graph, at, other, 0));
-                let reach = |step: f64, var: Var| step * graph.extent(var) as f64;
+                let reach = |step: f64, var: Var| {
+                    (step * graph.extent(var) as f64).min(sweep(graph, at, var) + step)
+                };
                 own < reach(theirs, other) && theirs < reach(own, var)
             };
             graph.mentions(at, var) && others.clone().any(overlaps)
@@ -102,6 +104,17 @@ impl Access {
         ordered.sort_by(|a, b| rank(b).total_cmp(&rank(a)));
         ordered
     }
+}
+
+/// How far the terms of a sum that mention `var` can move it.
+fn sweep(graph: &Graph, at: Id, var: Var) -> f64 {
+    let terms = graph
+        .as_linear(at)
+        .terms
+        .into_iter()
+        .filter(|term| graph.mentions(term.0, var));
+    let width = |id: Id| graph.range(id).high as f64 - graph.range(id).low as f64;
+    terms.map(|(term, k)| width(term) * (k as f64).abs()).sum()
 }
 
 /// The typical size of the change in an integer for each step of `var`.

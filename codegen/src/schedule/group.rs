@@ -4,6 +4,8 @@ use crate::ir::{Check, Fold, Graph, Id, Source, TensorId, Var};
 
 /// The fewest terms for which a team shares out a reduction.
 pub const SHORTEST_SHARED: i64 = 8;
+/// The fewest terms of a piece of a row whose sum some neighbouring lanes take together.
+pub const SHORTEST_PIECE: i64 = 32;
 
 #[derive(Clone, Debug)]
 pub enum Destination {
@@ -49,6 +51,19 @@ impl Sink {
             Destination::Element(_, index) => index,
             Destination::Fault(..) => &[],
         }
+    }
+
+    /// The fold, if each of the sink's elements within a row is that of a piece of the row.
+    pub fn as_pieces<'a>(&self, graph: &'a Graph) -> Option<&'a Fold> {
+        let fold = graph
+            .as_fold(self.value)
+            .filter(|fold| fold.op().is_some() && fold.over.len() == 1)?;
+        let terms = fixed_terms(graph, fold)?;
+        let is_steady = graph
+            .free_vars(self.value)
+            .iter()
+            .all(|var| !self.within.contains(var));
+        (terms >= SHORTEST_PIECE && terms.count_ones() == 1 && !is_steady).then_some(fold)
     }
 
     /// Applies `change` to each of the sink's expressions.
@@ -144,6 +159,17 @@ impl Group {
                 && fold.over.iter().all(|&(var, _)| self.serial != Some(var))
                 && fixed_terms(graph, fold).is_some_and(|terms| terms >= SHORTEST_SHARED)
         })
+    }
+
+    /// The tensors that hold just the result of a plain reduction which the team shares.
+    pub fn shared_results(&self, graph: &Graph) -> Vec<TensorId> {
+        let is_plain =
+            |sink: &&Sink| self.shares(graph, sink.value) && graph.as_reduce(sink.value).is_some();
+        self.sinks
+            .iter()
+            .filter(is_plain)
+            .filter_map(Sink::tensor)
+            .collect()
     }
 }
 

@@ -55,6 +55,9 @@ pub struct Scheduled {
     pub steps: Vec<Step>,
 }
 
+/// Beside kernels of parts, those that hold long rows take about this much longer than their rating.
+const LONG_ROWS_BIAS: f64 = 1.1;
+
 pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
     let on_chip = schedule_with(program, request, LongRows::OnChip)?;
     if request.choice.is_some() || !on_chip.holds_long_rows() {
@@ -70,7 +73,8 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         true => schedule_with(program, &specialised, long_rows).map(|other| other.cycles()),
         false => Ok(own.cycles()),
     };
-    let is_faster = cycles(&in_parts, LongRows::InParts)? < cycles(&on_chip, LongRows::OnChip)?;
+    let is_faster = cycles(&in_parts, LongRows::InParts)?
+        < LONG_ROWS_BIAS * cycles(&on_chip, LongRows::OnChip)?;
     Ok(if is_faster { in_parts } else { on_chip })
 }
 
@@ -138,13 +142,14 @@ fn schedule_with(
     }
     let mut special = claimed.clone();
     special.extend(scans.keys().map(|&tensor| (tensor, vec![tensor])));
-    let works = fuse::fuse(
+    let mut works = fuse::fuse(
         &mut program,
         &mut memory,
         request.target,
         &special,
         long_rows,
     );
+    sort::take_sorted_keys(&mut program.graph, &memory, &mut works);
     debug_assert_eq!(program.verify(), Ok(()));
     program.graph.share();
     // A choice among matrix products leaves the kernels around them at their best.
@@ -171,7 +176,7 @@ fn schedule_with(
             }
             Work::Whole(tensors) => match claims.remove(&tensors[0]) {
                 Some(claim) => steps.extend(claim.steps(graph, &memory, request.target)),
-                None => steps.extend(sort_steps(graph, &memory, tensors[0], request.target)),
+                None => steps.extend(sort_steps(graph, &memory, &tensors, request.target)),
             },
         }
     }
@@ -204,8 +209,13 @@ fn in_loops(
     Ok(choice.map(|loops| Schedule::Loops(group, loops)))
 }
 
-fn sort_steps(graph: &mut Graph, memory: &Memory, order: TensorId, target: Target) -> Vec<Step> {
-    let passes = sort::passes(graph, order).into_iter().flatten();
+fn sort_steps(
+    graph: &mut Graph,
+    memory: &Memory,
+    written: &[TensorId],
+    target: Target,
+) -> Vec<Step> {
+    let passes = sort::passes(graph, written, target).into_iter().flatten();
     let step = |sorting: Sorting| {
         let kernel = lower::sort(graph, memory, &sorting);
         let tensors = kernel.tensors().into_iter();

@@ -3,26 +3,54 @@
 //! Each pass counts one digit in every tile of keys and then distributes the tiles. What a pass leaves
 //! is a tensor of the program's graph, defined by what it holds.
 
+use super::Memory;
+use super::fuse::Work;
 use crate::DType;
 use crate::ir::{Comparison, Graph, Id, ReduceOp, Source, TensorId, Var, ceil_div};
+use crate::target::Target;
 
-pub const DIGIT_BITS: i64 = 8;
-/// A block has one thread for each value of a digit.
-pub const DIGITS: i64 = 1 << DIGIT_BITS;
 pub const KEYS_PER_THREAD: i64 = 8;
-pub const TILE: i64 = DIGITS * KEYS_PER_THREAD;
+const NARROW: Radix = Radix {
+    bits: 8,
+    resident: None,
+};
+/// Taken where it saves a pass, if a multiprocessor has room for two of its blocks.
+const WIDE: Radix = Radix {
+    bits: 9,
+    resident: Some(2),
+};
+const WIDE_SHARED_BYTES: u32 = 2 * (68 << 10);
 /// Up to this many tiles in a stretch, each block adds up the counts itself, which saves a launch.
 const FEW_TILES: i64 = 128;
+
+/// The size of a digit. A block has one thread for each of its values.
+#[derive(Clone, Copy, Debug)]
+pub struct Radix {
+    pub bits: i64,
+    /// How many of the blocks must fit a multiprocessor's registers.
+    pub resident: Option<i64>,
+}
+
+impl Radix {
+    pub fn digits(self) -> i64 {
+        1 << self.bits
+    }
+
+    pub fn tile(self) -> i64 {
+        self.digits() * KEYS_PER_THREAD
+    }
+}
 
 /// One kernel of a sort of `stretches` stretches, each of `length` keys.
 #[derive(Clone, Copy, Debug)]
 pub struct Sorting {
     pub stretches: i64,
     pub length: i64,
+    pub radix: Radix,
     pub pass: Pass,
 }
 
-/// Keys, and their first positions. The first pass reads no positions, and the last writes no keys.
+/// Keys, and their first positions. The first pass reads no positions, and the last may write no keys.
 #[derive(Clone, Copy, Debug)]
 pub struct Records {
     pub keys: Option<TensorId>,
@@ -61,13 +89,13 @@ pub enum Pass {
 impl Sorting {
     /// How many tiles one stretch has.
     pub fn tiles(&self) -> i64 {
-        ceil_div(self.length, TILE)
+        ceil_div(self.length, self.radix.tile())
     }
 
     pub fn blocks(&self) -> i64 {
         match self.pass {
             Pass::Whole { together, .. } => ceil_div(self.stretches, together),
-            Pass::Scan { .. } => self.stretches * DIGITS,
+            Pass::Scan { .. } => self.stretches * self.radix.digits(),
             Pass::Claim { .. } | Pass::Count { .. } | Pass::Distribute { .. } => {
                 self.stretches * self.tiles()
             }
@@ -75,14 +103,54 @@ impl Sorting {
     }
 }
 
-/// The kernels that compute `order`, or `None` if keys do not define that.
-pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
+/// Gives a sort of several passes the map of its keys in order, which its last pass has at hand.
+pub fn take_sorted_keys(g: &mut Graph, memory: &Memory, works: &mut Vec<Work>) {
+    for at in 0..works.len() {
+        let (earlier, later) = works.split_at_mut(at + 1);
+        let Work::Whole(written) = &mut earlier[at] else {
+            continue;
+        };
+        for work in later {
+            if let (Work::Group(group), &[order]) = (work, &written[..])
+                && let Some(place) = (group.sinks.iter()).position(|sink| {
+                    (sink.tensor()).is_some_and(|map| {
+                        !memory.is_output(map) && holds_sorted_keys(g, map, order)
+                    })
+                })
+            {
+                written.extend(group.sinks.remove(place).tensor());
+            }
+        }
+    }
+    works.retain(|work| !matches!(work, Work::Group(group) if group.sinks.is_empty()));
+}
+
+fn holds_sorted_keys(g: &mut Graph, map: TensorId, order: TensorId) -> bool {
+    let (Source::SortOrder { keys, length }, Source::Map { axes, value }) =
+        (g.tensor(order).source.clone(), g.tensor(map).source.clone())
+    else {
+        return false;
+    };
+    let place = g.flatten_vars(&axes.concat());
+    let (stretch, position) = (g.div_by(place, length), g.load(order, &[place]));
+    let first_place = g.linear(&[(stretch, length), (position, 1)], 0);
+    length > NARROW.tile()
+        && g.tensor(map).dtype == DType::I32
+        && g.tensor(map).elements() == g.tensor(keys).elements()
+        && !g.tensor(map).has_lengths()
+        && g.load(keys, &[first_place]) == value
+}
+
+/// The kernels that compute an order, and perhaps its sorted keys. `None` if keys do not define it.
+pub fn passes(g: &mut Graph, written: &[TensorId], target: Target) -> Option<Vec<Sorting>> {
+    let order = written[0];
     let (keys, length) = match g.tensor(order).source {
         Source::SortOrder { keys, length } => (keys, length),
         Source::LastPlaces { keys } => {
             return Some(vec![Sorting {
                 stretches: 1,
                 length: g.tensor(keys).elements(),
+                radix: NARROW,
                 pass: Pass::Claim { keys, table: order },
             }]);
         }
@@ -90,14 +158,21 @@ pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
     };
     let stretches = g.tensor(keys).elements() / length;
     let key_bits = i64::from(i64::BITS - g.tensor(keys).values.high.leading_zeros()).clamp(1, 31);
+    let is_wide = length > NARROW.tile()
+        && target.shared_bytes >= WIDE_SHARED_BYTES
+        && ceil_div(key_bits, WIDE.bits) < ceil_div(key_bits, NARROW.bits);
+    let radix = if is_wide { WIDE } else { NARROW };
     let sorting = |pass: Pass| Sorting {
         stretches,
         length,
+        radix,
         pass,
     };
-    if length <= TILE {
+    if length <= NARROW.tile() {
         // Stretches share a tile as far as the bits above a key can number them.
-        let together = (TILE / length).min(1 << (31 - key_bits)).min(stretches);
+        let together = (radix.tile() / length)
+            .min(1 << (31 - key_bits))
+            .min(stretches);
         return Some(vec![sorting(Pass::Whole {
             keys,
             order,
@@ -105,10 +180,10 @@ pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
             key_bits,
         })]);
     }
-    let stages = Stages::new(g, stretches, length);
-    let is_scanned = ceil_div(length, TILE) > FEW_TILES;
+    let stages = Stages::new(g, stretches, length, radix);
+    let is_scanned = ceil_div(length, radix.tile()) > FEW_TILES;
     let (mut passes, mut sorted, mut positions) = (Vec::new(), keys, None);
-    for shift in (0..key_bits).step_by(DIGIT_BITS as usize) {
+    for shift in (0..key_bits).step_by(radix.bits as usize) {
         let mut counts = stages.counts(g, sorted, shift);
         passes.push(Pass::Count {
             keys: sorted,
@@ -120,10 +195,10 @@ pub fn passes(g: &mut Graph, order: TensorId) -> Option<Vec<Sorting>> {
             passes.push(Pass::Scan { counts, totals });
             counts = totals;
         }
-        let to = match shift + DIGIT_BITS {
+        let to = match shift + radix.bits {
             bits if bits < key_bits => stages.sorted_by(g, keys, bits),
             _ => Records {
-                keys: None,
+                keys: written.get(1).copied(),
                 positions: Some(order),
             },
         };
@@ -146,15 +221,17 @@ struct Stages {
     place: Var,
     tile: Var,
     digit: Var,
+    radix: Radix,
 }
 
 impl Stages {
-    fn new(g: &mut Graph, stretches: i64, length: i64) -> Stages {
+    fn new(g: &mut Graph, stretches: i64, length: i64, radix: Radix) -> Stages {
         Stages {
             stretch: g.new_var(stretches),
             place: g.new_var(length),
-            tile: g.new_var(ceil_div(length, TILE)),
-            digit: g.new_var(DIGITS),
+            tile: g.new_var(ceil_div(length, radix.tile())),
+            digit: g.new_var(radix.digits()),
+            radix,
         }
     }
 
@@ -171,11 +248,11 @@ impl Stages {
     }
 
     fn counts(&self, g: &mut Graph, keys: TensorId, shift: i64) -> TensorId {
-        let in_tile = g.new_var(TILE);
+        let in_tile = g.new_var(self.radix.tile());
         let place = g.flatten_vars(&[self.tile, in_tile]);
         let key = self.load(g, keys, place);
         let upper = g.div_by(key, 1 << shift);
-        let (digit, wanted) = (g.mod_by(upper, DIGITS), g.var(self.digit));
+        let (digit, wanted) = (g.mod_by(upper, self.radix.digits()), g.var(self.digit));
         let conditions = [
             g.below(place, g.extent(self.place)),
             g.compare(Comparison::Equal, digit, wanted),

@@ -1,12 +1,12 @@
 //! The passes between binding and execution, and their order.
 
 mod adjoints;
+mod batches;
 mod build;
 pub mod chain;
 mod checks;
 pub mod contraction;
 mod cost;
-mod diagonals;
 mod differentiate;
 mod endless;
 mod entries;
@@ -20,6 +20,7 @@ mod narrow;
 mod packed;
 mod powers;
 mod product;
+mod quotients;
 pub mod saved;
 pub mod scan;
 mod scope;
@@ -29,14 +30,15 @@ pub mod sort;
 mod tabulate;
 pub mod writes;
 
+pub use batches::SHORTEST_DIAGONAL;
 pub use build::{convert, copied, detached, new_axes, replaced, times};
 pub use cost::instructions;
-pub use diagonals::SHORTEST_DIAGONAL;
 pub use differentiate::{gradient_sources, vjp};
 pub use entries::Entries;
 pub use invert::counted_by_data;
 pub use narrow::narrow_origin;
 pub use packed::is_packed;
+pub use quotients::expose_groups;
 
 use crate::ir::{Node, Program, Source, Unary, work};
 
@@ -88,7 +90,8 @@ fn run_passes(mut program: Program, cpu: bool) -> Result<Program, PrepareError> 
     run("hoisting", &total(hoist::hoist_repeated))?;
     run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
-    run("summing batches", &total(diagonals::sum_batches_first))?;
+    run("joining batches", &total(batches::join_like_sums))?;
+    run("summing batches", &total(batches::sum_batches_first))?;
     run("inverting", &|program| invert::invert(program, cpu))?;
     run("tabulating", &total(tabulate::tabulate))?;
     run("separating", &total(separate::separate))?;

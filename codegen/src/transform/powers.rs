@@ -16,7 +16,7 @@ pub(super) fn expand_powers(program: &mut Program) {
             return id;
         };
         match graph.as_real(exponent) {
-            Some(power @ (0.0 | 1.0 | 2.0)) => graph.whole_power(base, power as u32),
+            Some(power @ (0.0 | 1.0 | 2.0 | 3.0)) => graph.whole_power(base, power as u32),
             Some(power @ LOWEST..0.0) if power.fract() == 0.0 => {
                 inverse_power(graph, base, -power as u32)
             }

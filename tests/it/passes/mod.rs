@@ -1,5 +1,8 @@
 //! Rewrites that save a pass over the data, or instructions, must keep the values.
 
+mod functions;
+mod spellings;
+
 use opforge::Result;
 use opforge_codegen::DType;
 

@@ -10,7 +10,11 @@ fn source(body: &str, dtype: DType, shape: [usize; 2]) -> Result<String> {
     let plan = Case::new(&source)?
         .reals("x", dtype, &shape, &[1.0])
         .plan()?;
-    Ok(plan.launches.iter().map(|launch| &*launch.source).collect())
+    let kernels = plan
+        .launches
+        .iter()
+        .filter_map(|launch| launch.source.split_once("extern \"C\""));
+    Ok(kernels.map(|(_prelude, kernel)| kernel).collect())
 }
 
 #[test]

@@ -225,6 +225,7 @@ impl<'a> Binder<'a> {
         let name = wanted.name.unwrap_or(self.frame.decl.name());
         let counts = |axis: &Vec<Var>| axis.iter().map(|&var| self.count_of(var)).collect();
         let sizes: Vec<Vec<Id>> = axes.iter().map(counts).collect();
+        let value = transform::expose_groups(&mut self.graph, &mut axes, &sizes, value);
         let map = self.graph.new_map(name, dtype, axes, value);
         Ok(self.with_lengths(map, &sizes))
     }

@@ -167,6 +167,7 @@ impl<'a, 'm> Block<'a, 'm> {
                 Ok(())
             }
             Statement::Write(ref place, ref values) => self.write(place, values, thread),
+            Statement::Prefetch(ref place) => self.in_tensor(place, 1, thread).map(|_| ()),
             Statement::Increment(ref place) => {
                 let (array, mut covered) = self.in_shared(place, 1, thread)?;
                 Ok(covered.try_for_each(|at| self.shared().increment(array, at, thread))?)

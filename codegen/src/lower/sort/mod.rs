@@ -7,7 +7,7 @@ use crate::DType;
 use crate::ir::{Comparison, Graph, Id, IntOp, Interval, TensorId, Type};
 use crate::kernel::{Kernel, Place, Space, Statement};
 use crate::schedule::Memory;
-use crate::schedule::sort::{DIGIT_BITS, DIGITS, KEYS_PER_THREAD, Pass, Records, Sorting, TILE};
+use crate::schedule::sort::{KEYS_PER_THREAD, Pass, Records, Sorting};
 use crate::target::WARP;
 use tile::{SortedTile, digit_of, places, sum_before};
 
@@ -19,7 +19,7 @@ const SHIFTS: Interval = Interval::new(0, 31);
 const NO_KEY: i64 = NATURAL.high;
 
 pub fn lower(graph: &Graph, memory: &Memory, sorting: &Sorting) -> Kernel {
-    let mut builder = Builder::new(graph, memory, sorting.blocks(), DIGITS);
+    let mut builder = Builder::new(graph, memory, sorting.blocks(), sorting.radix.digits());
     let b = &mut builder;
     match sorting.pass {
         Pass::Whole {
@@ -43,7 +43,7 @@ pub fn lower(graph: &Graph, memory: &Memory, sorting: &Sorting) -> Kernel {
             shift,
         } => distribute(b, sorting, [from, to], (counts, is_scanned), shift),
     }
-    builder.finish(None)
+    builder.finish(sorting.radix.resident)
 }
 
 /// `Σ terms`, which is known to fit in an `i32`, and is computed as one.
@@ -88,12 +88,15 @@ fn sort_whole(
     key_bits: i64,
 ) {
     let bits = key_bits + i64::from(i64::BITS - (together - 1).leading_zeros());
-    let in_tile = Interval::new(1, TILE);
+    let in_tile = Interval::new(1, sorting.radix.tile());
     let length = b.at_launch(sorting.length, in_tile);
     let per_block = b.at_launch(together * sorting.length, in_tile);
     let total = b.at_launch(sorting.stretches * sorting.length, POSITIVE);
     let key_bits = b.at_launch(key_bits, SHIFTS);
-    let digits = b.at_launch((bits + DIGIT_BITS - 1) / DIGIT_BITS, Interval::new(1, 4));
+    let digits = b.at_launch(
+        (bits + sorting.radix.bits - 1) / sorting.radix.bits,
+        Interval::new(1, 4),
+    );
 
     let start = b.g.mul(b.block, per_block);
     let left = narrow(&mut b.g, &[(total, 1), (start, -1)]);
@@ -114,7 +117,7 @@ fn sort_whole(
     let sorted = SortedTile::new(b);
     let records = b.fold(digits, 1, &Vec::from_iter(carried), |b, digit, records| {
         let (keys, positions) = records.split_at(KEYS_PER_THREAD as usize);
-        let shift = b.g.scale(digit, DIGIT_BITS);
+        let shift = b.g.scale(digit, sorting.radix.bits);
         sorted.fill(b, keys, positions, shift);
         let places = places(b);
         sorted.read(b, &places).concat()
@@ -141,10 +144,13 @@ struct Location {
 impl Location {
     fn new(b: &mut Builder, sorting: &Sorting) -> Location {
         let length = b.at_launch(sorting.length, POSITIVE);
-        let tiles = b.at_launch(sorting.tiles(), Interval::new(1, (1 << 31) / TILE));
+        let tiles = b.at_launch(
+            sorting.tiles(),
+            Interval::new(1, (1 << 31) / sorting.radix.tile()),
+        );
         let g = &mut b.g;
         let [stretch, tile] = [IntOp::Div, IntOp::Mod].map(|op| g.int_op(op, b.block, tiles));
-        let (stretch_start, first) = (g.mul(stretch, length), g.scale(tile, TILE));
+        let (stretch_start, first) = (g.mul(stretch, length), g.scale(tile, sorting.radix.tile()));
         let stretch_start = narrow(g, &[(stretch_start, 1)]);
         Location {
             tiles,
@@ -170,7 +176,7 @@ fn claim(b: &mut Builder, sorting: &Sorting, [keys, table]: [TensorId; 2]) {
 fn count(b: &mut Builder, sorting: &Sorting, [keys, counts]: [TensorId; 2], shift: i64) {
     let (own, shift) = (Location::new(b, sorting), b.at_launch(shift, SHIFTS));
     let (keys, elements) = read_tile(b, keys, own.start, own.left);
-    let (histogram, always) = (b.shared(DType::I32, DIGITS), b.g.bool(true));
+    let (histogram, always) = (b.shared(DType::I32, b.threads()), b.g.bool(true));
     let (bin, zero) = (
         Place::new(&mut b.g, histogram, b.thread, always),
         b.g.int(0),
@@ -178,21 +184,21 @@ fn count(b: &mut Builder, sorting: &Sorting, [keys, counts]: [TensorId; 2], shif
     b.write(&[(bin, zero)]);
     b.push(Statement::Barrier);
     for (key, element) in keys.into_iter().zip(elements) {
-        let digit = digit_of(&mut b.g, key, shift);
+        let digit = digit_of(b, key, shift);
         let bin = Place::new(&mut b.g, histogram, digit, element.guard);
         b.push(Statement::Increment(bin));
     }
     b.push(Statement::Barrier);
     let count = read(b, &[bin])[0];
-    let address = b.g.linear(&[(b.block, DIGITS), (b.thread, 1)], 0);
+    let address = b.g.linear(&[(b.block, b.threads()), (b.thread, 1)], 0);
     let place = Place::new(&mut b.g, Space::Global(counts), address, always);
     b.write(&[(place, count)]);
 }
 
 /// The entry for one digit and `tile`, in the stretch whose counts start at `column`, if `exists`.
-fn entry(g: &mut Graph, tensor: TensorId, column: Id, tile: Id, exists: Id) -> Place {
-    let address = g.linear(&[(column, 1), (tile, DIGITS)], 0);
-    Place::new(g, Space::Global(tensor), address, exists)
+fn entry(b: &mut Builder, tensor: TensorId, column: Id, tile: Id, exists: Id) -> Place {
+    let address = b.g.linear(&[(column, 1), (tile, b.threads())], 0);
+    Place::new(&mut b.g, Space::Global(tensor), address, exists)
 }
 
 fn running(initial: Id) -> Carried {
@@ -202,21 +208,21 @@ fn running(initial: Id) -> Carried {
 
 /// A block for each stretch and digit. Each thread takes an unbroken share of the tiles.
 fn scan(b: &mut Builder, sorting: &Sorting, [counts, totals]: [TensorId; 2]) {
-    let most = Interval::new(1, (1 << 31) / TILE);
+    let most = Interval::new(1, (1 << 31) / sorting.radix.tile());
     let tiles = b.at_launch(sorting.tiles(), most);
-    let g = &mut b.g;
-    let (stretch, digit) = (g.div_by(b.block, DIGITS), g.mod_by(b.block, DIGITS));
+    let (digits, g) = (b.threads(), &mut b.g);
+    let (stretch, digit) = (g.div_by(b.block, digits), g.mod_by(b.block, digits));
     let earlier = g.mul(stretch, tiles);
-    let column = narrow(g, &[(earlier, DIGITS), (digit, 1)]);
-    let rounded_up = g.offset(tiles, DIGITS - 1);
-    let share = g.div_by(rounded_up, DIGITS);
+    let column = narrow(g, &[(earlier, digits), (digit, 1)]);
+    let rounded_up = g.offset(tiles, digits - 1);
+    let share = g.div_by(rounded_up, digits);
     let first = g.mul(b.thread, share);
     let left = g.sub(tiles, first);
     let (own, always, zero) = (g.int_op(IntOp::Min, left, share), g.bool(true), g.int(0));
     let add_up = |b: &mut Builder, from: Id, stores: bool| {
         b.fold(own, 4, &[running(from)], |b, index, so_far| {
             let tile = b.g.add(first, index);
-            let [from, to] = [counts, totals].map(|id| entry(&mut b.g, id, column, tile, always));
+            let [from, to] = [counts, totals].map(|id| entry(b, id, column, tile, always));
             let count = read(b, &[from])[0];
             let total = narrow(&mut b.g, &[(so_far[0], 1), (count, 1)]);
             if stores {
@@ -236,23 +242,27 @@ fn digit_totals(
     own: &Location,
     (counts, is_scanned): (TensorId, bool),
 ) -> Vec<Id> {
-    let g = &mut b.g;
-    let column = narrow(g, &[(b.block, DIGITS), (own.tile, -DIGITS), (b.thread, 1)]);
+    let terms = [
+        (b.block, b.threads()),
+        (own.tile, -b.threads()),
+        (b.thread, 1),
+    ];
+    let column = narrow(&mut b.g, &terms);
     if is_scanned {
         let entries = [own.tiles, own.tile].map(|end| {
-            let (last, exists) = (g.offset(end, -1), g.at_least(end, 1));
-            entry(g, counts, column, last, exists)
+            let (last, exists) = (b.g.offset(end, -1), b.g.at_least(end, 1));
+            entry(b, counts, column, last, exists)
         });
         return read(b, &entries);
     }
     // A fixed count puts all of a round's reads in flight at once.
-    let rounded_up = g.offset(own.tiles, WARP - 1);
-    let (rounds, zero) = (g.div_by(rounded_up, WARP), g.int(0));
+    let rounded_up = b.g.offset(own.tiles, WARP - 1);
+    let (rounds, zero) = (b.g.div_by(rounded_up, WARP), b.g.int(0));
     b.fold(rounds, 1, &[running(zero); 2], |b, round, so_far| {
         let tiles = Vec::from_iter((0..WARP).map(|step| b.g.linear(&[(round, WARP)], step)));
         let entries = tiles.iter().map(|&tile| {
             let exists = b.g.compare(Comparison::Less, tile, own.tiles);
-            entry(&mut b.g, counts, column, tile, exists)
+            entry(b, counts, column, tile, exists)
         });
         let entries: Vec<Place> = entries.collect();
         let (mut all, mut earlier) = (vec![(so_far[0], 1)], vec![(so_far[1], 1)]);
@@ -285,7 +295,7 @@ fn distribute(
     let start_in_tile = sorted.fill(b, &keys, &positions, shift);
 
     // For each digit, from a place in the sorted tile to a place in the whole order.
-    let (moves, always) = (b.shared(DType::I32, DIGITS), b.g.bool(true));
+    let (moves, always) = (b.shared(DType::I32, b.threads()), b.g.bool(true));
     let lower_digits = sum_before(b, totals[0]);
     let terms = [
         (own.stretch_start, 1),
@@ -301,10 +311,10 @@ fn distribute(
     b.push(Statement::Barrier);
 
     let places =
-        Vec::from_iter((0..KEYS_PER_THREAD).map(|item| b.g.offset(b.thread, item * DIGITS)));
+        Vec::from_iter((0..KEYS_PER_THREAD).map(|item| b.g.offset(b.thread, item * b.threads())));
     let [keys, positions] = sorted.read(b, &places);
     for ((place, key), position) in places.into_iter().zip(keys).zip(positions) {
-        let digit = digit_of(&mut b.g, key, shift);
+        let digit = digit_of(b, key, shift);
         let entry = Place::new(&mut b.g, moves, digit, always);
         let distance = b.read(&[entry], Type::Int, Interval::of(DType::I32))[0];
         for (tensor, value) in [(to.positions, position), (to.keys, key)] {

@@ -5,14 +5,12 @@ use crate::DType;
 use crate::ir::{Graph, Id, IntOp, Interval, Type};
 use crate::kernel::{Place, Space, Statement};
 use crate::lower::builder::Builder;
-use crate::schedule::sort::{DIGIT_BITS, DIGITS, KEYS_PER_THREAD, TILE};
+use crate::schedule::sort::KEYS_PER_THREAD;
 use crate::target::WARP;
 
-const WARPS: i64 = DIGITS / WARP;
-
-pub fn digit_of(g: &mut Graph, key: Id, shift: Id) -> Id {
-    let upper = g.int_op(IntOp::Shr, key, shift);
-    g.mod_by(upper, DIGITS)
+pub fn digit_of(b: &mut Builder, key: Id, shift: Id) -> Id {
+    let upper = b.g.int_op(IntOp::Shr, key, shift);
+    b.g.mod_by(upper, b.threads())
 }
 
 /// The places in the tile of this thread's keys. Each warp has one unbroken part of the tile.
@@ -39,12 +37,13 @@ pub fn sum_before(b: &mut Builder, value: Id) -> Id {
         let terms = [(sum, 1), (b.g.guarded(exists, earlier), 1)];
         sum = narrow(&mut b.g, &terms);
     }
-    let warp_sums = b.shared(DType::I32, WARPS);
+    let warps = b.threads() / WARP;
+    let warp_sums = b.shared(DType::I32, warps);
     let is_last = b.g.equals(lane, WARP - 1);
     let own = Place::new(&mut b.g, warp_sums, warp, is_last);
     b.write(&[(own, sum)]);
     b.push(Statement::Barrier);
-    let all = Vec::from_iter((0..WARPS).map(|other| at(&mut b.g, warp_sums, &[], other)));
+    let all = Vec::from_iter((0..warps).map(|other| at(&mut b.g, warp_sums, &[], other)));
     let mut terms = vec![(sum, 1), (value, -1)];
     for (other, total) in (0..).zip(read(b, &all)) {
         let is_earlier = b.g.at_least(warp, other + 1);
@@ -62,7 +61,7 @@ fn count_ones(b: &mut Builder, bits: Id) -> Id {
 /// A bit for each lane whose digit is this one's.
 fn lanes_alike(b: &mut Builder, digit: Id) -> Id {
     let mut alike = b.g.int(-1);
-    for bit in 0..DIGIT_BITS {
+    for bit in 0..b.threads().ilog2() {
         let upper = b.g.div_by(digit, 1 << bit);
         let lowest = b.g.mod_by(upper, 2);
         let condition = b.g.equals(lowest, 1);
@@ -85,9 +84,10 @@ pub struct SortedTile {
 
 impl SortedTile {
     pub fn new(b: &mut Builder) -> SortedTile {
+        let (digits, warps) = (b.threads(), b.threads() / WARP);
         SortedTile {
-            records: [(); 2].map(|()| b.shared(DType::I32, TILE)),
-            slots: b.shared(DType::I32, WARPS * DIGITS),
+            records: [(); 2].map(|()| b.shared(DType::I32, digits * KEYS_PER_THREAD)),
+            slots: b.shared(DType::I32, warps * digits),
         }
     }
 
@@ -106,9 +106,10 @@ impl SortedTile {
     /// Takes the threads' keys and positions, and sorts them by the digit `shift` bits up. Gives the
     /// place at which the keys start whose digit is this thread's number.
     pub fn fill(&self, b: &mut Builder, keys: &[Id], positions: &[Id], shift: Id) -> Id {
-        let in_tile = Interval::new(0, TILE);
+        let (digits, warps) = (b.threads(), b.threads() / WARP);
+        let in_tile = Interval::new(0, digits * KEYS_PER_THREAD);
         let column =
-            (0..WARPS).map(|warp| at(&mut b.g, self.slots, &[(b.thread, 1)], warp * DIGITS));
+            (0..warps).map(|warp| at(&mut b.g, self.slots, &[(b.thread, 1)], warp * digits));
         let (column, zero) = (Vec::from_iter(column), b.g.int(0));
         b.write(&Vec::from_iter(column.iter().map(|&slot| (slot, zero))));
         b.push(Statement::Barrier);
@@ -118,10 +119,10 @@ impl SortedTile {
         let lanes_before = b.g.offset(own_bit, -1);
         let mut ranked = Vec::new();
         for &key in keys {
-            let digit = digit_of(&mut b.g, key, shift);
+            let digit = digit_of(b, key, shift);
             let alike = lanes_alike(b, digit);
             let before = b.g.int_op(IntOp::BitAnd, alike, lanes_before);
-            let slot = at(&mut b.g, self.slots, &[(warp, DIGITS), (digit, 1)], 0);
+            let slot = at(&mut b.g, self.slots, &[(warp, digits), (digit, 1)], 0);
             let so_far = b.read(&[slot], Type::Int, in_tile)[0];
             let [in_warp, in_lanes_before] = [alike, before].map(|bits| count_ones(b, bits));
             ranked.push((slot, b.g.add(so_far, in_lanes_before)));
@@ -136,7 +137,7 @@ impl SortedTile {
         for count in b.read(&column, Type::Int, in_tile) {
             in_earlier_warps.push(b.g.add(in_earlier_warps[in_earlier_warps.len() - 1], count));
         }
-        let start = sum_before(b, in_earlier_warps[WARPS as usize]);
+        let start = sum_before(b, in_earlier_warps[warps as usize]);
         let starts =
             (in_earlier_warps.iter()).map(|&earlier| narrow(&mut b.g, &[(start, 1), (earlier, 1)]));
         let starts = Vec::from_iter(column.into_iter().zip(starts));

@@ -84,8 +84,14 @@ pub fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
 /// The tiles worth trying on an axis along which neighbours share reads.
 pub fn heights(pattern: &Pattern, axis: &Axis) -> Vec<i64> {
     let period = axis.vars.last().map_or(1, |&var| pattern.period(var));
-    let heights = [2 * period, period, 4 * period, 8 * period, 1].into_iter();
-    distinct(heights.filter(|&height| height <= axis.extent(pattern.graph).min(9)))
+    let heights = [2 * period, period, 4 * period, 8 * period, 1, 16].into_iter();
+    // Windows of a stage that stays on chip are computed again by each tile that meets them.
+    let tallest = if pattern.group.on_chip.is_empty() {
+        9
+    } else {
+        16
+    };
+    distinct(heights.filter(|&height| height <= axis.extent(pattern.graph).min(tallest)))
 }
 
 /// The axes other than the last along which neighbours share reads, the fastest first.

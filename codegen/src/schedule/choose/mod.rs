@@ -10,12 +10,13 @@ mod winners;
 
 pub use winners::Winners;
 
-use crate::ir::Graph;
+use crate::ir::{Graph, ceil_div};
 use crate::kernel::Kernel;
 use crate::lower;
 use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::Group;
 use crate::schedule::{Memory, Rating, Request};
+use crate::target::Target;
 use pattern::Pattern;
 use search::descend;
 use winners::{Winner, likeness};
@@ -26,6 +27,9 @@ pub const SMALL_WORK: i64 = 1 << 19;
 const SHARED_BYTES: i64 = 48 << 10;
 
 const SHORT_UNROLL: i64 = 4;
+/// A kernel that fills less of the device than this, and makes so many trips to memory, waits for them.
+const SPARSE: f64 = 0.8;
+const MANY_TRIPS: f64 = 8.0;
 
 struct Candidate {
     /// The family, and then the setting of each of its knobs.
@@ -83,11 +87,42 @@ pub fn choose(
             .for_each(|c| roll_up(&mut c.schedule, 1));
     }
     let count = candidates.len();
+    // Rated for one multiprocessor, many sizes fill the device alike, and so come to the same text.
+    let is_steady = request.generic && !group.by_teams;
+    let multiprocessors = if is_steady {
+        1
+    } else {
+        request.target.multiprocessors
+    };
+    let rate = |kernel: &Kernel, multiprocessors| {
+        Rating::of(
+            kernel,
+            pattern.bytes,
+            pattern.width,
+            Target {
+                multiprocessors,
+                ..request.target
+            },
+        )
+    };
     let attempt = |schedule: &Loops| {
-        let kernel = lower::loops(graph, memory, group, schedule)?;
+        let mut kernel = lower::loops(graph, memory, group, schedule)?;
+        let rating = rate(&kernel, multiprocessors);
+        // Left alone, the assembler would save registers for blocks that never come, and delay reads.
+        let room = rating.resident_warps * f64::from(request.target.multiprocessors);
+        if !small
+            && !request.generic
+            && rating.round_trips >= MANY_TRIPS
+            && rating.warps < SPARSE * room
+        {
+            kernel.resident = Some(ceil_div(
+                kernel.geometry().0,
+                request.target.multiprocessors.into(),
+            ));
+        }
         (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
             schedule: schedule.clone(),
-            rating: Rating::of(&kernel, pattern.bytes, pattern.width, request.target),
+            rating,
             kernel,
             candidates: count,
         })
@@ -121,7 +156,7 @@ pub fn choose(
             })
         }
     };
-    best.or_else(|| {
+    let mut best = best.or_else(|| {
         let plain = match group.by_teams {
             true => teams::plain(&pattern),
             false => maps::plain(&pattern, true),
@@ -129,7 +164,11 @@ pub fn choose(
         let mut schedule = plain.into_iter().next()?.schedule;
         roll_up(&mut schedule, 1);
         attempt(&schedule)
-    })
+    })?;
+    if is_steady {
+        best.rating = rate(&best.kernel, request.target.multiprocessors);
+    }
+    Some(best)
 }
 
 fn roll_up(schedule: &mut Loops, unroll: i64) {

@@ -239,10 +239,11 @@ impl<'a> Pattern<'a> {
         let chooses =
             |id: Id, var: Var| graph.as_bound(id).is_some() && graph.free_vars(id) == [var];
         let is_window = |&var: &Var| {
-            let unread = self
+            let mut main = self
                 .loads
-                .first()
-                .is_some_and(|main| main.stride(graph, var) == 0.0);
+                .iter()
+                .filter(|load| load.tensor == self.loads[0].tensor);
+            let unread = main.any(|load| load.stride(graph, var) == 0.0);
             self.is_tap(var)
                 || (unread && graph.extent(var) <= 8)
                 || (graph.extent(var) <= 4 && self.nodes.iter().any(|&id| chooses(id, var)))

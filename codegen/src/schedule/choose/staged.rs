@@ -7,6 +7,9 @@ use crate::ir::{ceil_div, gcd};
 use crate::schedule::access::Access;
 use crate::schedule::form::{Axis, Blocks, Drain, Form, Loops};
 
+/// The most points of an image that one thread takes.
+const LARGEST_PLANE: i64 = 81;
+
 pub fn candidates(pattern: &Pattern, family: usize) -> Vec<Candidate> {
     let mut all = Vec::new();
     let windows = pattern.window_choices().swap_remove(0);
@@ -17,6 +20,7 @@ pub fn candidates(pattern: &Pattern, family: usize) -> Vec<Candidate> {
     if let (Some(store), [_]) = (&pattern.store, &pattern.group.sinks[..]) {
         add_aligned(pattern, store, &nest, family, &mut all);
         add_transposed(pattern, &nest, family + 1, &mut all);
+        add_planes(pattern, family + 3, &mut all);
     }
     add_halos(pattern, &nest, family + 2, &mut all);
     all
@@ -92,16 +96,73 @@ fn add_aligned(
                         0
                     };
                 }
-                let blocks = Blocks {
-                    spans,
-                    staged: None,
-                    drain: Drain::Aligned,
-                };
-                let knobs = [family, first, second, third, 0, 0];
-                let schedule = in_blocks(pattern, axes, blocks);
-                all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));
+                let main = pattern
+                    .loads
+                    .first()
+                    .filter(|main| main.bytes >= pattern.bytes / 4);
+                for (fourth, staged) in distinct([None, main.map(|main| main.tensor)])
+                    .into_iter()
+                    .enumerate()
+                {
+                    let (spans, drain) = (spans.clone(), Drain::Aligned);
+                    let knobs = [family, fourth, first, second, third, 0];
+                    let schedule = in_blocks(
+                        pattern,
+                        axes.clone(),
+                        Blocks {
+                            spans,
+                            staged,
+                            drain,
+                        },
+                    );
+                    all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));
+                }
             }
         }
+    }
+}
+
+/// For tiny images: a thread takes one whole, and so knows which taps lie outside it.
+fn add_planes(pattern: &Pattern, family: usize, all: &mut Vec<Candidate>) {
+    let (graph, order) = (pattern.graph, pattern.output_order());
+    let first = order.iter().position(|&var| pattern.reuses(var));
+    let (Some(main), Some(first @ 1..)) = (pattern.loads.first(), first) else {
+        return;
+    };
+    if graph.points(&order[first..]) > LARGEST_PLANE {
+        return;
+    }
+    let tile = |at: usize| {
+        if at < first {
+            1
+        } else {
+            graph.extent(order[at])
+        }
+    };
+    let axes = Vec::from_iter((0..order.len()).map(|at| Axis::new(&order[at..=at], tile(at))));
+    for (setting, mut room) in [128, 64].into_iter().enumerate() {
+        let mut spans = Vec::from_iter((0..order.len()).map(tile));
+        for at in (0..first).rev() {
+            let extent = graph.extent(order[at]);
+            spans[at] = even_span(extent, room, 1);
+            room = if spans[at] == extent {
+                room / extent
+            } else {
+                0
+            };
+        }
+        let (staged, drain) = (Some(main.tensor), Drain::Aligned);
+        let schedule = in_blocks(
+            pattern,
+            axes.clone(),
+            Blocks {
+                spans,
+                staged,
+                drain,
+            },
+        );
+        let knobs = [family, setting, 0, 0, 0, 0];
+        all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));
     }
 }
 

@@ -4,6 +4,7 @@ use super::Candidate;
 use super::maps::{MOST_READS, distinct};
 use super::pattern::{Pattern, UNROLL};
 use crate::ir::{Node, Var, ceil_div, gcd};
+use crate::schedule::access::Access;
 use crate::schedule::form::{Axis, Form, Loops, SHORTEST_PEELED, Teams};
 use crate::schedule::fuse::is_taken_whole;
 use crate::target::{BLOCK_THREADS, WARP};
@@ -17,12 +18,15 @@ const HELD_BY_A_BLOCK: i64 = 40 << 10;
 const FEWEST_THREADS: i64 = 4 * WARP;
 /// Each tap has a sum in every lane's registers, so any more are spread over teams.
 const MOST_TAPS: i64 = 64;
+/// One team takes up to this many results that read the same row.
+const FEW_SHARING: i64 = 4;
 /// Where few teams share a multiprocessor, or each takes little of a cache line, a lane hides the
 /// latency of its reads by starting those of this many steps together.
 const STEPS_IN_FLIGHT: i64 = 8;
 /// The steps that a lane may take through a row, the likeliest best first. Fewer leave more to the
 /// shuffles, and more need more registers.
 const STEPS: [i64; 5] = [4, 2, 1, 8, 16];
+const EXACT_STEPS: [i64; 3] = [1, 2, 4];
 const MOST_STEPS: i64 = STEPS[STEPS.len() - 1];
 /// The teams that loop over a longer row.
 const LOOPING_LANES: [i64; 4] = [WARP, 128, 256, 512];
@@ -72,6 +76,10 @@ struct Rows {
     walked: Vec<Var>,
     /// Whether neighbours in memory belong to neighbouring rows.
     abreast: bool,
+    /// Whether they do in one large tensor, while another runs along the walk.
+    crossed: bool,
+    /// Whether large tensors run along different variables of the walk.
+    turned: bool,
 }
 
 impl Rows {
@@ -88,8 +96,19 @@ impl Rows {
         let walked = walks.iter().max_by_key(|vars| graph.points(vars));
         let walked = walked.cloned().unwrap_or_default();
         let order = pattern.input_order().into_iter();
+        let is_walked = |load: &&Access| walked.iter().any(|&var| load.stride(graph, var) > 0.0);
+        let main_bytes = pattern.loads.first().map_or(0, |main| main.bytes);
+        let streams = pattern
+            .heavy
+            .iter()
+            .filter(|load| load.bytes >= main_bytes / 2)
+            .filter(is_walked);
+        let shares_rows = |var: Var| {
+            graph.extent(var) <= FEW_SHARING
+                && streams.clone().any(|load| load.stride(graph, var) == 0.0)
+        };
         let (mut taps, mut others): (Vec<Var>, Vec<Var>) =
-            order.partition(|&var| is_taken_whole(graph, &pattern.heavy, var));
+            order.partition(|&var| is_taken_whole(graph, &pattern.heavy, var) || shares_rows(var));
         while graph.points(&taps) > MOST_TAPS {
             others.push(taps.remove(0));
         }
@@ -100,12 +119,47 @@ impl Rows {
                 .fold(f64::INFINITY, f64::min)
         };
         let nearest = |vars: &[Var]| vars.iter().map(stride).fold(f64::INFINITY, f64::min);
+        let store = pattern.store.iter().filter(|_| !pattern.stores_little());
+        let large = pattern
+            .heavy
+            .iter()
+            .chain(store)
+            .filter(|access| access.bytes >= pattern.bytes / 8);
+        let is_run = |var: &Var| {
+            large
+                .clone()
+                .any(|access| access.stride(graph, *var) == 1.0)
+        };
+        let (crossed, turned) = (
+            taps.is_empty() && others.iter().any(is_run) && walked.iter().any(is_run),
+            taps.is_empty() && walked.iter().filter(|var| is_run(var)).count() > 1,
+        );
+        if crossed {
+            others.sort_by_key(is_run);
+        }
         Rows {
+            crossed,
+            turned,
             abreast: nearest(&others) < nearest(&walked),
             taps,
             others,
             walked,
         }
+    }
+
+    /// Whether neighbours across the walk's fastest variable read much of the same.
+    fn shares_downwards(&self, pattern: &Pattern) -> bool {
+        let order = pattern
+            .loads
+            .first()
+            .map(|main| main.order(pattern.graph, &self.walked));
+        let Some([.., down, along]) = order.as_deref() else {
+            return false;
+        };
+        let is_shared = |load: &&Access| {
+            load.stride(pattern.graph, *down) == 0.0 && load.stride(pattern.graph, *along) > 0.0
+        };
+        pattern.reuses(*down) || pattern.loads.iter().filter(is_shared).count() > 2
     }
 
     fn schedule(&self, pattern: &Pattern, row_tile: i64, mut teams: Teams) -> Loops {
@@ -122,7 +176,9 @@ impl Rows {
         }
         Loops {
             axes,
-            threads: (teams.lanes * teams.abreast).max(FEWEST_THREADS),
+            threads: teams.lanes
+                * teams.abreast
+                * ceil_div(FEWEST_THREADS, teams.lanes * teams.abreast),
             unroll: UNROLL,
             form: Form::Teams(teams),
         }
@@ -163,6 +219,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let terms = graph.points(&rows.walked);
     let sliding = rows.walked.len() > 1 && !rows.taps.is_empty();
     let has_passes = !pattern.group.on_chip.is_empty() && pattern.group.serial.is_none();
+    let has_sums = !pattern.group.on_chip.is_empty();
     let tensors = distinct(pattern.heavy.iter().map(|load| load.tensor)).len() as i64;
     let is_long = !sliding && has_passes && terms.saturating_mul(tensors) > HELD_BY_A_BLOCK;
     let mut all = Vec::new();
@@ -175,39 +232,63 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             });
         }
     };
-    if rows.abreast {
+    if rows.abreast || rows.crossed {
         let count = graph.points(&rows.others);
         let vector = gcd(count, pattern.width);
-        let tiles: &[_] = if sliding { &SLIDING_ABREAST } else { &[[1, 1]] };
+        let tiles = match (sliding, rows.crossed) {
+            (true, _) => SLIDING_ABREAST.to_vec(),
+            (_, true) => {
+                distinct([2, 4, 1].map(|halves| [1, gcd(terms, pattern.width * halves / 2)]))
+            }
+            _ if rows.taps.iter().any(|&var| pattern.is_tap(var)) => vec![[1, 4], [1, 8], [1, 1]],
+            _ => vec![[1, 1]],
+        };
         for (first, row_tile) in distinct([vector, (vector / 2).max(1), 1])
             .into_iter()
             .enumerate()
         {
             // The best team for single rows is seldom the best for vectors of them.
-            let family = usize::from(row_tile == 1);
+            let family = 1 + usize::from(row_tile == 1);
             let widest = power_of_two_from(count / row_tile).min(WARP);
             let shapes = ABREAST.map(|(abreast, lanes)| (abreast.min(widest), lanes));
             for (second, (abreast, lanes)) in distinct(shapes).into_iter().enumerate() {
                 for (third, &tile) in tiles.iter().enumerate() {
+                    let mut shape = teams(lanes, abreast, tile);
+                    let steps = ceil_div(terms, lanes * tile[0] * tile[1]);
+                    if has_passes && !sliding && steps * row_tile * tile[1] <= HELD_ELEMENTS[1] {
+                        shape.unrolled_steps = steps;
+                    }
                     if lanes <= power_of_two_from(terms) {
-                        add(
-                            [family, second, first, third],
-                            row_tile,
-                            teams(lanes, abreast, tile),
-                        );
+                        add([family, second, first, third], row_tile, shape);
                     }
                 }
             }
         }
+    }
+    if rows.abreast {
         return all;
     }
     let vector = pattern.width;
     let mut tiles = vec![[1, gcd(terms, vector)]];
-    if terms >= SHORTEST_PEELED * vector && pattern.group.serial.is_none() {
+    if terms >= SHORTEST_PEELED * vector {
         tiles.insert(0, [1, vector]);
     }
     if sliding {
         tiles.extend([[2, vector], [4, vector]].into_iter().chain(SLIDING));
+    }
+    if !sliding && rows.shares_downwards(pattern) {
+        tiles.extend([[2, vector], [4, vector], [4, vector / 2]]);
+    }
+    if rows.turned {
+        tiles.splice(
+            0..0,
+            [
+                [vector, vector],
+                [2 * vector, vector / 2],
+                [2 * vector, vector],
+                [vector, vector / 2],
+            ],
+        );
     }
     for (first, tile) in distinct(tiles).into_iter().enumerate() {
         let positions = ceil_div(terms, tile[0] * tile[1]);
@@ -220,7 +301,14 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
         let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
             is_long && cluster <= largest_cluster && 2 * lanes <= positions
         });
-        let shapes = distinct(in_a_block.chain(in_a_cluster));
+        // Whole warps that leave no lane idle, where no power of two does.
+        let whole_warps = EXACT_STEPS
+            .into_iter()
+            .filter(|steps| positions % (steps * WARP) == 0 && positions / WARP > *steps);
+        let exact = whole_warps
+            .map(|steps| (positions / steps, 1))
+            .filter(|_| !sliding && has_sums);
+        let shapes = distinct(in_a_block.chain(in_a_cluster).chain(exact));
         for (second, (lanes, cluster)) in shapes.into_iter().enumerate() {
             let shape = Teams {
                 cluster,

@@ -2,6 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::live::{self, Reads};
 use super::sample::{LANES, PAIR, Sample};
 use super::{Rating, model};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary, ceil_div};
@@ -12,9 +13,13 @@ use crate::target::{
 };
 
 const SAMPLED_WARPS: f64 = (LANES as i64 / WARP) as f64;
+/// Each has an equal part of a multiprocessor's registers, and whole warps.
+const SCHEDULERS: i64 = 4;
 /// Registers whose reads the hardware can have in flight together, in one thread.
 const READS_IN_FLIGHT: f64 = 48.0;
-/// NVRTC takes most of a second for this many statements. A longer kernel must be that much faster.
+/// What a loop is taken to do if data give its count. Most are the levels of a scatter, and most of those are empty.
+const STEPS_BY_DATA: f64 = 0.75;
+/// NVRTC takes most of a second for this many statements. A longer kernel must be faster to be chosen.
 const LONG_TEXT: f64 = 1900.0;
 
 impl Rating {
@@ -34,16 +39,23 @@ impl Rating {
         counter.rating.warps = launched as f64 * warps_per_block as f64;
         counter.count(&kernel.body, 1.0, 1.0);
         let mut rating = counter.rating;
-        let registers = most_live(kernel) + 12;
+        let registers = live::registers(kernel, Reads::Early);
+        let allotted = ceil_div(registers.min(THREAD_REGISTERS), 8) * 8;
         let blocks = [
-            REGISTERS / (ceil_div(registers.min(THREAD_REGISTERS), 8) * 8 * threads),
+            REGISTERS / SCHEDULERS / (allotted * WARP) * SCHEDULERS / warps_per_block,
             i64::from(target.threads_per_multiprocessor) / threads,
             i64::from(target.shared_bytes) / (kernel.shared_bytes() + RESERVED_SHARED_BYTES),
         ];
         let blocks = blocks.into_iter().fold(32, i64::min).max(1);
-        let available = (REGISTERS / threads).min(THREAD_REGISTERS);
+        let available = (REGISTERS / SCHEDULERS / WARP / ceil_div(warps_per_block, SCHEDULERS))
+            .min(THREAD_REGISTERS);
         // Each value that does not fit is stored and fetched again.
-        let spilled = (registers - available).max(0) as f64;
+        let needed = if registers > available {
+            live::registers(kernel, Reads::Late)
+        } else {
+            registers
+        };
+        let spilled = (needed - available).max(0) as f64;
         rating.instructions += 4.0 * spilled;
         rating.lines += 4.0 * spilled;
         rating.registers = registers as f64;
@@ -65,7 +77,7 @@ impl Rating {
         }
         model::predict(&mut rating, target.multiprocessors.into());
         let running = rating.cycles;
-        rating.cycles *= (statements.len() as f64 / LONG_TEXT).max(1.0);
+        rating.cycles *= (statements.len() as f64 / LONG_TEXT).max(1.0).sqrt();
         rating.compile_charge = rating.cycles - running;
         rating
     }
@@ -105,7 +117,7 @@ impl Counter<'_> {
                             Node::RealOp(RealOp::Div, _, b)
                                 if !is_wide(graph, b) && !self.divisors.insert(b) =>
                             {
-                                3.0
+                                2.5
                             }
                             _ => instructions(graph, *id),
                         }
@@ -137,6 +149,10 @@ impl Counter<'_> {
                     self.rating.bank_passes += times;
                     2.0
                 }
+                Statement::Prefetch(_) => {
+                    self.rating.prefetches = true;
+                    2.0
+                }
                 Statement::Barrier => {
                     self.rating.barriers += times;
                     1.0
@@ -148,14 +164,13 @@ impl Counter<'_> {
                     ..
                 } => {
                     let counts = self.sample.values(*count).iter().map(|count| count.int());
-                    let steps = if !graph.is_known_at_launch(*count) {
-                        2
-                    } else {
-                        counts.max().unwrap_or(0)
+                    let steps = match graph.is_known_at_launch(*count) {
+                        true => counts.fold(0, i64::max) as f64,
+                        false => STEPS_BY_DATA,
                     };
-                    let overlap = steps.clamp(1, *unroll) as f64;
-                    self.count(body, times * steps.max(0) as f64, overlap);
-                    3.0 * steps.max(1) as f64 / overlap
+                    let overlap = steps.clamp(1.0, *unroll as f64);
+                    self.count(body, times * steps, overlap);
+                    3.0 * steps.max(1.0) / overlap
                 }
                 Statement::Region { var, body, .. } => {
                     self.count(
@@ -208,6 +223,7 @@ impl Counter<'_> {
             let runs = |unit: i64| {
                 addresses.chunk_by(move |a, b| a.div_euclid(unit) == b.div_euclid(unit))
             };
+            self.rating.accesses += per_warp;
             self.rating.passes += per_warp * passes as f64;
             let lines = per_warp * runs(LINE_BYTES).count() as f64;
             self.rating.lines += lines;
@@ -269,7 +285,7 @@ fn bank_passes(warp: &[Option<i64>], bytes: i64) -> i64 {
     passes.sum()
 }
 
-fn is_wide(graph: &Graph, id: Id) -> bool {
+pub fn is_wide(graph: &Graph, id: Id) -> bool {
     match graph.ty(id) {
         Type::Int => !graph.range(id).within(Interval::of(crate::DType::I32)),
         Type::Real => graph.precision().size() == 8,
@@ -291,6 +307,8 @@ pub fn instructions(graph: &Graph, id: Id) -> f64 {
         Node::RealOp(RealOp::Min | RealOp::Max, ..) | Node::Round(..) => 1.5,
         Node::ToInt(_) | Node::ToReal(_) => 3.0,
         Node::RealOp(RealOp::Div, ..) | Node::Unary(Unary::Exp | Unary::Sqrt, _) => 7.0,
+        Node::Unary(Unary::Sigmoid, _) => 8.0,
+        Node::Unary(Unary::Tanh | Unary::Erf, _) => 12.0,
         Node::Unary(Unary::Floor | Unary::Ceil | Unary::RoundTiesEven, _) => 3.0,
         Node::RealOp(RealOp::Pow | RealOp::Rem | RealOp::Atan2 | RealOp::Hypot, ..)
         | Node::Unary(..) => 20.0,
@@ -301,59 +319,4 @@ pub fn instructions(graph: &Graph, id: Id) -> f64 {
     } else {
         count
     }
-}
-
-/// The most registers that hold values at one time.
-fn most_live(kernel: &Kernel) -> i64 {
-    let graph = &kernel.graph;
-    let statements = flattened(&kernel.body);
-    // Each value's first and last statement, and the bytes that it takes.
-    let mut spans: FxHashMap<Id, (usize, usize, i64)> = FxHashMap::default();
-    let mut loops: Vec<(usize, usize)> = Vec::new();
-    let mut late_uses: Vec<(usize, Id)> = Vec::new();
-    for (at, statement) in statements.iter().enumerate() {
-        loops.retain(|&(_, end)| end >= at);
-        let mut defined = statement.defines();
-        if let Statement::Loop {
-            accumulators, body, ..
-        } = statement
-        {
-            let end = at + flattened(body).len();
-            loops.push((at, end));
-            late_uses.extend(accumulators.iter().map(|sum| (end, sum.next)));
-            // An accumulator's register is that of `current`, then `next`, then `result`.
-            defined = accumulators.iter().map(|sum| sum.current).collect();
-            spans.extend(accumulators.iter().map(|sum| (sum.result, (end, end, 4))));
-        }
-        for id in statement.uses(graph) {
-            if let Some((first, last, _)) = spans.get_mut(&id) {
-                let outlived = loops.iter().find(|&&(start, _)| start > *first);
-                *last = outlived.map_or(at, |&(_, end)| end).max(*last);
-            }
-        }
-        for id in defined {
-            let bytes = match statement {
-                Statement::Read(place, elements) if elements.len() > 1 => {
-                    kernel.dtype(place.space).size().max(3) as i64
-                }
-                _ if graph.ty(id) == Type::Bool => 1,
-                _ if is_wide(graph, id) => 8,
-                _ => 4,
-            };
-            spans.insert(id, (at, at, bytes));
-        }
-    }
-    for (at, id) in late_uses {
-        spans.entry(id).and_modify(|span| span.1 = span.1.max(at));
-    }
-    let mut changes = vec![0; statements.len() + 1];
-    for (first, last, bytes) in spans.into_values() {
-        changes[first] += bytes;
-        changes[last] -= bytes;
-    }
-    let live = changes.into_iter().scan(0, |live, change| {
-        *live += change;
-        Some(*live)
-    });
-    live.max().unwrap_or(0) / 4
 }

@@ -4,6 +4,7 @@
 //! product, and `model` turns either into cycles. So any two schedules can be compared.
 
 mod count;
+mod live;
 mod model;
 mod sample;
 
@@ -19,7 +20,8 @@ use crate::target::{Engine, Target};
 pub struct Rating {
     pub warps: f64,
     pub instructions: f64,
-    /// Cache lines touched by each global access, summed.
+    /// Reads and writes of global memory, and the cache lines touched by each, summed.
+    pub accesses: f64,
     pub lines: f64,
     /// Passes that the data of global accesses make through the L1 cache.
     pub passes: f64,
@@ -32,13 +34,15 @@ pub struct Rating {
     pub sectors_torn: f64,
     /// Trips to memory that must follow one another.
     pub round_trips: f64,
+    /// Whether they find their data in the L2 cache, having asked ahead.
+    pub prefetches: bool,
     pub barriers: f64,
     /// The barriers again, if they are where a team's warps combine their totals.
     pub team_barriers: f64,
     /// The barriers again, if they are between the blocks of a cluster.
     pub cluster_barriers: f64,
     pub registers: f64,
-    /// The registers that do not fit.
+    /// The registers that do not fit, even if each read waits until its value is used.
     pub spilled: f64,
     /// The warps that one multiprocessor can hold.
     pub resident_warps: f64,

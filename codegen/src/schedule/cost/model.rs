@@ -21,29 +21,34 @@ pub const BETWEEN_KERNELS: f64 = 1000.0;
 
 // Cycles of the busiest unit, for each of a warp's counts.
 const INSTRUCTION: f64 = 0.292;
-const LINE: f64 = 0.322;
-const PASS: f64 = 0.399;
-const BANK_PASS: f64 = 0.834;
-const LINE_READ: f64 = 1.35;
-const LINE_WRITTEN: f64 = 1.96;
-const SECTOR_TORN: f64 = 0.58;
-const SPILL: f64 = 9.67;
+const ACCESS: f64 = 1.67;
+const LINE: f64 = 0.246;
+const PASS: f64 = 0.19;
+const BANK_PASS: f64 = 0.805;
+const LINE_READ: f64 = 2.5;
+const LINE_WRITTEN: f64 = 1.52;
+const SECTOR_TORN: f64 = 1.24;
+const SPILL: f64 = 8.23;
 // Cycles of a warp's life: to start, and for each count.
-const START: f64 = 925.0;
-const ROUND_TRIP: f64 = 357.0;
-const INSTRUCTION_LATENCY: f64 = 1.42;
-const BARRIER: f64 = 51.0;
-const CLUSTER_BARRIER: f64 = 1440.0;
-const STRAGGLER: f64 = 21.1;
+const START: f64 = 182.0;
+const ROUND_TRIP: f64 = 977.0;
+const PREFETCHED_TRIP: f64 = 366.0;
+const INSTRUCTION_LATENCY: f64 = 1.56;
+const BARRIER: f64 = 53.7;
+const CLUSTER_BARRIER: f64 = 2230.0;
+const STRAGGLER: f64 = 18.2;
+// The whole device starts one block in so many cycles.
+const BLOCK: f64 = 1.2;
 // How the limits add up to a kernel's time. The formulas below give each its reason.
 const SHARPNESS: f64 = 3.19;
-const LOCKSTEP: f64 = 0.132;
-const RAMP: f64 = 0.87;
-const RAMP_WAVES: f64 = 0.741;
+const LOCKSTEP: f64 = 0.274;
+const LARGE_TILE: f64 = 0.0277;
+const RAMP: f64 = 0.574;
+const RAMP_WAVES: f64 = 2.01;
 const LAUNCH: f64 = 239.0;
 // The spilled registers that the L1 cache holds, and the bytes that the L2 cache does.
-const SPILL_ROOM: f64 = 1940.0;
-const CACHE_BYTES: f64 = 37900000.0;
+const SPILL_ROOM: f64 = 500.0;
+const CACHE_BYTES: f64 = 45600000.0;
 
 // A tiled product. Multiply-adds a cycle with no operands to fetch, of 16-bit elements on tensor cores.
 const SCALAR_RATE: f64 = 128.0;
@@ -170,20 +175,17 @@ pub fn predict(rating: &mut Rating, multiprocessors: f64) {
 /// The time, and that of the arithmetic alone.
 fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
     let of_a_block = rating.resident_warps / rating.resident_blocks;
-    let blocks = rating.warps / of_a_block / multiprocessors;
-    // Teams with barriers make few and long blocks, so the busiest multiprocessor has more than the mean.
-    let warps = of_a_block
-        * if rating.team_barriers > 0.0 {
-            blocks.ceil()
-        } else {
-            blocks
-        };
+    let blocks = rating.warps / of_a_block;
+    let warps = of_a_block * (blocks / multiprocessors).ceil();
     let waves = (warps / rating.resident_warps).max(1.0);
     // A later pass misses the L2 cache once the rows in flight outgrow it.
     let crowding = libm::pow(rating.revisited_bytes / waves / CACHE_BYTES, 4.0);
     let missed = rating.reread_bytes * crowding / (1.0 + crowding);
     let issuing = warps * INSTRUCTION * rating.instructions;
-    let first_level = LINE * rating.lines + PASS * rating.passes + BANK_PASS * rating.bank_passes;
+    let first_level = ACCESS * rating.accesses
+        + LINE * rating.lines
+        + PASS * rating.passes
+        + BANK_PASS * rating.bank_passes;
     // Spills cost more as they outgrow the L1 cache.
     let overflow = 1.0 + rating.spilled * rating.resident_warps / SPILL_ROOM;
     let second_level = LINE_READ * rating.lines_read
@@ -192,8 +194,13 @@ fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
         + SPILL * rating.spilled * overflow;
     // At a barrier, a block waits for the slowest read of any of its warps.
     let waits = rating.team_barriers.min(rating.round_trips);
+    let trip = if rating.prefetches {
+        PREFETCHED_TRIP
+    } else {
+        ROUND_TRIP
+    };
     let lifetime = START
-        + ROUND_TRIP * rating.round_trips
+        + trip * rating.round_trips
         + INSTRUCTION_LATENCY * rating.instructions
         + BARRIER * rating.barriers
         + CLUSTER_BARRIER * rating.cluster_barriers
@@ -204,11 +211,14 @@ fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
         warps * first_level,
         warps * second_level,
         waves * lifetime,
+        blocks * BLOCK,
     ]);
     // Barriers keep a block's warps in one phase, so only other blocks can fill its gaps.
     if rating.team_barriers > 0.0 {
         busy += LOCKSTEP * waves * lifetime / libm::pow(rating.resident_blocks, 3.0);
     }
+    // The assembler orders a long text less well than the counts take it to.
+    busy *= 1.0 + LARGE_TILE * libm::pow(rating.registers / 128.0, 2.0);
     // The device is only partly used while the first wave starts and the last one ends.
     let waves = (waves * (CALIBRATED_ELEMENTS / rating.elements).min(1.0)).max(1.0);
     (LAUNCH + busy * (1.0 + RAMP / (waves + RAMP_WAVES)), issuing)

@@ -8,10 +8,13 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cut::Cut;
-use super::shape::own_reductions;
+use super::shape::{Longest, own_reductions};
 use super::split::stored_parts;
 use super::{Fuser, Stage};
-use crate::ir::{Comparison, Fold, Graph, Id, Node, RealOp, ReduceOp, TensorId, Unary, Var};
+use crate::ir::{
+    Comparison, Fold, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Unary, Var,
+};
+use crate::schedule::access::Access;
 use crate::transform::replaced;
 
 /// The terms of a part that runs along memory, and of one that runs across it.
@@ -115,10 +118,50 @@ impl Fuser<'_> {
                 continue;
             }
             if let Some((first, fold)) = self.source_of_centre(&stage, &centred)
-                && (self.rows_of(&first).is_none() || !self.is_spread_again(&stage, terms))
+                && (self.rows_of(&first).is_none()
+                    || !self.is_spread_again(&stage, terms)
+                        && self.passes_after(&first, terms) == 1)
             {
                 let cut = Cut::new(&mut self.program.graph, &longest, terms / part);
-                return self.take_in_parts([first, stage], &fold, &centred, &cut);
+                self.take_in_parts([first, stage.clone()], &fold, &centred, &cut);
+                return self.cut_alike(&stage.vars, &longest, terms / part);
+            }
+        }
+    }
+
+    /// Cuts the other reductions of the same rows into the same parts, so that one kernel takes them all.
+    fn cut_alike(&mut self, rows: &[Var], centred: &Longest, parts: i64) {
+        let loads = Access::loads(&self.program.graph, self.memory, &[centred.id]);
+        let Some(main) = loads.first().map(|main| main.tensor) else {
+            return;
+        };
+        for reader in self.readers.get(&main).cloned().unwrap_or_default() {
+            let Some(mut other) = self.stage(reader) else {
+                continue;
+            };
+            for (id, fold, terms) in
+                own_reductions(&self.program.graph, &other.vars, &[other.value])
+            {
+                let (graph, longest) = (
+                    &self.program.graph,
+                    self.assess(&other.vars, id, fold, terms),
+                );
+                let extents =
+                    |vars: &[Var]| Vec::from_iter(vars.iter().map(|&var| graph.extent(var)));
+                let reads = graph.tensors_read(&[id]);
+                let is_input =
+                    |&read: &TensorId| matches!(graph.tensor(read).source, Source::Input(_));
+                if extents(&other.vars) == extents(rows)
+                    && extents(&longest.order) == extents(&centred.order)
+                    && reads.contains(&main)
+                    && reads.iter().all(is_input)
+                    && graph
+                        .reachable(&longest.fold.body)
+                        .iter()
+                        .all(|&part| graph.as_fold(part).is_none())
+                {
+                    self.split(&mut other, &Longest { parts, ..longest });
+                }
             }
         }
     }
@@ -167,12 +210,18 @@ impl Fuser<'_> {
         })
     }
 
-    /// Whether the stage's results go into a map that has an element for each of its `terms`.
+    /// Whether the stage's results go into a map or a sum that has an element for each of its `terms`.
     fn is_spread_again(&self, stage: &Stage, terms: i64) -> bool {
         let graph = &self.program.graph;
         let (mut pending, mut seen) = (vec![stage.tensor], FxHashSet::<TensorId>::default());
         while let Some(tensor) = pending.pop() {
-            if graph.tensor(tensor).elements() / graph.points(&stage.vars) >= terms / 4 {
+            let later = self.stage(tensor).filter(|_| tensor != stage.tensor);
+            let summed = later
+                .and_then(|later| self.longest(&later))
+                .map_or(1, |longest| longest.terms);
+            if graph.tensor(tensor).elements().saturating_mul(summed) / graph.points(&stage.vars)
+                >= terms / 4
+            {
                 return true;
             }
             pending.extend(
@@ -184,6 +233,20 @@ impl Fuser<'_> {
             );
         }
         false
+    }
+
+    /// How many reductions of so many `terms` use the stage's results.
+    fn passes_after(&self, first: &Stage, terms: i64) -> usize {
+        let graph = &self.program.graph;
+        let readers = self.readers.get(&first.tensor).into_iter().flatten();
+        let stages = readers.filter_map(|&reader| self.stage(reader));
+        let reductions =
+            stages.flat_map(|stage| own_reductions(graph, &stage.vars, &[stage.value]));
+        reductions
+            .filter(|(id, _, own)| {
+                *own == terms && graph.tensors_read(&[*id]).contains(&first.tensor)
+            })
+            .count()
     }
 
     fn take_in_parts(

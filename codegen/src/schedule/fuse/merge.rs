@@ -5,17 +5,20 @@ use rustc_hash::FxHashMap;
 use super::columns::{Stepping, row_at};
 use super::split::block_long_sums;
 use super::{Fuser, Work};
-use crate::ir::{Graph, Id, Source, Substitution, TensorId, Var, dependency_order};
+use crate::ir::{Graph, Id, Node, Source, Substitution, TensorId, Var, dependency_order};
 use crate::schedule::group::Group;
 
 /// Kernels are merged only while they stay under this many nodes.
 const LARGEST_MERGED: usize = 600;
 
-/// A kernel that moves no more than this takes about as long as its launch.
-const BRIEF_BYTES: i64 = 16 << 20;
+/// A kernel that moves no more than this for each multiprocessor takes about as long as its launch.
+const BRIEF_BYTES: i64 = 124 << 10;
 
 /// The most rows of a kernel that takes another along.
 const MOST_CARRYING: i64 = 1 << 19;
+
+/// The most points of a host for each of a guest's. One thread or team then takes them all.
+const MOST_SPARE: i64 = 8;
 
 struct Entry {
     work: Work,
@@ -25,6 +28,7 @@ struct Entry {
 impl Fuser<'_> {
     pub(super) fn merged_work(&mut self) -> Vec<Work> {
         let mut entries = Vec::new();
+        let brief_bytes = BRIEF_BYTES * i64::from(self.target.multiprocessors);
         // The first of the tensors that are written together stands for them all.
         let graph = &self.program.graph;
         let producers = |tensor: TensorId| match self.special.get(&tensor) {
@@ -41,7 +45,7 @@ impl Fuser<'_> {
             let is_long = reads
                 .iter()
                 .chain([&tensor])
-                .any(|&id| graph.tensor(id).bytes() > BRIEF_BYTES);
+                .any(|&id| graph.tensor(id).bytes() > brief_bytes);
             let passes = passes_after.get(&tensor).unwrap_or(&0) + usize::from(is_long);
             ranks.insert(tensor, (passes, !is_long));
             for read in reads {
@@ -56,10 +60,10 @@ impl Fuser<'_> {
             let graph = &mut self.program.graph;
             if let Source::LastPlaces { .. } = graph.tensor(tensor).source {
                 let (work, stepping) = (Work::Group(Group::clearing(graph, tensor)), None);
-                place(graph, &mut entries, Entry { work, stepping });
+                place(graph, &mut entries, Entry { work, stepping }, brief_bytes);
             }
             if let Some(entry) = self.entry(tensor) {
-                place(&mut self.program.graph, &mut entries, entry);
+                place(&mut self.program.graph, &mut entries, entry, brief_bytes);
             }
         }
         let graph = &mut self.program.graph;
@@ -68,7 +72,7 @@ impl Fuser<'_> {
             if graph.points(graph.free_vars(check.bad)) > 0 && graph.as_bool(when) != Some(false) {
                 let work = Work::Group(Group::of_check(graph, position, check));
                 let stepping = None;
-                place(graph, &mut entries, Entry { work, stepping });
+                place(graph, &mut entries, Entry { work, stepping }, brief_bytes);
             }
         }
         let mut works: Vec<Work> = entries.into_iter().map(|entry| entry.work).collect();
@@ -101,7 +105,7 @@ impl Fuser<'_> {
             (group.rows, group.sinks[0].within) = split;
             group.by_teams = true;
         }
-        group.serial = decision.stepping.map(|stepping| stepping.step);
+        group.serial = decision.stepping.as_ref().map(|stepping| stepping.step);
         group.on_chip = decision.on_chip;
         Some(Entry {
             work: Work::Group(group),
@@ -111,24 +115,31 @@ impl Fuser<'_> {
 }
 
 /// Adds an entry to a kernel that runs after all that it reads, or else as a new kernel.
-fn place(graph: &mut Graph, entries: &mut Vec<Entry>, entry: Entry) {
+fn place(graph: &mut Graph, entries: &mut Vec<Entry>, entry: Entry, brief_bytes: i64) {
     entries.push(entry);
     let mut own = entries.len() - 1;
     // A kernel that has grown may share its reads with yet another.
-    while let Some((host, both)) = earlier_host(graph, &entries[..own], &entries[own]) {
+    while let Some((host, both)) = earlier_host(graph, &entries[..own], &entries[own], brief_bytes)
+    {
         entries.remove(own);
         (entries[host], own) = (both, host);
     }
 }
 
-fn earlier_host(graph: &mut Graph, earlier: &[Entry], entry: &Entry) -> Option<(usize, Entry)> {
+fn earlier_host(
+    graph: &mut Graph,
+    earlier: &[Entry],
+    entry: &Entry,
+    brief_bytes: i64,
+) -> Option<(usize, Entry)> {
     let reads = entry.work.reads(graph);
     let is_free = |&at: &usize| !earlier[at].work.writes().iter().any(|t| reads.contains(t));
     let mut hosts = (0..earlier.len()).rev().take(8).take_while(is_free);
     hosts.find_map(|at| {
         Some((
             at,
-            merge(graph, &earlier[at], entry).or_else(|| merge(graph, entry, &earlier[at]))?,
+            merge(graph, &earlier[at], entry, brief_bytes)
+                .or_else(|| merge(graph, entry, &earlier[at], brief_bytes))?,
         ))
     })
 }
@@ -140,7 +151,7 @@ fn same_shapes(graph: &Graph, reads: &[TensorId], other_reads: &[TensorId]) -> b
 }
 
 /// `guest` run on the rows of `host`, if they match and that saves a large read or a launch.
-fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
+fn merge(graph: &mut Graph, host: &Entry, guest: &Entry, brief_bytes: i64) -> Option<Entry> {
     let (Work::Group(first), Work::Group(second)) = (&host.work, &guest.work) else {
         return None;
     };
@@ -148,11 +159,11 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
     let bytes = |&tensor: &TensorId| graph.tensor(tensor).bytes();
     let shared = reads.iter().filter(|tensor| other_reads.contains(tensor));
     let largest = other_reads.iter().map(bytes).max().unwrap_or(0);
-    let brief = |reads: &[TensorId], group: &Group| {
-        let tensors = [reads, &group.writes()].concat();
-        tensors.iter().map(bytes).fold(0, i64::saturating_add) <= BRIEF_BYTES
-    };
-    let are_brief = brief(&reads, first) && brief(&other_reads, second);
+    let brief = [(&reads, first), (&other_reads, second)].map(|(reads, group)| {
+        let tensors = [&reads[..], &group.writes()].concat();
+        tensors.iter().map(bytes).fold(0, i64::saturating_add) <= brief_bytes
+    });
+    let are_brief = brief == [true; 2];
     let worthwhile = shared.map(bytes).any(|shared| shared >= largest / 4)
         || (are_brief && same_shapes(graph, &reads, &other_reads));
     let size = graph.reachable(&[first.values(), second.values()].concat());
@@ -180,8 +191,8 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
     };
     let own_vars = |group: &Group| [&group.rows[..], group.serial.as_slice()].concat();
     let (own, theirs) = (own_vars(first), own_vars(second));
-    let (pairs, exists): (Vec<(Var, Id)>, Id) = match (host.stepping, guest.stepping) {
-        (Some(stepping), None) if stepping.rows == graph.points(&theirs) => {
+    let (pairs, exists): (Vec<(Var, Id)>, Id) = match (&host.stepping, &guest.stepping) {
+        (Some(stepping), None) if graph.points(&stepping.rows) == graph.points(&theirs) => {
             stepping.row(graph, &theirs)
         }
         (a, b) if a.is_some() == b.is_some() && extents(&own) == extents(&theirs) => {
@@ -192,6 +203,7 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
             let position = graph.flatten_vars(&own);
             row_at(graph, position, &theirs)
         }
+        (None, None) if brief == [false; 2] => finer_rows(graph, first, second)?,
         _ => return None,
     };
     if second
@@ -208,9 +220,54 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry) -> Option<Entry> {
         sink.guard = graph.and(sink.guard, exists);
         group.sinks.push(sink);
     }
+    if first.serial.is_some_and(|step| {
+        steps_along_a_row(graph, &group, step) && !steps_along_a_row(graph, first, step)
+    }) {
+        return None;
+    }
     group.on_chip.extend(&second.on_chip);
     Some(Entry {
         work: Work::Group(group),
-        stepping: host.stepping,
+        stepping: host.stepping.clone(),
+    })
+}
+
+/// The guest's rows, in a host that splits some of their axes, or has a few points for each.
+fn finer_rows(graph: &mut Graph, host: &Group, guest: &Group) -> Option<(Vec<(Var, Id)>, Id)> {
+    let few = host
+        .rows
+        .iter()
+        .copied()
+        .filter(|&var| graph.extent(var) <= MOST_SPARE);
+    let is_spare = |&var: &Var| {
+        graph.points(&host.rows) == graph.points(&guest.rows).saturating_mul(graph.extent(var))
+    };
+    let spare = few.filter(is_spare).last();
+    let mut rest = host.rows.iter().copied().filter(|&var| Some(var) != spare);
+    let mut pairs = Vec::new();
+    for &var in &guest.rows {
+        let mut parts = Vec::new();
+        while graph.points(&parts) < graph.extent(var) {
+            parts.push(rest.next()?);
+        }
+        (graph.points(&parts) == graph.extent(var)).then_some(())?;
+        pairs.push((var, graph.flatten_vars(&parts)));
+    }
+    let first = graph.flatten_vars(spare.as_slice());
+    rest.next()
+        .is_none()
+        .then(|| (pairs, graph.equals(first, 0)))
+}
+
+/// Whether a large read takes one element of many rows at each step, as that of a column's sum would.
+fn steps_along_a_row(graph: &Graph, group: &Group, step: Var) -> bool {
+    let rows = graph
+        .points(&group.rows)
+        .saturating_mul(2 * graph.extent(step));
+    (graph.reachable(&group.values()).into_iter()).any(|id| match graph.node(id) {
+        Node::Load(tensor, index) if graph.tensor(*tensor).elements() > rows => index
+            .last()
+            .is_some_and(|&at| graph.free_vars(at) == [step]),
+        _ => false,
     })
 }

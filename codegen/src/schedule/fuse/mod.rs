@@ -7,6 +7,7 @@ mod merge;
 mod on_chip;
 mod shape;
 mod split;
+mod statistics;
 mod tables;
 mod walk;
 
@@ -78,11 +79,13 @@ struct Fuser<'a> {
     ever_on_chip: FxHashSet<TensorId>,
     /// The maps that read each tensor.
     readers: FxHashMap<TensorId, Vec<TensorId>>,
-    /// By rows and steps.
-    steppings: FxHashMap<(i64, i64), Stepping>,
+    /// The variables for so many teams and steps.
+    steppings: FxHashMap<[i64; 2], [Var; 2]>,
+    statistics: Vec<TensorId>,
 }
 
 /// A map's definition.
+#[derive(Clone)]
 struct Stage {
     tensor: TensorId,
     axes: Vec<Vec<Var>>,
@@ -109,6 +112,7 @@ pub fn fuse(
         ever_on_chip: FxHashSet::default(),
         readers: FxHashMap::default(),
         steppings: FxHashMap::default(),
+        statistics: Vec::new(),
     };
     fuser.for_each_stage(Fuser::split_equal_pieces);
     fuser.for_each_stage(Fuser::tabulate_costly_constants);
@@ -119,9 +123,10 @@ pub fn fuse(
     fuser.note_readers();
     fuser.for_each_stage(Fuser::keep_producers_on_chip);
     fuser.note_readers();
-    fuser.for_each_stage(Fuser::sum_within_rows);
-    fuser.for_each_stage(Fuser::step_through_rows);
+    fuser.for_each_stage(Fuser::sum_along_rows);
+    fuser.for_each_stage(Fuser::store_statistics);
     fuser.for_each_stage(Fuser::split_if_long);
+    fuser.for_each_stage(Fuser::finish_with_sums);
     fuser.merged_work()
 }
 

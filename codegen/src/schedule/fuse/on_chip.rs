@@ -1,6 +1,6 @@
 //! Computing a producer inside its consumer, so that it never goes through memory.
 
-use super::shape::own_reductions;
+use super::shape::{Longest, own_reductions};
 use super::{Fuser, LongRows, Stage};
 use crate::ir::{Graph, Id, Node, TensorId, Var};
 use crate::schedule::group::{SHORTEST_SHARED, fixed_terms};
@@ -36,16 +36,21 @@ fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
 }
 
 /// How many loads that `counts` one element of the stage makes.
-fn reads_per_element(graph: &Graph, stage: &Stage, counts: impl Fn(TensorId) -> bool) -> i64 {
+fn reads_per_element(
+    graph: &Graph,
+    vars: &[Var],
+    value: Id,
+    counts: impl Fn(TensorId) -> bool,
+) -> i64 {
     let evaluations = |id: Id| match graph.node(id) {
         Node::Load(tensor, _) if counts(*tensor) => {
             let mut inner = graph.free_vars(id).to_vec();
-            inner.retain(|var| !stage.vars.contains(var));
+            inner.retain(|var| !vars.contains(var));
             graph.points(&inner)
         }
         _ => 0,
     };
-    let nodes = graph.reachable(&[stage.value]).into_iter();
+    let nodes = graph.reachable(&[value]).into_iter();
     nodes.map(evaluations).fold(0, i64::saturating_add)
 }
 
@@ -196,9 +201,29 @@ impl Fuser<'_> {
     fn is_small_window(&self, producer: &Stage, stage: &Stage) -> bool {
         let graph = &self.program.graph;
         let is_large = |tensor| graph.tensor(tensor).elements() > MOST_WINDOW_READS;
-        let work = reads_per_element(graph, producer, is_large);
-        let reads = reads_per_element(graph, stage, |tensor| tensor == producer.tensor);
-        let evaluations = graph.points(&stage.vars).saturating_mul(reads);
+        let work = reads_per_element(graph, &producer.vars, producer.value, is_large);
+        // If the producer shrinks nothing, each term of a sum that teams share out counts as an element.
+        let is_as_large =
+            |&read: &TensorId| graph.tensor(read).elements() / 2 < graph.points(&producer.vars);
+        let keeps_size = graph.producers(producer.tensor).iter().all(is_as_large);
+        let walked = self.longest(stage).filter(|longest| longest.by_teams);
+        // Else each part of a long sum would compute it again.
+        let is_repeated = |sum: &Longest| {
+            sum.parts > 1 && graph.tensors_read(&[sum.id]).contains(&producer.tensor)
+        };
+        if !keeps_size && walked.as_ref().is_some_and(is_repeated) {
+            return false;
+        }
+        let walked = walked.filter(|_| keeps_size);
+        let vars = [
+            stage.vars.clone(),
+            walked.map_or(Vec::new(), |longest| longest.fold.vars()),
+        ]
+        .concat();
+        let reads = reads_per_element(graph, &vars, stage.value, |tensor| {
+            tensor == producer.tensor
+        });
+        let evaluations = graph.points(&vars).saturating_mul(reads);
         let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
         !own_reductions(graph, &producer.vars, &[producer.value]).is_empty()
             && !self.memory.is_output(producer.tensor)

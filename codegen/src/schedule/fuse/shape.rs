@@ -6,13 +6,15 @@ use super::{Fuser, Stage};
 use crate::ir::{Fold, Graph, Id, Var, ceil_div};
 use crate::schedule::access::Access;
 use crate::schedule::group::fixed_terms;
-use crate::target::LINE_BYTES;
+use crate::target::{LINE_BYTES, WARP};
 
 /// A window has at most this many taps along one axis, for one thread to take them all.
-const WIDEST_WINDOW: i64 = 16;
+const WIDEST_WINDOW: i64 = 31;
+const LONG_ROW: i64 = 256;
 const FEW_CHANNELS: i64 = 4;
 /// With this many outputs, one thread for each fills a GPU.
 const MANY_OUTPUTS: i64 = 1 << 14;
+const FEW_OUTPUTS: i64 = 1 << 10;
 /// A part with this many terms outweighs its trip through memory.
 const LONG_COLUMN: i64 = 128;
 
@@ -113,24 +115,37 @@ impl Fuser<'_> {
             .first()
             .map_or(0, |main| main.bytes / main.element_bytes);
         // Where results share their terms, a thread's tile saves reads that a team would repeat.
-        let overlapping = outputs.saturating_mul(terms) / 4 >= elements;
+        // A few such savings do not pay for threads that each run along a row of their own.
+        let slides = loads
+            .iter()
+            .any(|load| reduced.iter().any(|&var| load.slides(graph, var)));
+        let mut looked_up = loads.first().map_or(Vec::new(), |main| main.index.clone());
+        looked_up.retain(|&at| graph.reads_data(at));
+        let is_gathered = !looked_up.is_empty();
+        let is_scattered = order
+            .last()
+            .is_some_and(|&var| looked_up.iter().any(|&at| graph.mentions(at, var)));
+        let has_long_rows =
+            run >= LONG_ROW && !slides || run >= WARP && is_gathered && !is_scattered;
+        let overlapping =
+            outputs.saturating_mul(terms) / if has_long_rows { 32 } else { 4 } >= elements;
 
         let along_memory = run > 1;
         let by_teams = match terms {
             ..32 => false,
             _ if spread > 1 => true,
-            _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32,
-            _ if overlapping => false,
-            _ if along_memory => run >= 16,
+            _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32 || outputs <= FEW_OUTPUTS,
+            _ if overlapping || kept.len() < vars.len() && terms <= 64 => false,
+            _ if along_memory => run >= 16 && (terms > WARP || !is_scattered),
             _ => graph.points(vars) < 16 * MANY_OUTPUTS && terms >= 64,
         };
         let multiprocessors = i64::from(self.target.multiprocessors);
-        let (teams_wanted, shortest_part) = if along_memory {
-            (16 * multiprocessors, 4096)
+        let (teams_wanted, shortest_part, fewest_parts) = if along_memory {
+            (16 * multiprocessors, 4096, 8)
         } else {
-            (512 * multiprocessors, 512)
+            (1024 * multiprocessors, 256, 4)
         };
-        let starved = outputs < teams_wanted / 2 && terms >= 8 * shortest_part;
+        let starved = outputs < teams_wanted / 2 && terms >= fewest_parts * shortest_part;
         // Past some length a larger input gets more parts, not longer ones, and so the same kernel.
         let for_speed = ceil_div(teams_wanted, outputs).max(terms / (4 * shortest_part));
         let for_speed = for_speed.min(terms / shortest_part);

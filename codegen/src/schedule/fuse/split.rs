@@ -1,5 +1,7 @@
 //! Readying long reductions for teams, and giving their parts a kernel of their own.
 
+use std::sync::Arc;
+
 use super::cut::Cut;
 use super::shape::{Longest, own_reductions};
 use super::{Fuser, Stage};
@@ -13,6 +15,7 @@ use crate::schedule::group::{Group, fixed_terms};
 const LONGEST_RUN: i64 = 4096;
 /// An inner reduction this long is worth a stage of its own.
 const LONG_INNER: i64 = 256;
+const MANY_ROWS: i64 = 4096;
 
 /// `root`, with `state` in the place of the components of `fold`.
 fn replace(graph: &mut Graph, root: Id, fold: &Fold, state: &[Id]) -> Id {
@@ -96,18 +99,7 @@ impl Fuser<'_> {
 
     /// Gives a long reduction inside another a stage, where one lane alone would crawl through it.
     fn store_inner_reductions(&mut self, stage: &mut Stage) {
-        for (_, outer, _) in own_reductions(&self.program.graph, &stage.vars, &[stage.value]) {
-            let graph = &self.program.graph;
-            let vars = [stage.vars.clone(), outer.vars()].concat();
-            let mut inner = own_reductions(graph, &vars, &outer.body).into_iter();
-            let varies = |id: Id| outer.over.iter().any(|&(var, _)| graph.mentions(id, var));
-            let Some((id, fold, terms)) = inner.rfind(|found| varies(found.0)) else {
-                continue;
-            };
-            let free = graph.free_vars(id).to_vec();
-            if terms < LONG_INNER || !self.assess(&free, id, fold.clone(), terms).by_teams {
-                continue;
-            }
+        while let Some((free, fold)) = self.long_inner_reduction(stage) {
             let graph = &mut self.program.graph;
             let name = format!("inner sums of {}", graph.tensor(stage.tensor).name);
             let mut state = graph.fold(Fold::clone(&fold));
@@ -117,9 +109,34 @@ impl Fuser<'_> {
                 let index: Vec<Id> = free.iter().map(|&var| graph.var(var)).collect();
                 *component = graph.load(tensor, &index);
             }
-            let value = replace(graph, stage.value, &fold, &state);
-            self.redefine(stage, value);
+            self.replace_fold(stage, &fold, &state);
         }
+    }
+
+    /// One of those, and the variables that it follows.
+    fn long_inner_reduction(&self, stage: &Stage) -> Option<(Vec<Var>, Arc<Fold>)> {
+        let graph = &self.program.graph;
+        let mut outers = own_reductions(graph, &stage.vars, &[stage.value]).into_iter();
+        outers.find_map(|(_, outer, _)| {
+            let vars = [stage.vars.clone(), outer.vars()].concat();
+            own_reductions(graph, &vars, &outer.body)
+                .into_iter()
+                .rev()
+                .find_map(|(id, fold, terms)| {
+                    let free = graph.free_vars(id).to_vec();
+                    let varies = outer.over.iter().any(|(var, _)| free.contains(var));
+                    let reads = graph.tensors_read(&[id]).into_iter();
+                    let elements = reads.map(|read| graph.tensor(read).elements()).max()?;
+                    // Many short rows of a tensor are read better by teams too.
+                    let rows = graph.points(&free);
+                    let is_a_pass = rows >= MANY_ROWS && rows.saturating_mul(terms) / 2 < elements;
+                    let inner = self.assess(&free, id, fold.clone(), terms);
+                    (varies
+                        && inner.by_teams
+                        && (terms >= LONG_INNER || is_a_pass && inner.along_memory))
+                        .then_some((free, fold))
+                })
+        })
     }
 
     pub(super) fn split_if_long(&mut self, mut stage: Stage) {
@@ -148,7 +165,7 @@ impl Fuser<'_> {
         assessed.find(|longest| longest.parts > 1)
     }
 
-    fn split(&mut self, stage: &mut Stage, longest: &Longest) {
+    pub(super) fn split(&mut self, stage: &mut Stage, longest: &Longest) {
         let graph = &mut self.program.graph;
         let cut = Cut::new(graph, longest, longest.parts);
         let part = cut.part_of(graph, &longest.fold);

@@ -9,6 +9,7 @@ mod affine;
 mod kept;
 mod lengths;
 mod limits;
+mod members;
 mod pieces;
 mod problem;
 mod ranges;

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::limits;
 use super::problem::Problem;
+use super::{limits, members};
 use crate::ir::{Comparison, Graph, Id, IntOp, Node, ReduceOp, Source, Type, Var};
 use crate::transform::build::mentions_any;
 use crate::transform::product::{Factor, factors, multiply, take_out_of_sum};
@@ -49,7 +49,7 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     let (counted, whole): (Vec<Var>, Vec<Var>) =
         (problem.over.iter()).partition(|&&var| bound_of(graph, &problem, var).is_some());
     let levels = std::iter::once(whole).chain(counted.into_iter().map(|var| vec![var]));
-    let sum = nest(graph, problem, &levels.collect::<Vec<_>>(), &lengths);
+    let sum = nest(graph, problem, &levels.collect::<Vec<_>>(), &lengths, 0);
     outside.push(Factor::times(match graph.ty(sum) {
         Type::Real => graph.to_real(repeats),
         _ => repeats,
@@ -78,7 +78,8 @@ pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
         place(graph, &problem, var, &mut order);
     }
     let levels: Vec<Vec<Var>> = order.into_iter().map(|var| vec![var]).collect();
-    nest(graph, problem, &levels, &lengths)
+    let room = members::room(graph, &problem);
+    nest(graph, problem, &levels, &lengths, room)
 }
 
 /// The unknowns that run up to a length of the launch, and those lengths.
@@ -164,8 +165,14 @@ pub(super) fn bound_of(graph: &mut Graph, problem: &Problem, var: Var) -> Option
         .max_by_key(|&(_, count)| graph.reads_data(count))
 }
 
-/// One reduction for each level, outermost first.
-fn nest(graph: &mut Graph, mut problem: Problem, levels: &[Vec<Var>], lengths: &Lengths) -> Id {
+/// One reduction for each level, outermost first. A level of one unknown may list its [`members`].
+fn nest(
+    graph: &mut Graph,
+    mut problem: Problem,
+    levels: &[Vec<Var>],
+    lengths: &Lengths,
+    room: i64,
+) -> Id {
     let mut sum = problem.value;
     for level in levels.iter().rev() {
         let mut over = Vec::new();
@@ -179,8 +186,18 @@ fn nest(graph: &mut Graph, mut problem: Problem, levels: &[Vec<Var>], lengths: &
             });
             over.push((var, count));
         }
+        let listed = match over[..] {
+            [(var, count)] if graph.as_int(count).is_some() => {
+                members::list(graph, &mut problem, var, room)
+            }
+            _ => None,
+        };
         let guard = problem.take_conditions(graph, |graph, id| mentions_any(graph, id, level));
-        let term = graph.guarded(guard, sum);
+        let mut term = graph.guarded(guard, sum);
+        if let Some(listed) = listed {
+            term = graph.substitute(term, &[(level[0], listed.member)]);
+            over[0].1 = listed.count;
+        }
         sum = graph.reduce(ReduceOp::Sum, &over, term);
     }
     graph.guarded(problem.guard, sum)
