@@ -14,7 +14,7 @@ use crate::target::{VECTOR_BYTES, WARP};
 
 /// The lengths of row for which a team's registers hold the sums, and the most where teams are abreast.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 16..=16384;
-const LONGEST_ABREAST: i64 = 1024;
+const LONGEST_ABREAST: i64 = 64;
 const FEW_TERMS: i64 = 4;
 const FEWEST_ROWS: i64 = 512;
 /// Fewer steps would make the partial sums rival the input in size; more would hurt accuracy.

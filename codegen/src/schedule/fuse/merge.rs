@@ -18,7 +18,7 @@ const BRIEF_BYTES: i64 = 124 << 10;
 const MOST_CARRYING: i64 = 1 << 19;
 
 /// The most points of a host for each of a guest's. One thread or team then takes them all.
-const MOST_SPARE: i64 = 8;
+const MOST_SPARE: i64 = 9;
 
 struct Entry {
     work: Work,
@@ -234,16 +234,11 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry, brief_bytes: i64) -> Op
 
 /// The guest's rows, in a host that splits some of their axes, or has a few points for each.
 fn finer_rows(graph: &mut Graph, host: &Group, guest: &Group) -> Option<(Vec<(Var, Id)>, Id)> {
-    let few = host
-        .rows
-        .iter()
-        .copied()
-        .filter(|&var| graph.extent(var) <= MOST_SPARE);
-    let is_spare = |&var: &Var| {
-        graph.points(&host.rows) == graph.points(&guest.rows).saturating_mul(graph.extent(var))
-    };
-    let spare = few.filter(is_spare).last();
-    let mut rest = host.rows.iter().copied().filter(|&var| Some(var) != spare);
+    let ratio = graph.points(&host.rows) / graph.points(&guest.rows).max(1);
+    let runs = (1..=host.rows.len()).flat_map(|len| host.rows.windows(len).rev());
+    let spare = ([&[][..]].into_iter().chain(runs))
+        .find(|run| graph.points(run) == ratio && ratio <= MOST_SPARE)?;
+    let mut rest = host.rows.iter().copied().filter(|var| !spare.contains(var));
     let mut pairs = Vec::new();
     for &var in &guest.rows {
         let mut parts = Vec::new();
@@ -253,7 +248,7 @@ fn finer_rows(graph: &mut Graph, host: &Group, guest: &Group) -> Option<(Vec<(Va
         (graph.points(&parts) == graph.extent(var)).then_some(())?;
         pairs.push((var, graph.flatten_vars(&parts)));
     }
-    let first = graph.flatten_vars(spare.as_slice());
+    let first = graph.flatten_vars(spare);
     rest.next()
         .is_none()
         .then(|| (pairs, graph.equals(first, 0)))

@@ -68,10 +68,23 @@ impl Fuser<'_> {
             if let Some(rows) = rows.filter(|rows| self.can_work_by_rows(&stage, &producer, rows)) {
                 self.decisions.entry(stage.tensor).or_default().rows = Some(rows);
                 self.inline(&mut stage, producer.tensor);
-            } else if self.is_small_window(&producer, &stage) {
+            } else if self.is_small_window(&producer, &stage)
+                && !self.is_stored_anyway(&producer, &stage)
+            {
                 self.inline(&mut stage, producer.tensor);
             }
         }
+    }
+
+    /// Whether another reader needs a large producer in memory, where a long sum then best reads it too.
+    fn is_stored_anyway(&self, producer: &Stage, stage: &Stage) -> bool {
+        let graph = &self.program.graph;
+        let readers = self.readers.get(&producer.tensor).into_iter().flatten();
+        let mut others = readers
+            .filter(|&&other| graph.producers(other).contains(&producer.tensor))
+            .filter_map(|&other| self.stage(other));
+        graph.points(&producer.vars) > graph.points(&stage.vars) * MOST_WINDOW_READS
+            && others.any(|other| !self.is_small_window(producer, &other))
     }
 
     /// Whether others need the producer too, and the stage has no other use for its largest input.
