@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::build::{mentioned, mentions_only, replaced, store};
+use super::scope::scopes;
 use crate::ir::{Graph, Id, IntOp, Node, Source, TensorId, Var, ceil_div};
 
 /// A stage is a statistic of another if it has at most one element for this many.
@@ -25,7 +26,10 @@ pub fn expose_groups(
     while let Some(var) = pending.pop() {
         for size in divisors(graph, value, var) {
             let vars = axes.concat();
-            if graph.extent(var) % size != 0 {
+            if is_shared_in_a_branch(graph, value, var, size) {
+                continue;
+            }
+            if graph.extent(var) % size != 0 || counts_terms(graph, value, var) {
                 if !has_lengths {
                     value = stored_by_group(graph, &vars, value, var, size);
                 }
@@ -55,6 +59,31 @@ fn divisors(graph: &Graph, value: Id, var: Var) -> Vec<i64> {
     sizes.sort_unstable();
     sizes.dedup();
     sizes
+}
+
+/// Whether a reduction that follows the division stands in a branch. Once it is shared, its gradient
+/// could be NaN though no element takes that branch.
+fn is_shared_in_a_branch(graph: &Graph, value: Id, var: Var, size: i64) -> bool {
+    let divides = |id: Id| {
+        let division =
+            (graph.as_by_constant(IntOp::Div, id)).or(graph.as_by_constant(IntOp::Mod, id));
+        division.is_some_and(|(x, by)| *graph.node(x) == Node::Var(var) && by == size)
+    };
+    scopes(graph, &[value]).into_iter().any(|(id, scope)| {
+        !scope.unconditional
+            && graph.as_fold(id).is_some()
+            && graph.reachable(&[id]).into_iter().any(divides)
+    })
+}
+
+/// Whether a range ends with the variable. Chains and scans want such an axis whole.
+fn counts_terms(graph: &Graph, value: Id, var: Var) -> bool {
+    let mut folds = (graph.reachable(&[value]).into_iter()).filter_map(|id| graph.as_fold(id));
+    folds.any(|fold| {
+        fold.over
+            .iter()
+            .any(|&(_, count)| graph.mentions(count, var))
+    })
 }
 
 /// The quotient and the remainder as variables, and `value` in those, if some reduction needs just one.
@@ -98,7 +127,7 @@ fn reduces(graph: &Graph, tensor: TensorId, depth: usize) -> bool {
     })
 }
 
-/// A last group that is short allows no split, so the groups' reductions get stages of their own.
+/// Where the axis stays whole, as it must if the last group is short, the groups' reductions get stages of their own.
 fn stored_by_group(graph: &mut Graph, vars: &[Var], value: Id, var: Var, size: i64) -> Id {
     let (group, at) = (
         graph.new_var(ceil_div(graph.extent(var), size)),

@@ -165,3 +165,22 @@ fn teams_read_the_rows_that_edges_choose() -> Result<()> {
     assert!(explanation.contains("Teams of"), "{explanation}");
     Ok(())
 }
+
+#[test]
+fn a_group_in_a_branch_that_is_not_taken_has_no_gradient() -> Result<()> {
+    check_slopes(
+        &Trial::new("logs_of_whole_pairs x=3", DType::F64)?,
+        Executor::Cpu,
+    )?;
+    for line in ["products_of_pairs x=4 w=4", "products_of_pairs x=3 w=3"] {
+        let mut gradients = Trial::new(line, DType::F32)?.differentiated()?;
+        gradients.values("x")[0] = f64::NAN;
+        let cotangent = gradients.values("").clone();
+        gradients.expect(
+            &WITHOUT_GPU[..2],
+            &[vec![0.0; cotangent.len()], cotangent],
+            1e-6,
+        )?;
+    }
+    Ok(())
+}

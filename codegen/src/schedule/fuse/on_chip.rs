@@ -11,6 +11,8 @@ const LARGEST_PRODUCER: usize = 160;
 const LARGEST_CONSUMER: usize = 400;
 /// The most reads that recomputing a small window may add to each element of the consumer.
 const MOST_WINDOW_READS: i64 = 128;
+/// A longer reduction is no small window, even if it reads nothing.
+const MOST_WINDOW_TERMS: i64 = 1024;
 /// The most times over that a small window may be recomputed, before a thread's tile shares it.
 const MOST_REPEATS: i64 = 20;
 
@@ -238,7 +240,9 @@ impl Fuser<'_> {
         });
         let evaluations = graph.points(&vars).saturating_mul(reads);
         let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
-        !own_reductions(graph, &producer.vars, &[producer.value]).is_empty()
+        let reductions = own_reductions(graph, &producer.vars, &[producer.value]);
+        !reductions.is_empty()
+            && reductions.iter().all(|each| each.2 <= MOST_WINDOW_TERMS)
             && !self.memory.is_output(producer.tensor)
             && graph.reachable(&[producer.value]).len() <= LARGEST_PRODUCER
             && indices(graph, stage.value, producer.tensor)
