@@ -122,7 +122,7 @@ def in_loops(k: Constants, n: Counts) -> Array:
     per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
     copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
-    busy = overlapped(k, [copy, waves * lifetime, n["blocks"] * k["BLOCK"], *(n["warps"] * cycles for cycles in per_warp)])
+    busy = overlapped(k, [copy, np.ceil(waves) * lifetime, n["blocks"] * k["BLOCK"], *(n["warps"] * cycles for cycles in per_warp)])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
     busy *= 1 + k["LARGE_TILE"] * (n["registers"] / 128) ** 2
     waves = np.maximum(waves * np.minimum(k["CALIBRATED_ELEMENTS"] / n["elements"], 1), 1)

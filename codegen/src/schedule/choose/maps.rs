@@ -50,7 +50,13 @@ impl Nest {
         let extent = |merged: usize| graph.points(&self.runs[self.runs.len() - merged..].concat());
         let vector = pattern.width;
         let mut ways = Vec::new();
-        for wanted in [vector, vector / 2, 2 * vector, vector / 4, 1] {
+        // A thread's two vectors each fill half of their sectors, so they must have work to share.
+        let double = if reuses || pattern.unrolled_reads > 1 {
+            2 * vector
+        } else {
+            vector
+        };
+        for wanted in [vector, vector / 2, double, vector / 4, 1] {
             let width = wanted.max(1) / gcd(wanted.max(1), period) * period;
             if extent(1) % width == 0 {
                 ways.push((1, width));

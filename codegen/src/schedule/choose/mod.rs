@@ -27,8 +27,7 @@ pub const SMALL_WORK: i64 = 1 << 19;
 const SHARED_BYTES: i64 = 48 << 10;
 
 const SHORT_UNROLL: i64 = 4;
-/// A kernel that fills less of the device than this, and makes so many trips to memory, waits for them.
-const SPARSE: f64 = 0.8;
+/// A kernel that runs in one wave, and makes so many trips to memory, waits for them.
 const MANY_TRIPS: f64 = 8.0;
 
 struct Candidate {
@@ -107,18 +106,19 @@ pub fn choose(
     };
     let attempt = |schedule: &Loops| {
         let mut kernel = lower::loops(graph, memory, group, schedule)?;
-        let rating = rate(&kernel, multiprocessors);
-        // Left alone, the assembler would save registers for blocks that never come, and delay reads.
+        let mut rating = rate(&kernel, multiprocessors);
+        // Left alone, the assembler would delay reads to save registers for blocks that never come, or
+        // take so many that there is a second wave.
         let room = rating.resident_warps * f64::from(request.target.multiprocessors);
-        if !small
-            && !request.generic
-            && rating.round_trips >= MANY_TRIPS
-            && rating.warps < SPARSE * room
-        {
+        if !small && !request.generic && rating.round_trips >= MANY_TRIPS && rating.warps <= room {
             kernel.resident = Some(ceil_div(
                 kernel.geometry().0,
                 request.target.multiprocessors.into(),
             ));
+        }
+        // Teams that step through rows all end together, so each further wave costs in full.
+        if group.serial.is_some() && rating.warps > room {
+            rating.cycles *= (rating.warps / room).ceil() / (rating.warps / room);
         }
         (kernel.shared_bytes() <= SHARED_BYTES).then(|| Choice {
             schedule: schedule.clone(),

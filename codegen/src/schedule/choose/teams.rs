@@ -103,8 +103,10 @@ impl Rows {
             .iter()
             .filter(|load| load.bytes >= main_bytes / 2)
             .filter(is_walked);
+        let has_window = group.rows.iter().any(|&var| pattern.is_tap(var));
         let shares_rows = |var: Var| {
-            graph.extent(var) <= FEW_SHARING
+            !has_window
+                && graph.extent(var) <= FEW_SHARING
                 && streams.clone().any(|load| load.stride(graph, var) == 0.0)
         };
         let (mut taps, mut others): (Vec<Var>, Vec<Var>) =
@@ -275,9 +277,16 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     }
     if sliding {
         tiles.extend([[2, vector], [4, vector]].into_iter().chain(SLIDING));
+        // A map that joins the walk needs registers for its own window.
+        let has_maps = pattern
+            .group
+            .sinks
+            .iter()
+            .any(|sink| !sink.within.is_empty());
+        tiles.retain(|[height, width]| !has_maps || height * width <= 2 * vector);
     }
     if !sliding && rows.shares_downwards(pattern) {
-        tiles.extend([[2, vector], [4, vector], [4, vector / 2]]);
+        tiles.extend([[2, vector], [4, vector.min(4)]]);
     }
     if rows.turned {
         tiles.splice(
@@ -297,7 +306,15 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             .into_iter()
             .filter(|&lanes| lanes * MOST_STEPS < positions);
         let in_a_block = per_lane.map(|lanes| lanes.min(BLOCK_THREADS)).into_iter();
-        let in_a_block = in_a_block.chain(for_long_rows).map(|lanes| (lanes, 1));
+        // Under a window, one warp that loops over a long row has always measured slower than two.
+        let fewest = if sliding && positions > 8 * WARP {
+            2 * WARP
+        } else {
+            1
+        };
+        let in_a_block = in_a_block
+            .chain(for_long_rows)
+            .map(|lanes| (lanes.max(fewest), 1));
         let in_a_cluster = CLUSTERS.into_iter().filter(|&(lanes, cluster)| {
             is_long && cluster <= largest_cluster && 2 * lanes <= positions
         });

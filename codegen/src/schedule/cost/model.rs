@@ -210,7 +210,8 @@ fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
         issuing,
         warps * first_level,
         warps * second_level,
-        waves * lifetime,
+        // A last wave lives as long as any other, however few its blocks.
+        waves.ceil() * lifetime,
         blocks * BLOCK,
     ]);
     // Barriers keep a block's warps in one phase, so only other blocks can fill its gaps.
