@@ -3,6 +3,7 @@
 mod bulk;
 mod expression;
 mod fields;
+mod flow;
 mod launch;
 mod matrix;
 mod pairs;

@@ -19,6 +19,7 @@ mod ring;
 mod scan;
 mod shorten;
 mod sort;
+mod staged;
 mod teams;
 mod threads;
 mod vectors;
@@ -175,7 +176,7 @@ struct Lowering<'a> {
     team: Option<teams::Team>,
     /// The variable of the loop in which teams step through rows.
     stepping: Option<Var>,
-    staged: Option<blocks::StagedTile>,
+    staged: Option<staged::StagedTile>,
     /// The tensors that stand for shared arrays, each with the token that its reads follow.
     stand_ins: FxHashMap<TensorId, (Space, Id)>,
     shared: Vec<SharedArray>,

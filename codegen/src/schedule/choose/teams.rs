@@ -271,6 +271,7 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
         return all;
     }
     let vector = pattern.width;
+    let has_maps = (pattern.group.sinks.iter()).any(|sink| !sink.within.is_empty());
     let mut tiles = vec![[1, gcd(terms, vector)]];
     if terms >= SHORTEST_PEELED * vector {
         tiles.insert(0, [1, vector]);
@@ -278,11 +279,6 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     if sliding {
         tiles.extend([[2, vector], [4, vector]].into_iter().chain(SLIDING));
         // A map that joins the walk needs registers for its own window.
-        let has_maps = pattern
-            .group
-            .sinks
-            .iter()
-            .any(|sink| !sink.within.is_empty());
         tiles.retain(|[height, width]| !has_maps || height * width <= 2 * vector);
     }
     if !sliding && rows.shares_downwards(pattern) {
@@ -306,11 +302,11 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
             .into_iter()
             .filter(|&lanes| lanes * MOST_STEPS < positions);
         let in_a_block = per_lane.map(|lanes| lanes.min(BLOCK_THREADS)).into_iter();
-        // Under a window, one warp that loops over a long row has always measured slower than two.
-        let fewest = if sliding && positions > 8 * WARP {
-            2 * WARP
-        } else {
-            1
+        // Under a window, narrow teams that loop over a long row measure slower than they are rated.
+        let fewest = match sliding && positions > 8 * WARP {
+            true if has_maps => 4 * WARP,
+            true => 2 * WARP,
+            false => 1,
         };
         let in_a_block = in_a_block
             .chain(for_long_rows)
