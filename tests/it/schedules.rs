@@ -243,3 +243,26 @@ fn an_extremum_of_sums_finds_its_winner() -> Result<()> {
 fn an_extremum_of_sums_finds_its_winner_on_the_gpu() -> Result<()> {
     check_extrema_of_sums(Some(&Device::cuda(0)?))
 }
+
+#[test]
+fn a_kernel_that_spills_may_use_all_its_registers() -> Result<()> {
+    let [_, subject] = Subject::shapes_only("softmax x=256,128256")?;
+    let (mut call, mut spilling) = (subject.planned(DType::F16)?, 0);
+    for choice in 0..12 {
+        call.options.choice = Some(choice);
+        let plan = call.plan(Some(plan::Target::typical(90)))?;
+        for (launch, _) in
+            (plan.launches.iter().zip(&plan.ratings)).filter(|each| each.1.spilled > 0.0)
+        {
+            let bounds = launch.source.split_once("__launch_bounds__(").unwrap().1;
+            assert!(
+                bounds.split_once(')').unwrap().0.contains(','),
+                "{}",
+                plan.explanation
+            );
+            spilling += 1;
+        }
+    }
+    assert!(spilling > 0);
+    Ok(())
+}

@@ -116,6 +116,10 @@ pub fn choose(
                 request.target.multiprocessors.into(),
             ));
         }
+        // With no such bound, an assembler that must spill may keep just 32 registers.
+        if rating.spilled > 0.0 {
+            kernel.resident = kernel.resident.or(Some(1));
+        }
         // Teams that step through rows all end together, so each further wave costs in full.
         if group.serial.is_some() && rating.warps > room {
             rating.cycles *= (rating.warps / room).ceil() / (rating.warps / room);
