@@ -153,14 +153,9 @@ impl Lowering<'_> {
             .zip(&layout.strides)
             .map(|(size, stride)| (size - 1).saturating_mul(*stride));
         let len = ceil_div(steps.fold(vector, i64::saturating_add).min(1 << 17), vector) * vector;
-        let is_dense = len
-            <= sizes
-                .iter()
-                .fold(2 * vector, |all, &size| all.saturating_mul(size))
-                / vector
-                * 3
-                / 4
-            && len <= 1 << 16;
+        // The run also holds what lies between the box's rows, which may add half.
+        let points = sizes.iter().copied().fold(1, i64::saturating_mul);
+        let is_dense = len <= points.saturating_mul(3) / 2 && len <= 1 << 16;
         (is_dense
             && span % vector == 0
             && layout.alignment as i64 >= VECTOR_BYTES

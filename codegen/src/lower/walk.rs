@@ -64,18 +64,13 @@ impl Lowering<'_> {
         );
         let largest = moved.first().map_or(0, |load| load.bytes);
         moved.retain(|load| load.bytes == largest);
-        let runs_along = |var: Var| {
-            moved
-                .iter()
-                .copied()
-                .find(|load| load.stride(g, var) == 1.0)
-        };
+        let runs_along = |var: Var| moved.iter().any(|load| load.stride(g, var) == 1.0);
         let along = |load: &&Access| vars.iter().any(|&var| load.stride(g, var) == 1.0);
         let main = moved.iter().copied().find(along).or(moved.first().copied());
         let mut vars = main.map_or(vars.to_vec(), |load| load.order(g, vars));
         // A tile's other side lies along the variable that another large tensor runs along.
         if let ([others @ .., _], 2..) = (&mut vars[..], shape.tile[0]) {
-            others.sort_by_key(|&var| runs_along(var).is_some());
+            others.sort_by_key(|&var| runs_along(var));
         }
         if let ([rest @ .., y, x], [height @ (2..), width]) = (&vars[..], shape.tile) {
             let axes = vec![

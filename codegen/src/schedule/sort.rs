@@ -126,12 +126,13 @@ pub fn take_sorted_keys(g: &mut Graph, memory: &Memory, works: &mut Vec<Work>) {
 }
 
 fn holds_sorted_keys(g: &mut Graph, map: TensorId, order: TensorId) -> bool {
-    let (Source::SortOrder { keys, length }, Source::Map { axes, value }) =
-        (g.tensor(order).source.clone(), g.tensor(map).source.clone())
+    let (&Source::SortOrder { keys, length }, &Source::Map { ref axes, value }) =
+        (&g.tensor(order).source, &g.tensor(map).source)
     else {
         return false;
     };
-    let place = g.flatten_vars(&axes.concat());
+    let vars = axes.concat();
+    let place = g.flatten_vars(&vars);
     let (stretch, position) = (g.div_by(place, length), g.load(order, &[place]));
     let first_place = g.linear(&[(stretch, length), (position, 1)], 0);
     length > NARROW.tile()

@@ -60,25 +60,25 @@ pub(super) fn new_vars(graph: &mut Graph, extents: &[i64]) -> Vec<Var> {
     extents.iter().map(|&size| graph.new_var(size)).collect()
 }
 
-pub(super) fn extents(graph: &Graph, vars: &[Var]) -> Vec<i64> {
+pub fn extents(graph: &Graph, vars: &[Var]) -> Vec<i64> {
     vars.iter().map(|&var| graph.extent(var)).collect()
 }
 
-pub(super) fn as_index(graph: &mut Graph, vars: &[Var]) -> Vec<Id> {
+pub fn as_index(graph: &mut Graph, vars: &[Var]) -> Vec<Id> {
     vars.iter().map(|&var| graph.var(var)).collect()
 }
 
-pub(super) fn one_per_axis(vars: &[Var]) -> Vec<Vec<Var>> {
+pub fn one_per_axis(vars: &[Var]) -> Vec<Vec<Var>> {
     vars.iter().map(|&var| vec![var]).collect()
 }
 
-pub(super) fn load_at(graph: &mut Graph, tensor: TensorId, vars: &[Var]) -> Id {
+pub fn load_at(graph: &mut Graph, tensor: TensorId, vars: &[Var]) -> Id {
     let index = as_index(graph, vars);
     graph.load(tensor, &index)
 }
 
 /// Pairs each variable with its part of a row-major `position` among them.
-pub(super) fn unflatten_vars(graph: &mut Graph, vars: &[Var], position: Id) -> Vec<(Var, Id)> {
+pub fn unflatten_vars(graph: &mut Graph, vars: &[Var], position: Id) -> Vec<(Var, Id)> {
     let parts = graph.unflatten(position, &extents(graph, vars));
     vars.iter().copied().zip(parts).collect()
 }

@@ -31,7 +31,10 @@ mod tabulate;
 pub mod writes;
 
 pub use batches::SHORTEST_DIAGONAL;
-pub use build::{convert, copied, detached, new_axes, replaced, times};
+pub use build::{
+    as_index, convert, copied, detached, extents, load_at, new_axes, one_per_axis, replaced, times,
+    unflatten_vars,
+};
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
 pub use entries::Entries;

@@ -64,15 +64,10 @@ fn divisors(graph: &Graph, value: Id, var: Var) -> Vec<i64> {
 /// Whether a reduction that follows the division stands in a branch. Once it is shared, its gradient
 /// could be NaN though no element takes that branch.
 fn is_shared_in_a_branch(graph: &Graph, value: Id, var: Var, size: i64) -> bool {
-    let divides = |id: Id| {
-        let division =
-            (graph.as_by_constant(IntOp::Div, id)).or(graph.as_by_constant(IntOp::Mod, id));
-        division.is_some_and(|(x, by)| *graph.node(x) == Node::Var(var) && by == size)
-    };
     scopes(graph, &[value]).into_iter().any(|(id, scope)| {
         !scope.unconditional
             && graph.as_fold(id).is_some()
-            && graph.reachable(&[id]).into_iter().any(divides)
+            && divisors(graph, id, var).contains(&size)
     })
 }
 

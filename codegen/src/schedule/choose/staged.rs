@@ -3,7 +3,7 @@
 use super::Candidate;
 use super::maps::{Nest, crossing_run, distinct, heights, reusing_axes, sized};
 use super::pattern::Pattern;
-use crate::ir::{ceil_div, gcd};
+use crate::ir::{TensorId, ceil_div, gcd};
 use crate::schedule::access::Access;
 use crate::schedule::form::{Axis, Blocks, Drain, Form, Loops};
 
@@ -46,6 +46,36 @@ fn in_blocks(pattern: &Pattern, axes: Vec<Axis>, blocks: Blocks) -> Option<Loops
     Some(schedule)
 }
 
+/// The spans of a box that is one run of at most `room` points. `order` lists its axes, the fastest first.
+fn run_spans(pattern: &Pattern, axes: &mut [Axis], order: &[usize], mut room: i64) -> Vec<i64> {
+    let mut spans = Vec::from_iter(axes.iter().map(|axis| axis.tile));
+    for &at in order {
+        let extent = axes[at].extent(pattern.graph);
+        axes[at].tile = axes[at].tile.min(room.max(1));
+        spans[at] = even_span(extent, room, axes[at].tile);
+        room = if spans[at] == extent {
+            room / extent
+        } else {
+            0
+        };
+    }
+    spans
+}
+
+fn stored_aligned(
+    pattern: &Pattern,
+    axes: &[Axis],
+    spans: &[i64],
+    staged: Option<TensorId>,
+) -> Option<Loops> {
+    let blocks = Blocks {
+        spans: spans.to_vec(),
+        staged,
+        drain: Drain::Aligned,
+    };
+    in_blocks(pattern, axes.to_vec(), blocks)
+}
+
 /// For rows that vectors do not divide: a box that is one run of the output.
 fn add_aligned(
     pattern: &Pattern,
@@ -78,43 +108,19 @@ fn add_aligned(
     let heights = reusing.map_or(vec![1], |at| heights(pattern, &axes[at]));
     let vector = gcd(axes[last].extent(graph), pattern.width);
     let widths = distinct([period, crossing.map_or(period, |_| vector)]);
+    let main = (pattern.loads.first()).filter(|main| main.bytes >= pattern.bytes / 4);
+    let stagings = distinct([None, main.map(|main| main.tensor)]);
     for (first, box_bytes) in [16 << 10, 40 << 10, 8 << 10].into_iter().enumerate() {
         for (second, &height) in heights.iter().enumerate() {
             for (third, &width) in widths.iter().enumerate() {
                 let mut axes = axes.clone();
                 axes[last].tile = width;
                 reusing.into_iter().for_each(|at| axes[at].tile = height);
-                let mut spans = vec![1; axes.len()];
-                let mut room = box_bytes / store.element_bytes;
-                for &at in &by_output {
-                    let extent = axes[at].extent(graph);
-                    axes[at].tile = axes[at].tile.min(room.max(1));
-                    spans[at] = even_span(extent, room, axes[at].tile);
-                    room = if spans[at] == extent {
-                        room / extent
-                    } else {
-                        0
-                    };
-                }
-                let main = pattern
-                    .loads
-                    .first()
-                    .filter(|main| main.bytes >= pattern.bytes / 4);
-                for (fourth, staged) in distinct([None, main.map(|main| main.tensor)])
-                    .into_iter()
-                    .enumerate()
-                {
-                    let (spans, drain) = (spans.clone(), Drain::Aligned);
+                let room = box_bytes / store.element_bytes;
+                let spans = run_spans(pattern, &mut axes, &by_output, room);
+                for (fourth, &staged) in stagings.iter().enumerate() {
                     let knobs = [family, fourth, first, second, third, 0];
-                    let schedule = in_blocks(
-                        pattern,
-                        axes.clone(),
-                        Blocks {
-                            spans,
-                            staged,
-                            drain,
-                        },
-                    );
+                    let schedule = stored_aligned(pattern, &axes, &spans, staged);
                     all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));
                 }
             }
@@ -139,28 +145,11 @@ fn add_planes(pattern: &Pattern, family: usize, all: &mut Vec<Candidate>) {
             graph.extent(order[at])
         }
     };
-    let axes = Vec::from_iter((0..order.len()).map(|at| Axis::new(&order[at..=at], tile(at))));
-    for (setting, mut room) in [128, 64].into_iter().enumerate() {
-        let mut spans = Vec::from_iter((0..order.len()).map(tile));
-        for at in (0..first).rev() {
-            let extent = graph.extent(order[at]);
-            spans[at] = even_span(extent, room, 1);
-            room = if spans[at] == extent {
-                room / extent
-            } else {
-                0
-            };
-        }
-        let (staged, drain) = (Some(main.tensor), Drain::Aligned);
-        let schedule = in_blocks(
-            pattern,
-            axes.clone(),
-            Blocks {
-                spans,
-                staged,
-                drain,
-            },
-        );
+    let mut axes = Vec::from_iter((0..order.len()).map(|at| Axis::new(&order[at..=at], tile(at))));
+    let images = Vec::from_iter((0..first).rev());
+    for (setting, room) in [128, 64].into_iter().enumerate() {
+        let spans = run_spans(pattern, &mut axes, &images, room);
+        let schedule = stored_aligned(pattern, &axes, &spans, Some(main.tensor));
         let knobs = [family, setting, 0, 0, 0, 0];
         all.extend(schedule.map(|schedule| Candidate { knobs, schedule }));
     }

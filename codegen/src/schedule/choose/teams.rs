@@ -26,8 +26,9 @@ const STEPS_IN_FLIGHT: i64 = 8;
 /// The steps that a lane may take through a row, the likeliest best first. Fewer leave more to the
 /// shuffles, and more need more registers.
 const STEPS: [i64; 5] = [4, 2, 1, 8, 16];
-const EXACT_STEPS: [i64; 3] = [1, 2, 4];
 const MOST_STEPS: i64 = STEPS[STEPS.len() - 1];
+/// Those of a team whose size is no power of two.
+const EXACT_STEPS: [i64; 3] = [1, 2, 4];
 /// The teams that loop over a longer row.
 const LOOPING_LANES: [i64; 4] = [WARP, 128, 256, 512];
 /// The team for a row of small work that is too long for a warp, which would need no barrier.
@@ -220,8 +221,8 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     let rows = Rows::of(pattern);
     let terms = graph.points(&rows.walked);
     let sliding = rows.walked.len() > 1 && !rows.taps.is_empty();
-    let has_passes = !pattern.group.on_chip.is_empty() && pattern.group.serial.is_none();
     let has_sums = !pattern.group.on_chip.is_empty();
+    let has_passes = has_sums && pattern.group.serial.is_none();
     let tensors = distinct(pattern.heavy.iter().map(|load| load.tensor)).len() as i64;
     let is_long = !sliding && has_passes && terms.saturating_mul(tensors) > HELD_BY_A_BLOCK;
     let mut all = Vec::new();

@@ -15,7 +15,7 @@ use crate::ir::{
     Comparison, Fold, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Unary, Var,
 };
 use crate::schedule::access::Access;
-use crate::transform::replaced;
+use crate::transform::{extents, replaced, unflatten_vars};
 
 /// The terms of a part that runs along memory, and of one that runs across it.
 const PART_ALONG: i64 = 4096;
@@ -146,13 +146,11 @@ impl Fuser<'_> {
                     &self.program.graph,
                     self.assess(&other.vars, id, fold, terms),
                 );
-                let extents =
-                    |vars: &[Var]| Vec::from_iter(vars.iter().map(|&var| graph.extent(var)));
                 let reads = graph.tensors_read(&[id]);
                 let is_input =
                     |&read: &TensorId| matches!(graph.tensor(read).source, Source::Input(_));
-                if extents(&other.vars) == extents(rows)
-                    && extents(&longest.order) == extents(&centred.order)
+                if extents(graph, &other.vars) == extents(graph, rows)
+                    && extents(graph, &longest.order) == extents(graph, &centred.order)
                     && reads.contains(&main)
                     && reads.iter().all(is_input)
                     && graph
@@ -190,10 +188,8 @@ impl Fuser<'_> {
             }
             _ => centred.centre == load,
         };
-        let extents =
-            |fold: &Fold| Vec::from_iter(fold.vars().iter().map(|&var| graph.extent(var)));
-        (is_read_so && fold.op() == Some(centred.op) && extents(fold) == extents(&centred.sum))
-            .then_some(())?;
+        let is_as_long = extents(graph, &fold.vars()) == extents(graph, &centred.sum.vars());
+        (is_read_so && fold.op() == Some(centred.op) && is_as_long).then_some(())?;
         let same = |(own, theirs): (Var, Var)| (own, graph.var(theirs));
         let pairs = Vec::from_iter(fold.vars().into_iter().zip(centred.sum.vars()).map(same));
         let (axes, vars) = (stage.axes.clone(), stage.vars.clone());
@@ -280,16 +276,8 @@ impl Fuser<'_> {
 
         let graph = &mut self.program.graph;
         let (part, stored) = stored_parts(graph, &stage, &partials, &cut.parts);
-        let (number, sizes) = (
-            graph.var(part),
-            Vec::from_iter(cut.parts.iter().map(|&var| graph.extent(var))),
-        );
-        let pairs = Vec::from_iter(
-            cut.parts
-                .iter()
-                .copied()
-                .zip(graph.unflatten(number, &sizes)),
-        );
+        let number = graph.var(part);
+        let pairs = unflatten_vars(graph, &cut.parts, number);
         let count = graph.substitute(count, &pairs);
         let term = centred.recentred(graph, [stored[0], stored[1]], count);
         let sum = graph.reduce_all(ReduceOp::Sum, &[part], term);

@@ -11,10 +11,12 @@ use crate::ir::{Graph, Id, IntOp, ReduceOp, TensorId, Type, Var, ceil_div, gcd};
 use crate::schedule::access::Access;
 use crate::schedule::group::SHORTEST_PIECE;
 use crate::target::{VECTOR_BYTES, WARP};
+use crate::transform::{load_at, one_per_axis, unflatten_vars};
 
 /// The lengths of row for which a team's registers hold the sums, and the most where teams are abreast.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 16..=16384;
 const LONGEST_ABREAST: i64 = 64;
+/// The most terms that one row gives a column.
 const FEW_TERMS: i64 = 4;
 const FEWEST_ROWS: i64 = 512;
 /// Fewer steps would make the partial sums rival the input in size; more would hurt accuracy.
@@ -51,7 +53,7 @@ impl Stepping {
         ];
         let position = graph.linear(&terms, 0);
         (
-            values_at(graph, position, &self.stepped),
+            unflatten_vars(graph, &self.stepped, position),
             graph.below(which, grains),
         )
     }
@@ -60,23 +62,15 @@ impl Stepping {
     pub fn row(&self, graph: &mut Graph, vars: &[Var]) -> (Vec<(Var, Id)>, Id) {
         let ((stepped, exists), row) = (self.current(graph), graph.flatten_vars(&self.rows));
         let row = graph.substitute(row, &stepped);
-        (values_at(graph, row, vars), exists)
+        (unflatten_vars(graph, vars, row), exists)
     }
-}
-
-fn values_at(graph: &mut Graph, position: Id, vars: &[Var]) -> Vec<(Var, Id)> {
-    let sizes: Vec<i64> = vars.iter().map(|&var| graph.extent(var)).collect();
-    vars.iter()
-        .copied()
-        .zip(graph.unflatten(position, &sizes))
-        .collect()
 }
 
 /// The values of `vars` at a row-major `position`, and whether they reach that far.
 pub fn row_at(graph: &mut Graph, position: Id, vars: &[Var]) -> (Vec<(Var, Id)>, Id) {
     let exists = graph.below(position, graph.points(vars));
     let row = graph.with_constant(IntOp::Min, position, graph.points(vars) - 1);
-    (values_at(graph, row, vars), exists)
+    (unflatten_vars(graph, vars, row), exists)
 }
 
 /// A stage that works along rows of what a sum reads, seen in the variables of that sum.
@@ -120,12 +114,6 @@ impl Fuser<'_> {
         }
     }
 
-    pub(super) fn has_teams(&self, tensor: TensorId) -> bool {
-        self.decisions
-            .get(&tensor)
-            .is_some_and(|decision| decision.rows.is_some())
-    }
-
     /// Stores the sum of each whole row, or of each run within it that is a piece of one result.
     fn sum_pieces(&mut self, stage: &mut Stage, sum: &Longest, host: &Host) -> Option<()> {
         (!self.has_teams(stage.tensor)).then_some(())?;
@@ -142,7 +130,7 @@ impl Fuser<'_> {
             (piece >= SHORTEST_PIECE && host.has_teams && !host.is_abreast).then_some(())?;
             let cut = [length / piece, piece].map(|size| graph.new_var(size));
             let position = graph.flatten_vars(&cut);
-            let point = values_at(graph, position, run);
+            let point = unflatten_vars(graph, run, position);
             let term = graph.substitute(sum.fold.body[0], &point);
             vars.push(cut[0]);
             graph.reduce_all(ReduceOp::Sum, &cut[1..], term)
@@ -157,12 +145,11 @@ impl Fuser<'_> {
     fn stored_parts(&mut self, stage: &mut Stage, sum: &Longest, vars: &[Var], value: Id) -> Stage {
         let graph = &mut self.program.graph;
         let name = format!("parts of {}", graph.tensor(stage.tensor).name);
-        let axes = Vec::from_iter(vars.iter().map(|&var| vec![var]));
+        let axes = one_per_axis(vars);
         let tensor = graph.new_map(name, exact_dtype(graph, value), axes.clone(), value);
-        let index = Vec::from_iter(vars.iter().map(|&var| graph.var(var)));
+        let stored = load_at(graph, tensor, vars);
         let vars = Vec::from_iter(vars.iter().copied().filter(|&var| graph.extent(var) != 1));
         let parts = Vec::from_iter(vars.iter().copied().filter(|var| !stage.vars.contains(var)));
-        let stored = graph.load(tensor, &index);
         let total = graph.reduce_all(ReduceOp::Sum, &parts, stored);
         self.replace_fold(stage, &sum.fold, &[total]);
         Stage {

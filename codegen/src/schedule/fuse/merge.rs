@@ -7,6 +7,7 @@ use super::split::block_long_sums;
 use super::{Fuser, Work};
 use crate::ir::{Graph, Id, Node, Source, Substitution, TensorId, Var, dependency_order};
 use crate::schedule::group::Group;
+use crate::transform::{as_index, extents};
 
 /// Kernels are merged only while they stay under this many nodes.
 const LARGEST_MERGED: usize = 600;
@@ -184,19 +185,14 @@ fn merge(graph: &mut Graph, host: &Entry, guest: &Entry, brief_bytes: i64) -> Op
     if first.by_teams != second.by_teams || !(worthwhile || rides) || size.len() > LARGEST_MERGED {
         return None;
     }
-    let extents = |vars: &[Var]| {
-        vars.iter()
-            .map(|&var| graph.extent(var))
-            .collect::<Vec<i64>>()
-    };
     let own_vars = |group: &Group| [&group.rows[..], group.serial.as_slice()].concat();
     let (own, theirs) = (own_vars(first), own_vars(second));
     let (pairs, exists): (Vec<(Var, Id)>, Id) = match (&host.stepping, &guest.stepping) {
         (Some(stepping), None) if graph.points(&stepping.rows) == graph.points(&theirs) => {
             stepping.row(graph, &theirs)
         }
-        (a, b) if a.is_some() == b.is_some() && extents(&own) == extents(&theirs) => {
-            let values = own.iter().map(|&var| graph.var(var));
+        (a, b) if a.is_some() == b.is_some() && extents(graph, &own) == extents(graph, &theirs) => {
+            let values = as_index(graph, &own);
             (theirs.into_iter().zip(values).collect(), graph.bool(true))
         }
         (None, None) if rides => {

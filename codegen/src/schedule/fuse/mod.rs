@@ -147,6 +147,12 @@ impl Fuser<'_> {
         })
     }
 
+    fn has_teams(&self, tensor: TensorId) -> bool {
+        self.decisions
+            .get(&tensor)
+            .is_some_and(|decision| decision.rows.is_some())
+    }
+
     /// Visits each live map after those that it reads.
     fn for_each_stage(&mut self, visit: fn(&mut Self, Stage)) {
         for tensor in self.program.live_tensors() {

@@ -215,6 +215,18 @@ impl Fuser<'_> {
     /// Whether the producer is so short a reduction that recomputing it beats storing it.
     fn is_small_window(&self, producer: &Stage, stage: &Stage) -> bool {
         let graph = &self.program.graph;
+        let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
+        let reductions = own_reductions(graph, &producer.vars, &[producer.value]);
+        let suits = !reductions.is_empty()
+            && reductions.iter().all(|each| each.2 <= MOST_WINDOW_TERMS)
+            && !self.memory.is_output(producer.tensor)
+            && graph.reachable(&[producer.value]).len() <= LARGEST_PRODUCER
+            && indices(graph, stage.value, producer.tensor)
+                .iter()
+                .all(affine);
+        if !suits {
+            return false;
+        }
         let is_large = |tensor| graph.tensor(tensor).elements() > MOST_WINDOW_READS;
         let work = reads_per_element(graph, &producer.vars, producer.value, is_large);
         // If the producer shrinks nothing, each term of a sum that teams share out counts as an element.
@@ -239,16 +251,7 @@ impl Fuser<'_> {
             tensor == producer.tensor
         });
         let evaluations = graph.points(&vars).saturating_mul(reads);
-        let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
-        let reductions = own_reductions(graph, &producer.vars, &[producer.value]);
-        !reductions.is_empty()
-            && reductions.iter().all(|each| each.2 <= MOST_WINDOW_TERMS)
-            && !self.memory.is_output(producer.tensor)
-            && graph.reachable(&[producer.value]).len() <= LARGEST_PRODUCER
-            && indices(graph, stage.value, producer.tensor)
-                .iter()
-                .all(affine)
-            && work.saturating_mul(reads) <= MOST_WINDOW_READS
+        work.saturating_mul(reads) <= MOST_WINDOW_READS
             && evaluations / MOST_REPEATS <= graph.points(&producer.vars)
     }
 }

@@ -10,10 +10,12 @@ use crate::target::{LINE_BYTES, WARP};
 
 /// A window has at most this many taps along one axis, for one thread to take them all.
 const WIDEST_WINDOW: i64 = 31;
+/// From this many terms in a run of memory, threads with a row each read it badly.
 const LONG_ROW: i64 = 256;
 const FEW_CHANNELS: i64 = 4;
 /// With this many outputs, one thread for each fills a GPU.
 const MANY_OUTPUTS: i64 = 1 << 14;
+/// With this few, even a short sum across memory is shared out.
 const FEW_OUTPUTS: i64 = 1 << 10;
 /// A part with this many terms outweighs its trip through memory.
 const LONG_COLUMN: i64 = 128;
@@ -116,9 +118,11 @@ impl Fuser<'_> {
             .map_or(0, |main| main.bytes / main.element_bytes);
         // Where results share their terms, a thread's tile saves reads that a team would repeat.
         // A few such savings do not pay for threads that each run along a row of their own.
-        let slides = loads
-            .iter()
-            .any(|load| reduced.iter().any(|&var| load.slides(graph, var)));
+        let slides = || {
+            loads
+                .iter()
+                .any(|load| reduced.iter().any(|&var| load.slides(graph, var)))
+        };
         let mut looked_up = loads.first().map_or(Vec::new(), |main| main.index.clone());
         looked_up.retain(|&at| graph.reads_data(at));
         let is_gathered = !looked_up.is_empty();
@@ -126,7 +130,7 @@ impl Fuser<'_> {
             .last()
             .is_some_and(|&var| looked_up.iter().any(|&at| graph.mentions(at, var)));
         let has_long_rows =
-            run >= LONG_ROW && !slides || run >= WARP && is_gathered && !is_scattered;
+            run >= LONG_ROW && !slides() || run >= WARP && is_gathered && !is_scattered;
         let overlapping =
             outputs.saturating_mul(terms) / if has_long_rows { 32 } else { 4 } >= elements;
 

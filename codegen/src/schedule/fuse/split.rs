@@ -10,11 +10,13 @@ use crate::ir::{
     Comparison, Fold, Graph, Id, IntOp, Node, RealOp, ReduceOp, TensorId, Type, Var, ceil_div,
 };
 use crate::schedule::group::{Group, fixed_terms};
+use crate::transform::{load_at, one_per_axis};
 
 /// One thread adds at most this many reals in a row before it starts a new subtotal.
 const LONGEST_RUN: i64 = 4096;
 /// An inner reduction this long is worth a stage of its own.
 const LONG_INNER: i64 = 256;
+/// So is a shorter one along memory, if it has this many results.
 const MANY_ROWS: i64 = 4096;
 
 /// `root`, with `state` in the place of the components of `fold`.
@@ -104,10 +106,9 @@ impl Fuser<'_> {
             let name = format!("inner sums of {}", graph.tensor(stage.tensor).name);
             let mut state = graph.fold(Fold::clone(&fold));
             for component in &mut state {
-                let axes = free.iter().map(|&var| vec![var]).collect();
+                let axes = one_per_axis(&free);
                 let tensor = graph.new_map(&name, exact_dtype(graph, *component), axes, *component);
-                let index: Vec<Id> = free.iter().map(|&var| graph.var(var)).collect();
-                *component = graph.load(tensor, &index);
+                *component = load_at(graph, tensor, &free);
             }
             self.replace_fold(stage, &fold, &state);
         }
@@ -124,27 +125,20 @@ impl Fuser<'_> {
                 .rev()
                 .find_map(|(id, fold, terms)| {
                     let free = graph.free_vars(id).to_vec();
-                    let varies = outer.over.iter().any(|(var, _)| free.contains(var));
+                    outer.over.iter().find(|(var, _)| free.contains(var))?;
                     let reads = graph.tensors_read(&[id]).into_iter();
                     let elements = reads.map(|read| graph.tensor(read).elements()).max()?;
-                    // Many short rows of a tensor are read better by teams too.
                     let rows = graph.points(&free);
                     let is_a_pass = rows >= MANY_ROWS && rows.saturating_mul(terms) / 2 < elements;
                     let inner = self.assess(&free, id, fold.clone(), terms);
-                    (varies
-                        && inner.by_teams
-                        && (terms >= LONG_INNER || is_a_pass && inner.along_memory))
+                    (inner.by_teams && (terms >= LONG_INNER || is_a_pass && inner.along_memory))
                         .then_some((free, fold))
                 })
         })
     }
 
     pub(super) fn split_if_long(&mut self, mut stage: Stage) {
-        if self
-            .decisions
-            .get(&stage.tensor)
-            .is_some_and(|d| d.rows.is_some())
-        {
+        if self.has_teams(stage.tensor) {
             return;
         }
         // A kernel that computes this stage on chip can store it too, with no pass of its own.

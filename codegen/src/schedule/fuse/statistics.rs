@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::{Fuser, Stage};
 use crate::ir::{Graph, Id, Node, Source, TensorId, Type, Var};
 use crate::schedule::cost::instructions;
+use crate::transform::{as_index, extents, one_per_axis, replaced};
 
 /// With fewer for each multiprocessor, a stage takes no longer than the launch that this may add.
 const FEWEST_ELEMENTS: i64 = 1 << 15;
@@ -40,7 +41,7 @@ impl Fuser<'_> {
             .into_iter()
             .map(|id| (id, self.stored_statistic(id)))
             .collect();
-        let value = crate::transform::replaced(&mut self.program.graph, &[stage.value], &stored)[0];
+        let value = replaced(&mut self.program.graph, &[stage.value], &stored)[0];
         self.redefine(&mut stage, value);
     }
 
@@ -59,13 +60,12 @@ impl Fuser<'_> {
                 }
             }
         }
-        let index = Vec::from_iter(vars.iter().map(|&var| graph.var(var)));
-        let shape = Vec::from_iter(vars.iter().map(|&var| graph.extent(var)));
+        let (index, shape) = (as_index(graph, &vars), extents(graph, &vars));
         let known = self.statistics.iter().copied().find(|&map| {
             graph.tensor(map).shape == shape && graph.inline_load(map, &index) == Some(id)
         });
         let map = known.unwrap_or_else(|| {
-            let axes = vars.iter().map(|&var| vec![var]).collect();
+            let axes = one_per_axis(&vars);
             let map = graph.new_map("statistic", graph.precision(), axes, id);
             self.statistics.push(map);
             map

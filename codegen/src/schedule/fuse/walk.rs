@@ -5,6 +5,7 @@
 
 use crate::ir::{Graph, Id, Node, Substitution, Var};
 use crate::schedule::group::{Destination, Group, fixed_terms};
+use crate::transform::unflatten_vars;
 
 /// The most taps that the walk may have, and the most terms of a reduction in the map.
 const MOST_TAPS: i64 = 16;
@@ -78,8 +79,7 @@ fn join(
         let at = graph.substitute(at, &renamed);
         conditions.push(graph.below(at, size));
         let own = digits(graph, own)?;
-        let extents: Vec<i64> = own.iter().map(|&var| graph.extent(var)).collect();
-        pairs.extend(own.into_iter().zip(graph.unflatten(at, &extents)));
+        pairs.extend(unflatten_vars(graph, &own, at));
     }
     let spare = |var: &Var| host.rows.contains(var) || graph.extent(*var) == 1;
     let is_bound = |var: &Var| pairs.iter().any(|pair| pair.0 == *var);
