@@ -16,8 +16,10 @@ pub(super) const LONGEST_GUARDED_RANGE: i64 = 64;
 pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     limits::follow_data(graph, &mut problem);
     let has_terms = !problem.over.is_empty();
-    let lengths = take_lengths(graph, &mut problem);
+    let mut lengths = Lengths::default();
+    take_lengths(graph, &mut problem, &mut lengths);
     drop_padding_guards(graph, &mut problem, has_terms);
+    take_lengths(graph, &mut problem, &mut lengths);
     let over = problem.over.clone();
     let known = problem.take_conditions(graph, |graph, id| !mentions_any(graph, id, &over));
     if !has_terms {
@@ -63,7 +65,8 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
 pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
     while solve_last_unknown(graph, &mut problem) {}
     limits::follow_data(graph, &mut problem);
-    let lengths = take_lengths(graph, &mut problem);
+    let mut lengths = Lengths::default();
+    take_lengths(graph, &mut problem, &mut lengths);
     let mut equations = std::mem::take(&mut problem.equations);
     equations.sort_by_key(|equation| problem.unknowns_in(graph, &[equation.left]).len());
     let mut order = Vec::new();
@@ -86,23 +89,18 @@ pub(super) fn by_search(graph: &mut Graph, mut problem: Problem) -> Id {
 type Lengths = FxHashMap<Var, Id>;
 
 /// Removes from the guard the conditions that give such counts.
-fn take_lengths(graph: &mut Graph, problem: &mut Problem) -> Lengths {
-    let mut lengths = Lengths::default();
+fn take_lengths(graph: &mut Graph, problem: &mut Problem, lengths: &mut Lengths) {
     for condition in graph.conjuncts(problem.guard) {
         if let &[var] = graph.free_vars(condition)
             && graph.has_lengths(condition)
             && problem.over.contains(&var)
             && let Some(length) = as_count(graph, condition, var).filter(|&id| graph.is_length(id))
         {
-            let (length, so_far) = (
-                graph.clamp(length, 0, i64::MAX),
-                count(graph, &lengths, var),
-            );
+            let (length, so_far) = (graph.clamp(length, 0, i64::MAX), count(graph, lengths, var));
             lengths.insert(var, graph.int_op(IntOp::Min, length, so_far));
             problem.take_conditions(graph, |_, id| id == condition);
         }
     }
-    lengths
 }
 
 fn count(graph: &mut Graph, lengths: &Lengths, var: Var) -> Id {
@@ -219,15 +217,22 @@ pub(super) fn drop_padding_guards(graph: &mut Graph, problem: &mut Problem, amon
         let is_phase = |&id: &Id| graph.as_by_constant(IntOp::Mod, id).is_some();
         keeps_phases && graph.reachable(&[condition]).iter().any(is_phase)
     });
+    let (declared, mut computed) = (problem.guard, Vec::new());
     for read in reads {
         if let Node::Load(tensor, index) = graph.node(read.id).clone() {
             let mut inside = graph.in_bounds(tensor, &index);
-            if let Source::Input(_) = graph.tensor(tensor).source {
-                let exists = graph.within_lengths(tensor, &index, 1);
-                inside = graph.and(inside, exists);
+            let exists = graph.within_lengths(tensor, &index, 1);
+            match graph.tensor(tensor).source {
+                Source::Input(_) => inside = graph.and(inside, exists),
+                _ => computed.push(exists),
             }
             problem.guard = graph.given(problem.guard, inside);
         }
+    }
+    // Beyond its lengths a computed tensor holds anything, and a NaN there would outweigh the zero.
+    if problem.guard != declared {
+        let exist = graph.all(computed);
+        problem.require(graph, exist);
     }
     problem.require(graph, phases);
 }
