@@ -41,7 +41,11 @@ pub(super) fn settle(graph: &mut Graph, reductions: &mut [Reduction], columns: &
     let mut masks = Vec::new();
     for condition in conditions {
         let is_opaque = |id: Id| matches!(graph.node(id), Node::Fold(..) | Node::External(_));
-        if graph.reachable(&[condition]).into_iter().any(is_opaque) {
+        // One within an inner sum may hold for some of its terms only.
+        let is_outer = |&var: &Var| terms.iter().any(|&term| graph.mentions(term, var));
+        if graph.reachable(&[condition]).into_iter().any(is_opaque)
+            || !graph.free_vars(condition).iter().all(is_outer)
+        {
             continue;
         }
         let outside = graph.not(condition);
