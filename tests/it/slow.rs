@@ -123,7 +123,7 @@ fn a_gather_is_named() {
 fn too_little_parallelism_is_named() {
     assert_slow(
         "(x: [f32; [R, L]]) -> [f32; []] {
-            || max(0..R, |r| sum(0..L - r, |t| x[[r, t]]))
+            || max(0..R, |r| fold(0..L, 0.0, |h, t| (h + x[[r, t]]).tanh()))
         }",
         &[("x", F32, &[8, 1 << 20])],
         &["too little parallelism"],

@@ -140,6 +140,11 @@ impl Graph {
             (IntOp::BitAnd, _, Some(mask @ 0..0x4000_0000_0000_0000)) if mask & (mask + 1) == 0 => {
                 Some(self.mod_by(a, mask + 1))
             }
+            // x & -2^k = x / 2^k * 2^k
+            (IntOp::BitAnd, _, Some(mask @ -0x4000_0000..0)) if (-mask).count_ones() == 1 => {
+                let quotient = self.div_by(a, -mask);
+                self.exact_linear(&[(quotient, -mask)], 0)
+            }
             // a | b = a + b, where they have no bit in common
             (IntOp::BitOr, ..) if self.lies_below(a, b) || self.lies_below(b, a) => {
                 self.exact_linear(&[(a, 1), (b, 1)], 0)

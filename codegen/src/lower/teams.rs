@@ -145,9 +145,14 @@ impl Lowering<'_> {
     pub(super) fn fold_by_team(&mut self, g: &mut Graph, fold: &Fold) -> State {
         let team = self.team.expect("a group by teams has a schedule of teams");
         let mut own = self.first_state(g, fold);
+        // Its loop stands outside those that ask for it, and may be one with its neighbours there.
+        let steps = (self.group.serial).is_some_and(|step| g.body_mentions(fold, step));
+        let depth = self.depth;
+        self.depth = if steps { depth } else { 0 };
         for leg in self.walk(g, team.shape, &fold.vars(), &fold.body) {
             own = self.fold_share(g, team.lanes, &leg, fold, own);
         }
+        self.depth = depth;
         let Teams { lanes, abreast, .. } = team.shape;
         let in_warp = self.butterfly(g, team, fold, own, (lanes * abreast).min(WARP));
         if lanes * abreast <= WARP || lanes == 1 {

@@ -34,7 +34,7 @@ impl Access {
         }
     }
 
-    /// Every load under `roots`, those from the largest tensors first.
+    /// Every load under `roots`, those from the largest tensors first, and of those the ones that look nothing up.
     pub fn loads(graph: &Graph, memory: &Memory, roots: &[Id]) -> Vec<Access> {
         let load = |id: Id| match graph.node(id) {
             Node::Load(tensor, index) => Some(Access::new(graph, memory, *tensor, index)),
@@ -45,7 +45,8 @@ impl Access {
             .into_iter()
             .filter_map(load)
             .collect();
-        loads.sort_by_key(|load| std::cmp::Reverse(load.bytes));
+        let looks_up = |load: &Access| load.index.iter().any(|&at| !graph.is_known_at_launch(at));
+        loads.sort_by_key(|load| (std::cmp::Reverse(load.bytes), looks_up(load)));
         loads
     }
 

@@ -1,6 +1,7 @@
 //! Readies the gradient of a table that a whole batch reads, so that it takes one pass over that batch.
 
 use super::build::{as_index, extents, mentioned, mentions_any, stored_over};
+use super::scope::ragged_count;
 use crate::ir::{
     Graph, Id, IntOp, Node, Program, RealOp, ReduceOp, Source, TensorId, Type, Var, work,
 };
@@ -9,6 +10,8 @@ use crate::ir::{
 pub const SHORTEST_DIAGONAL: i64 = 32;
 /// A smaller batch would not pay for the trip of its sums through memory.
 const SMALLEST_BATCH: i64 = 4;
+/// The thread of an entry that few sources choose would walk a batch this long alone.
+const LONG_BATCH: i64 = 32;
 
 /// `Σ a + Σ b = Σ (a + b)`, for the scatters of two reads of the same elements. Only in results: an
 /// earlier sum may be needed before the other's terms are known.
@@ -45,7 +48,8 @@ fn joined_read(graph: &mut Graph, id: Id) -> Option<Id> {
     }
 }
 
-/// A scatter that sums over a batch, with about a term for each element of an input.
+/// A scatter that is a pass over memory, and no matrix product: it sums over a batch with about a term
+/// for each element of an input, or it moves rows to places from data.
 struct Pass {
     over: Vec<Var>,
     /// The value, the guard and the index.
@@ -68,7 +72,13 @@ fn as_pass(graph: &Graph, tensor: TensorId) -> Option<Pass> {
     };
     let has_batch =
         graph.points(over) / SMALLEST_BATCH >= graph.points(&mentioned(graph, over, index));
-    (has_batch && graph.tensors_read(&[*value]).iter().any(is_whole)).then(|| Pass {
+    let sums_a_batch = has_batch && graph.tensors_read(&[*value]).iter().any(is_whole);
+    let is_full = |id: Id| mentioned(graph, over, &[id]).len() == over.len();
+    let is_full_read = |&id: &Id| matches!(graph.node(id), Node::Load(..)) && is_full(id);
+    let moves_rows = index.iter().any(|&at| graph.reads_data(at))
+        && mentioned(graph, over, index).len() == over.len()
+        && (!is_full(*value) || graph.reachable(&[*value]).iter().any(is_full_read));
+    (sums_a_batch || moves_rows).then(|| Pass {
         over: over.clone(),
         parts: [&[*value, *guard], &index[..]].concat(),
     })
@@ -109,16 +119,19 @@ pub(super) fn sum_batches_first(program: &mut Program) {
             continue;
         };
         let is_kept = |&var: &Var| {
-            index
-                .iter()
-                .chain([&guard])
-                .any(|&id| graph.mentions(id, var))
+            index.iter().any(|&at| graph.mentions(at, var))
+                || ragged_count(graph, guard, var).is_some()
         };
-        let (kept, batch): (Vec<Var>, Vec<Var>) = over.into_iter().partition(is_kept);
+        let (kept, batch): (Vec<Var>, Vec<Var>) = over.iter().copied().partition(is_kept);
+        let conditions = graph.conjuncts(guard).into_iter();
+        let (of_terms, of_sums): (Vec<Id>, Vec<Id>) =
+            conditions.partition(|&id| mentions_any(graph, id, &batch));
         let reads = graph.reachable(&[value]);
         let is_whole = |&id: &Id| match *graph.node(id) {
             Node::Load(read, _) => {
-                graph.tensor(read).elements() / SMALLEST_BATCH >= graph.points(&kept)
+                let elements = graph.tensor(read).elements();
+                elements / SMALLEST_BATCH >= graph.points(&kept)
+                    && (of_terms.is_empty() || elements >= graph.points(&over))
                     && mentions_any(graph, id, &batch)
             }
             _ => false,
@@ -127,8 +140,11 @@ pub(super) fn sum_batches_first(program: &mut Program) {
         let is_irregular = |&at: &Id| {
             let divides =
                 |part: Id| matches!(graph.node(part), Node::IntOp(IntOp::Div | IntOp::Mod, ..));
-            is_diagonal(graph, at)
-                || is_crowded && graph.reads_data(at)
+            graph
+                .reachable(&[at])
+                .into_iter()
+                .any(|part| is_diagonal(graph, part))
+                || (is_crowded || graph.points(&batch) >= LONG_BATCH) && graph.reads_data(at)
                 || is_crowded
                     && graph.free_vars(at).len() > 1
                     && graph.reachable(&[at]).into_iter().any(divides)
@@ -139,7 +155,9 @@ pub(super) fn sum_batches_first(program: &mut Program) {
             && index.iter().any(is_irregular)
             && reads.iter().any(is_whole)
         {
-            let sum = graph.reduce_all(ReduceOp::Sum, &batch, value);
+            let [counts, guard] = [of_terms, of_sums].map(|conditions| graph.all(conditions));
+            let term = graph.guarded(counts, value);
+            let sum = graph.reduce_all(ReduceOp::Sum, &batch, term);
             let value = stored_over(graph, "sums of the batch", &kept, sum);
             graph.redefine(
                 tensor,

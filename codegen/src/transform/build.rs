@@ -83,7 +83,7 @@ pub fn unflatten_vars(graph: &mut Graph, vars: &[Var], position: Id) -> Vec<(Var
     vars.iter().copied().zip(parts).collect()
 }
 
-pub(super) fn mentions_any(graph: &Graph, id: Id, vars: &[Var]) -> bool {
+pub fn mentions_any(graph: &Graph, id: Id, vars: &[Var]) -> bool {
     graph.free_vars(id).iter().any(|var| vars.contains(var))
 }
 
@@ -92,7 +92,7 @@ pub(super) fn mentions_only(graph: &Graph, id: Id, vars: &[Var]) -> bool {
 }
 
 /// Those of `vars` that some of the expressions mention, in the same order.
-pub(super) fn mentioned(graph: &Graph, vars: &[Var], ids: &[Id]) -> Vec<Var> {
+pub fn mentioned(graph: &Graph, vars: &[Var], ids: &[Id]) -> Vec<Var> {
     let occurs = |&var: &Var| ids.iter().any(|&id| graph.mentions(id, var));
     vars.iter().copied().filter(occurs).collect()
 }

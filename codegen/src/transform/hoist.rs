@@ -8,10 +8,35 @@ use crate::ir::{Fold, Graph, Id, Node, Program, Source, Var, work};
 
 /// Executors unroll a reduction of this many terms, and then share what its terms have in common.
 const UNROLLED_TERMS: i64 = 64;
+/// A shorter sum is not worth a launch of its own.
+const LONG_SUM: i64 = 256;
 
 /// Hoists each reduction that would be computed again for variables that it does not mention.
 pub(super) fn hoist_repeated(program: &mut Program) {
-    move_reductions(program, false, |graph, site| is_repeated(graph, site));
+    move_reductions(program, false, |graph, site| {
+        is_repeated(graph, site) || weighs_a_source(graph, site)
+    });
+}
+
+/// Likewise the long ones that inverting has made, as for one entry of a table or one end of a clamp.
+pub(super) fn hoist_long_sums(program: &mut Program) {
+    move_reductions(program, false, |graph, site| {
+        is_long(graph, site.fold, LONG_SUM) && is_repeated(graph, site)
+    });
+}
+
+/// Whether a scatter by data has a long reduction for each source, which one thread would take in turn.
+fn weighs_a_source(graph: &Graph, site: &Site) -> bool {
+    let chooses = |&var: &Var| {
+        (site.index.iter()).any(|&at| graph.mentions(at, var) && !graph.is_known_at_launch(at))
+    };
+    let vars = graph.free_vars(site.id);
+    !vars.is_empty() && vars.iter().all(chooses) && is_long(graph, site.fold, UNROLLED_TERMS)
+}
+
+fn is_long(graph: &Graph, fold: &Fold, fewest: i64) -> bool {
+    let is_fixed = |&(_, count): &(Var, Id)| graph.as_int(count).is_some();
+    fold.over.iter().all(is_fixed) && graph.points(&fold.vars()) >= fewest
 }
 
 pub(super) fn is_repeated(graph: &Graph, site: &Site) -> bool {
@@ -44,6 +69,8 @@ pub(super) struct Site<'a> {
     pub is_root: bool,
     /// The variables of the tensor or check.
     outer: &'a [Var],
+    /// That of a scatter.
+    index: &'a [Id],
     scope: &'a Scope,
 }
 
@@ -58,9 +85,9 @@ pub(super) fn move_reductions(
     for tensor in work::while_allowed(tensors) {
         let source = &graph.tensor(tensor).source;
         let roots = source.roots();
-        let (outer, guard) = match source {
-            Source::Map { axes, .. } => (axes.concat(), None),
-            Source::Scatter { over, guard, .. } => (over.clone(), Some(*guard)),
+        let (outer, guard, index) = match source {
+            Source::Map { axes, .. } => (axes.concat(), None, 0..0),
+            Source::Scatter { over, guard, .. } => (over.clone(), Some(*guard), 2..roots.len()),
             Source::Input(_)
             | Source::Table(_)
             | Source::SortOrder { .. }
@@ -71,7 +98,7 @@ pub(super) fn move_reductions(
             graph,
             &roots,
             &outer,
-            guard,
+            (guard, &roots[index]),
             lengths.as_ref(),
             &mut should_move,
         );
@@ -80,7 +107,14 @@ pub(super) fn move_reductions(
     for check in work::while_allowed(&mut program.checks) {
         let outer = graph.free_vars(check.bad).to_vec();
         let (bad, when) = (check.bad, graph.is_raised(check.bad));
-        check.bad = move_within(graph, &[bad], &outer, Some(when), None, &mut should_move)[0];
+        check.bad = move_within(
+            graph,
+            &[bad],
+            &outer,
+            (Some(when), &[]),
+            None,
+            &mut should_move,
+        )[0];
     }
 }
 
@@ -88,7 +122,7 @@ fn move_within(
     graph: &mut Graph,
     roots: &[Id],
     outer: &[Var],
-    guard: Option<Id>,
+    (guard, index): (Option<Id>, &[Id]),
     lengths: Option<&VarLengths>,
     should_move: &mut impl FnMut(&mut Graph, &Site) -> bool,
 ) -> Vec<Id> {
@@ -125,6 +159,7 @@ fn move_within(
                 fold: &fold,
                 is_root: roots == [id],
                 outer,
+                index,
                 scope,
             };
             if is_indexed

@@ -22,7 +22,7 @@ const FREE_PER_READ: f64 = 4.0;
 const FREE_PER_ROW: f64 = 96.0;
 /// The most reads that may each compute a whole map again. Along a chain of stages the readers add
 /// up, and with no limit each would repeat the whole chain.
-const MOST_RECOMPUTATIONS: usize = 6;
+const MOST_RECOMPUTATIONS: usize = 8;
 /// The count assumed for a loop whose count is known only at run time.
 const TYPICAL_COUNT: i64 = 4;
 
@@ -189,6 +189,18 @@ impl Stage {
         loops * graph.points(&self.axes.concat()) as f64
     }
 
+    /// Whether no two points make a read of the same element, as in one piece of a concatenation.
+    fn reads_each_once(&self, graph: &Graph, read: &Read) -> bool {
+        let shifted = |&at: &Id| match graph.as_linear(at).terms[..] {
+            [(term, 1)] if let Node::Var(var) = *graph.node(term) => Some(var),
+            _ => None,
+        };
+        let vars = Vec::from_iter(read.index.iter().filter_map(shifted));
+        self.vars_around(graph, read)
+            .iter()
+            .all(|var| vars.contains(var))
+    }
+
     /// Whether this only moves elements, by index math alone.
     fn is_remapping(&self, graph: &mut Graph, tensor: TensorId) -> bool {
         let stored = graph.stored(graph.tensor(tensor).dtype, self.value());
@@ -312,7 +324,18 @@ fn should_fuse(
         let crowds = !consumer.operands.is_empty()
             || !consumer.running.is_empty()
             || (consumer.has_reduction && !producer.operands.is_empty());
-        return is_read_once && !crowds && (read.scope.loops.is_empty() || is_oversized);
+        // A reduction of a like reduction is one, however it is spelled.
+        let own = graph.as_reduce(producer.value()).map(|own| own.op);
+        let mut outers = consumer.nodes.iter().filter_map(|&id| graph.as_reduce(id));
+        let is_whole = read
+            .index
+            .iter()
+            .all(|&at| matches!(graph.node(at), Node::Var(_)));
+        let is_nested =
+            is_whole && outers.any(|outer| outer.body == read.id && Some(outer.op) == own);
+        return is_read_once
+            && !crowds
+            && (read.scope.loops.is_empty() || is_oversized || is_nested);
     }
     if repeats <= elements || is_oversized && !producer.gathers_by_data(graph) {
         return true;
@@ -326,7 +349,9 @@ fn should_fuse(
     let whole: Vec<_> = reads.iter().filter(varies_along_row).collect();
     let is_cheap = cost <= FREE_PER_ROW
         && whole.len() <= MOST_RECOMPUTATIONS
-        && (whole.iter()).all(|(consumer, read)| consumer.repeats(graph, read) <= elements);
+        && (whole.iter()).all(|(consumer, read)| {
+            consumer.repeats(graph, read) <= elements || consumer.reads_each_once(graph, read)
+        });
     let recomputed = (repeats - elements) * cost;
     !producer.gathers_by_data(graph)
         && (recomputed <= elements * ROUND_TRIP + repeats * FREE_PER_READ || is_cheap)

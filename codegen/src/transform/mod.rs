@@ -18,6 +18,7 @@ pub mod lengths;
 mod magnitude;
 mod narrow;
 mod packed;
+mod pin;
 mod powers;
 mod product;
 mod quotients;
@@ -26,14 +27,15 @@ pub mod scan;
 mod scope;
 mod separate;
 mod share;
+mod silent;
 pub mod sort;
 mod tabulate;
 pub mod writes;
 
 pub use batches::SHORTEST_DIAGONAL;
 pub use build::{
-    as_index, convert, copied, detached, extents, load_at, new_axes, one_per_axis, replaced, times,
-    unflatten_vars,
+    as_index, convert, copied, detached, extents, load_at, mentioned, mentions_any, new_axes,
+    one_per_axis, replaced, times, unflatten_vars,
 };
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};
@@ -91,11 +93,14 @@ fn run_passes(mut program: Program, cpu: bool) -> Result<Program, PrepareError> 
     run("unpacking", &total(packed::normalise))?;
     run("outlining scans", &total(scan::outline))?;
     run("hoisting", &total(hoist::hoist_repeated))?;
+    run("silencing zeros", &total(silent::simplify_silent_zeros))?;
     run("outlining products", &total(narrow::outline_products))?;
     run("storing adjoints", &total(adjoints::store_common_values))?;
     run("joining batches", &total(batches::join_like_sums))?;
     run("summing batches", &total(batches::sum_batches_first))?;
     run("inverting", &|program| invert::invert(program, cpu))?;
+    run("hoisting again", &total(hoist::hoist_long_sums))?;
+    run("pinning", &total(pin::pin_chosen_places))?;
     run("tabulating", &total(tabulate::tabulate))?;
     run("separating", &total(separate::separate))?;
     run("settling checks", &checks::settle)?;

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::build::{mentioned, mentions_only, replaced, store};
+use super::build::{holding_dtype, mentioned, mentions_only, one_per_axis, replaced};
 use super::scope::scopes;
 use crate::ir::{Graph, Id, IntOp, Node, Source, TensorId, Var, ceil_div};
 
@@ -149,7 +149,11 @@ fn stored_by_group(graph: &mut Graph, vars: &[Var], value: Id, var: Var, size: i
         }
         *stages.entry(shared).or_insert_with(|| {
             let axes = mentioned(graph, &others, &[shared]);
-            let stage = store(graph, "group", &axes, shared);
+            // A group may be a block, which another index divides too.
+            let sizes = Vec::from_iter(axes.iter().map(|&own| vec![graph.int(graph.extent(own))]));
+            let mut parts = one_per_axis(&axes);
+            let shared = expose_groups(graph, &mut parts, &sizes, shared);
+            let stage = graph.new_map("group", holding_dtype(graph, shared), parts, shared);
             let index = Vec::from_iter(axes.iter().map(|&own| {
                 if own == group {
                     quotient

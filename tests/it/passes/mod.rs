@@ -2,6 +2,7 @@
 
 mod functions;
 mod spellings;
+mod windows;
 
 use opforge::Result;
 use opforge_codegen::DType;

@@ -223,6 +223,9 @@ impl Binder<'_> {
         if !wants_place && let Some(wide) = self.widened(op, &nest, body[0]) {
             return Ok(wide);
         }
+        if !wants_place {
+            body[0] = self.fix_windows(op, &mut nest, body[0]);
+        }
         self.close_loops(&mut nest, &mut body, terms);
         let ([body], mut over) = (body, nest.over);
         let ty = self.graph.ty(body);

@@ -26,6 +26,7 @@ mod stages;
 mod state;
 mod tensors;
 mod updates;
+mod windows;
 
 pub use binding::{Arg, BindError, Binding, Probe, Saving, TensorType, Vjp};
 pub use formulas::{Formulas, formulas};

@@ -94,7 +94,15 @@ impl Rows {
                 walks.push(fold.vars());
             }
         }
-        let walked = walks.iter().max_by_key(|vars| graph.points(vars));
+        let is_heavy = |var: &Var| {
+            pattern
+                .heavy
+                .iter()
+                .any(|load| load.stride(graph, *var) > 0.0)
+        };
+        let walked = walks
+            .iter()
+            .max_by_key(|vars| (graph.points(vars), vars.iter().any(is_heavy)));
         let walked = walked.cloned().unwrap_or_default();
         let order = pattern.input_order().into_iter();
         let is_walked = |load: &&Access| walked.iter().any(|&var| load.stride(graph, var) > 0.0);
@@ -148,6 +156,22 @@ impl Rows {
             others,
             walked,
         }
+    }
+
+    /// How many terms of the walk follow each other in the largest tensor.
+    fn run(&self, pattern: &Pattern) -> i64 {
+        let (graph, mut run) = (pattern.graph, 1);
+        let is_walked =
+            |load: &&Access| self.walked.iter().any(|&var| load.stride(graph, var) > 0.0);
+        let Some(main) = pattern.loads.iter().find(is_walked) else {
+            return run;
+        };
+        for var in main.order(graph, &self.walked).into_iter().rev() {
+            if main.stride(graph, var) == run as f64 {
+                run *= graph.extent(var);
+            }
+        }
+        run
     }
 
     /// Whether neighbours across the walk's fastest variable read much of the same.
@@ -206,10 +230,10 @@ fn power_of_two_from(count: i64) -> i64 {
 pub fn plain(pattern: &Pattern) -> Vec<Candidate> {
     let mut rows = Rows::of(pattern);
     rows.others.append(&mut rows.taps);
-    let lanes = if pattern.graph.points(&rows.walked) <= MOST_STEPS * WARP {
-        WARP
-    } else {
-        PLAIN_LANES
+    let lanes = match pattern.graph.points(&rows.walked) {
+        terms if terms <= MOST_STEPS * WARP => WARP,
+        terms if terms <= 2 * MOST_STEPS * PLAIN_LANES => PLAIN_LANES,
+        _ => BLOCK_THREADS,
     };
     let schedule = rows.schedule(pattern, 1, teams(lanes, 1, [1, 1]));
     let knobs = [0; 6];
@@ -277,6 +301,9 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     if terms >= SHORTEST_PEELED * vector {
         tiles.insert(0, [1, vector]);
     }
+    // A row of several runs of memory has only the vectors that each run has.
+    let run = rows.run(pattern);
+    tiles.extend((!sliding && 1 < run && run < terms).then(|| [1, gcd(run, vector)]));
     if sliding {
         tiles.extend([[2, vector], [4, vector]].into_iter().chain(SLIDING));
         // A map that joins the walk needs registers for its own window.

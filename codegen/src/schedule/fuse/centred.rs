@@ -24,6 +24,8 @@ const PART_ACROSS: i64 = 256;
 /// A sum of a function of `term - centre`.
 struct Centred {
     sum: Arc<Fold>,
+    /// Under a square, it may be `centre - term`.
+    difference: Id,
     term: Id,
     centre: Id,
     /// The reduction from which the centre comes: a sum for squares, a maximum for exponentials.
@@ -37,12 +39,16 @@ impl Centred {
             Node::Unary(Unary::Exp, x) => (ReduceOp::Max, x),
             _ => return None,
         };
-        let Node::RealOp(RealOp::Sub, term, centre) = *graph.node(difference) else {
+        let Node::RealOp(RealOp::Sub, mut term, mut centre) = *graph.node(difference) else {
             return None;
         };
-        let is_steady = sum.vars().iter().all(|&var| !graph.mentions(centre, var));
-        (sum.op() == Some(ReduceOp::Sum) && is_steady).then_some(Centred {
+        let is_steady = |id: Id| sum.vars().iter().all(|&var| !graph.mentions(id, var));
+        if op == ReduceOp::Sum && is_steady(term) {
+            (term, centre) = (centre, term);
+        }
+        (sum.op() == Some(ReduceOp::Sum) && is_steady(centre)).then_some(Centred {
             sum,
+            difference,
             term,
             centre,
             op,
@@ -65,8 +71,10 @@ impl Centred {
             graph.new_state(graph.ty(centre), graph.range(centre)),
             Fold::clone(&self.sum),
         );
-        let [old, new] =
-            [self.centre, stand_in].map(|centre| graph.real_op(RealOp::Sub, self.term, centre));
+        let (old, new) = (
+            self.difference,
+            graph.real_op(RealOp::Sub, self.term, stand_in),
+        );
         sum.body = replaced(graph, &sum.body, &FxHashMap::from_iter([(old, new)])).into();
         let mut part = cut.part_of(graph, &sum);
         part.body = replaced(
@@ -151,7 +159,7 @@ impl Fuser<'_> {
                     |&read: &TensorId| matches!(graph.tensor(read).source, Source::Input(_));
                 if extents(graph, &other.vars) == extents(graph, rows)
                     && extents(graph, &longest.order) == extents(graph, &centred.order)
-                    && reads.contains(&main)
+                    && self.strides(main, &longest) == self.strides(main, centred)
                     && reads.iter().all(is_input)
                     && graph
                         .reachable(&longest.fold.body)
@@ -162,6 +170,19 @@ impl Fuser<'_> {
                 }
             }
         }
+    }
+
+    /// How a sum moves through `tensor`, if it reads that.
+    fn strides(&self, tensor: TensorId, sum: &Longest) -> Option<Vec<f64>> {
+        let graph = &self.program.graph;
+        let loads = Access::loads(graph, self.memory, &[sum.id]);
+        let load = loads.iter().find(|load| load.tensor == tensor)?;
+        Some(
+            sum.order
+                .iter()
+                .map(|&var| load.stride(graph, var))
+                .collect(),
+        )
     }
 
     /// The stage that reduces the same terms for the centre, in the variables of `stage`, and that fold.

@@ -7,11 +7,11 @@
 use super::shape::{Longest, own_reductions};
 use super::split::exact_dtype;
 use super::{Fuser, Stage};
-use crate::ir::{Graph, Id, IntOp, ReduceOp, TensorId, Type, Var, ceil_div, gcd};
+use crate::ir::{Fold, Graph, Id, IntOp, ReduceOp, TensorId, Type, Var, ceil_div, gcd};
 use crate::schedule::access::Access;
 use crate::schedule::group::SHORTEST_PIECE;
 use crate::target::{VECTOR_BYTES, WARP};
-use crate::transform::{load_at, one_per_axis, unflatten_vars};
+use crate::transform::{load_at, mentions_any, one_per_axis, unflatten_vars};
 
 /// The lengths of row for which a team's registers hold the sums, and the most where teams are abreast.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 16..=16384;
@@ -73,12 +73,31 @@ pub fn row_at(graph: &mut Graph, position: Id, vars: &[Var]) -> (Vec<(Var, Id)>,
     (unflatten_vars(graph, vars, row), exists)
 }
 
+/// Whether `id` is a sum of reals in `value` whose terms another kernel could take row by row.
+fn can_follow_rows(graph: &Graph, value: Id, id: Id, sum: &Fold) -> bool {
+    let nodes = graph.reachable(&[value]);
+    // Some results skip their sums, which a team cannot do for single columns.
+    let skips = |&at: &Id| {
+        let parts = graph.as_skippable(at);
+        parts.is_some_and(|[when, then, _]| then == id && !graph.free_vars(when).is_empty())
+    };
+    // Nor can it take the terms before a reduction of the whole column has ended.
+    let waits = |part: Id| graph.as_fold(part).is_some() && !mentions_any(graph, part, &sum.vars());
+    sum.op() == Some(ReduceOp::Sum)
+        && graph.ty(id) == Type::Real
+        && nodes.contains(&id)
+        && !nodes.iter().any(skips)
+        && !graph.reachable(&sum.body).into_iter().any(waits)
+}
+
 /// A stage that works along rows of what a sum reads, seen in the variables of that sum.
 struct Host {
     tensor: TensorId,
     own_rows: Vec<Var>,
     /// Whether it has other reasons to be computed by teams.
     has_teams: bool,
+    /// Whether its rows are so long that they will be cut into parts.
+    is_cut: bool,
     /// Whether it has one result for a row.
     only_reduces: bool,
     rows: Vec<Var>,
@@ -95,10 +114,7 @@ impl Fuser<'_> {
         sums.retain(|&(.., terms)| Some(terms) == longest);
         for (id, fold, terms) in sums.into_iter().rev() {
             let graph = &self.program.graph;
-            if fold.op() != Some(ReduceOp::Sum)
-                || graph.ty(id) != Type::Real
-                || !graph.reachable(&[stage.value]).contains(&id)
-            {
+            if !can_follow_rows(graph, stage.value, id, &fold) {
                 continue;
             }
             let sum = self.assess(&stage.vars, id, fold, terms);
@@ -137,7 +153,10 @@ impl Fuser<'_> {
         };
         let mut parts = self.stored_parts(stage, sum, &vars, value);
         self.inline_rows(&mut parts, &host.rows);
-        self.decisions.entry(parts.tensor).or_default().rows = Some(host.rows.clone());
+        // Else it is cut as the host is.
+        if !host.is_cut {
+            self.decisions.entry(parts.tensor).or_default().rows = Some(host.rows.clone());
+        }
         Some(())
     }
 
@@ -172,12 +191,20 @@ impl Fuser<'_> {
             (columns, few) = (host.within.clone(), Vec::new());
         }
         let (length, count) = (graph.points(&columns), graph.points(&stepped));
-        let suits = ROW_LENGTHS.contains(&length)
+        let suits = !host.is_cut
+            && ROW_LENGTHS.contains(&length)
             && count >= STEPS.0
             && graph.points(&host.rows) >= FEWEST_ROWS
             && (!host.is_abreast || length <= LONGEST_ABREAST)
             && (!sum.along_memory || host.has_teams && !(host.is_abreast && host.only_reduces));
-        suits.then_some(())?;
+        // A tensor that is also read transposed would be read an element from each row.
+        let loads = Access::loads(graph, self.memory, &[sum.id]);
+        let crosses = |load: &Access| stepped.iter().any(|&var| load.stride(graph, var) == 1.0);
+        let large = loads.iter().filter(|load| load.bytes == loads[0].bytes);
+        let is_turned = large.filter(|load| crosses(load)).any(|turned| {
+            (loads.iter()).any(|other| other.tensor == turned.tensor && !crosses(other))
+        });
+        (suits && (host.is_abreast || !is_turned)).then_some(())?;
 
         // Lone sums need few registers for an element, and have no arithmetic to hide their reads behind.
         let elements = HELD_ELEMENTS * if host.has_teams { 1 } else { 4 };
@@ -266,8 +293,11 @@ impl Fuser<'_> {
             );
             hosts.extend(found);
         }
-        hosts.retain(|host| !self.comes_before(host, sum));
-        hosts.sort_by_key(|host| (!host.has_teams, host.tensor));
+        // Beside a host that is cut, only a grand total is sure to need no other pass.
+        hosts.retain(|host| {
+            !self.comes_before(host, sum) && (!host.is_cut || stage.vars.is_empty())
+        });
+        hosts.sort_by_key(|host| (!host.has_teams, host.is_cut, host.tensor));
         hosts
     }
 
@@ -292,11 +322,10 @@ impl Fuser<'_> {
     /// A variable of the sum belongs to the row's variable within whose span of memory it steps.
     fn as_host(&self, tensor: TensorId, load: &Access, vars: &[Var]) -> Option<Host> {
         let (graph, other) = (&self.program.graph, self.stage(tensor)?);
-        let is_stepping = self
-            .decisions
-            .get(&tensor)
-            .is_some_and(|decision| decision.stepping.is_some());
-        let own_rows = self.rows_of(&other).filter(|_| !is_stepping)?;
+        let whole_rows = self.rows_of(&other);
+        let is_cut = whole_rows.is_none() && self.longest(&other).is_some_and(|sum| sum.parts > 1);
+        let own_rows = whole_rows.or(is_cut.then(|| other.vars.clone()));
+        let own_rows = own_rows.filter(|_| !self.is_stepping(tensor))?;
         let theirs = Access::loads(graph, self.memory, &[other.value])
             .into_iter()
             .find(|each| each.tensor == load.tensor)?;
@@ -316,6 +345,7 @@ impl Fuser<'_> {
             only_reduces: own_rows.len() == other.vars.len(),
             own_rows,
             has_teams: self.has_teams(tensor),
+            is_cut,
             is_abreast: rows.contains(&fastest),
             rows,
             within,

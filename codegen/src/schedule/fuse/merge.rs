@@ -256,9 +256,15 @@ fn steps_along_a_row(graph: &Graph, group: &Group, step: Var) -> bool {
         .points(&group.rows)
         .saturating_mul(2 * graph.extent(step));
     (graph.reachable(&group.values()).into_iter()).any(|id| match graph.node(id) {
-        Node::Load(tensor, index) if graph.tensor(*tensor).elements() > rows => index
-            .last()
-            .is_some_and(|&at| graph.free_vars(at) == [step]),
+        Node::Load(tensor, index) if graph.tensor(*tensor).elements() > rows => {
+            index.last().is_some_and(|&at| {
+                graph.mentions(at, step)
+                    && graph
+                        .free_vars(at)
+                        .iter()
+                        .all(|var| *var == step || group.rows.contains(var))
+            })
+        }
         _ => false,
     })
 }

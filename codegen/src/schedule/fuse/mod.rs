@@ -3,8 +3,10 @@
 mod centred;
 mod columns;
 mod cut;
+mod digits;
 mod merge;
 mod on_chip;
+mod recompute;
 mod shape;
 mod split;
 mod statistics;
@@ -114,6 +116,7 @@ pub fn fuse(
         steppings: FxHashMap::default(),
         statistics: Vec::new(),
     };
+    fuser.for_each_stage(Fuser::split_digits);
     fuser.for_each_stage(Fuser::split_equal_pieces);
     fuser.for_each_stage(Fuser::tabulate_costly_constants);
     fuser.for_each_stage(Fuser::expose_reductions);
@@ -151,6 +154,10 @@ impl Fuser<'_> {
         self.decisions
             .get(&tensor)
             .is_some_and(|decision| decision.rows.is_some())
+    }
+
+    fn is_stepping(&self, tensor: TensorId) -> bool {
+        (self.decisions.get(&tensor)).is_some_and(|decision| decision.stepping.is_some())
     }
 
     /// Visits each live map after those that it reads.

@@ -1,20 +1,14 @@
 //! Computing a producer inside its consumer, so that it never goes through memory.
 
-use super::shape::{Longest, own_reductions};
+use super::shape::own_reductions;
 use super::{Fuser, LongRows, Stage};
 use crate::ir::{Graph, Id, Node, TensorId, Var};
 use crate::schedule::group::{SHORTEST_SHARED, fixed_terms};
 
 /// A producer with more nodes than this is stored, which bounds the size of a fused kernel.
-const LARGEST_PRODUCER: usize = 160;
+pub const LARGEST_PRODUCER: usize = 160;
 /// A consumer that has grown to this many nodes takes in no more.
 const LARGEST_CONSUMER: usize = 400;
-/// The most reads that recomputing a small window may add to each element of the consumer.
-const MOST_WINDOW_READS: i64 = 128;
-/// A longer reduction is no small window, even if it reads nothing.
-const MOST_WINDOW_TERMS: i64 = 1024;
-/// The most times over that a small window may be recomputed, before a thread's tile shares it.
-const MOST_REPEATS: i64 = 20;
 
 /// With one row this long on each multiprocessor, the L2 cache still serves a second pass.
 const LONGEST_CACHED_ROW: i64 = 1 << 17;
@@ -25,7 +19,7 @@ pub fn is_long(terms: i64, along_memory: bool) -> bool {
 }
 
 /// The index of each load from `tensor` under `value`.
-fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
+pub fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
     let index = |id: Id| match graph.node(id) {
         Node::Load(from, index) if *from == tensor => Some(index.to_vec()),
         _ => None,
@@ -35,25 +29,6 @@ fn indices(graph: &Graph, value: Id, tensor: TensorId) -> Vec<Vec<Id>> {
         .into_iter()
         .filter_map(index)
         .collect()
-}
-
-/// How many loads that `counts` one element of the stage makes.
-fn reads_per_element(
-    graph: &Graph,
-    vars: &[Var],
-    value: Id,
-    counts: impl Fn(TensorId) -> bool,
-) -> i64 {
-    let evaluations = |id: Id| match graph.node(id) {
-        Node::Load(tensor, _) if counts(*tensor) => {
-            let mut inner = graph.free_vars(id).to_vec();
-            inner.retain(|var| !vars.contains(var));
-            graph.points(&inner)
-        }
-        _ => 0,
-    };
-    let nodes = graph.reachable(&[value]).into_iter();
-    nodes.map(evaluations).fold(0, i64::saturating_add)
 }
 
 impl Fuser<'_> {
@@ -70,32 +45,22 @@ impl Fuser<'_> {
             if let Some(rows) = rows.filter(|rows| self.can_work_by_rows(&stage, &producer, rows)) {
                 self.decisions.entry(stage.tensor).or_default().rows = Some(rows);
                 self.inline(&mut stage, producer.tensor);
-            } else if self.is_small_window(&producer, &stage)
-                && !self.is_stored_anyway(&producer, &stage)
-            {
+            } else if self.should_recompute(&producer, &stage) {
                 self.inline(&mut stage, producer.tensor);
             }
         }
     }
 
-    /// Whether another reader needs a large producer in memory, where a long sum then best reads it too.
-    fn is_stored_anyway(&self, producer: &Stage, stage: &Stage) -> bool {
-        let graph = &self.program.graph;
-        let readers = self.readers.get(&producer.tensor).into_iter().flatten();
-        let mut others = readers
-            .filter(|&&other| graph.producers(other).contains(&producer.tensor))
-            .filter_map(|&other| self.stage(other));
-        graph.points(&producer.vars) > graph.points(&stage.vars) * MOST_WINDOW_READS
-            && others.any(|other| !self.is_small_window(producer, &other))
-    }
-
-    /// Whether others need the producer too, and the stage has no other use for its largest input.
+    /// Whether others need the producer too, and the stage has no other use for its larger input.
     fn would_read_again(&self, producer: &Stage, stage: &Stage) -> bool {
         let graph = &self.program.graph;
         let inputs = graph.producers(producer.tensor).into_iter();
         let Some(input) = inputs.max_by_key(|&id| graph.tensor(id).bytes()) else {
             return false;
         };
+        if graph.tensor(producer.tensor).bytes() >= graph.tensor(input).bytes() {
+            return false;
+        }
         let reads_it = |&other: &TensorId| {
             let is_on_chip = || {
                 self.stage(other)
@@ -106,14 +71,20 @@ impl Fuser<'_> {
                     && graph.producers(other).contains(&input)
                     && is_on_chip()
         };
-        let has_others = self
+        let readers = self
             .readers
             .get(&producer.tensor)
-            .is_some_and(|readers| readers.len() > 1);
-        // A kernel that has it on chip already can take this stage in.
+            .map_or(&[][..], Vec::as_slice);
+        // A kernel that has it on chip already can take in a stage of its own size, or of the producer's.
+        let points = graph.points(&stage.vars);
+        let holds_it = |other: &TensorId| {
+            let decision = self.decisions.get(other);
+            decision.is_some_and(|decision| decision.on_chip.contains(&producer.tensor))
+                && graph.tensor(*other).elements() == points
+        };
         let can_join = self.ever_on_chip.contains(&producer.tensor)
-            && graph.points(&stage.vars) == graph.points(&producer.vars);
-        has_others && !can_join && !graph.producers(stage.tensor).iter().any(reads_it)
+            && (points == graph.points(&producer.vars) || readers.iter().any(holds_it));
+        readers.len() > 1 && !can_join && !graph.producers(stage.tensor).iter().any(reads_it)
     }
 
     pub(super) fn inline(&mut self, stage: &mut Stage, producer: TensorId) {
@@ -163,7 +134,9 @@ impl Fuser<'_> {
     /// The variables by which `value` picks a row of `producer`, if they pick each row just once.
     pub(super) fn shared_rows(&self, producer: &Stage, value: Id) -> Option<Vec<Var>> {
         let graph = &self.program.graph;
-        let rows = self.rows_of(producer)?;
+        let rows = self
+            .rows_of(producer)
+            .filter(|_| !self.is_stepping(producer.tensor))?;
         if graph.reachable(&[producer.value]).len() > LARGEST_PRODUCER {
             return None;
         }
@@ -210,48 +183,5 @@ impl Fuser<'_> {
             && decided.is_none_or(|decided| decided == rows)
             && per_row / 4 <= terms
             && graph.reachable(&[stage.value]).into_iter().all(suits)
-    }
-
-    /// Whether the producer is so short a reduction that recomputing it beats storing it.
-    fn is_small_window(&self, producer: &Stage, stage: &Stage) -> bool {
-        let graph = &self.program.graph;
-        let affine = |index: &Vec<Id>| !index.iter().any(|&at| graph.reads_data(at));
-        let reductions = own_reductions(graph, &producer.vars, &[producer.value]);
-        let suits = !reductions.is_empty()
-            && reductions.iter().all(|each| each.2 <= MOST_WINDOW_TERMS)
-            && !self.memory.is_output(producer.tensor)
-            && graph.reachable(&[producer.value]).len() <= LARGEST_PRODUCER
-            && indices(graph, stage.value, producer.tensor)
-                .iter()
-                .all(affine);
-        if !suits {
-            return false;
-        }
-        let is_large = |tensor| graph.tensor(tensor).elements() > MOST_WINDOW_READS;
-        let work = reads_per_element(graph, &producer.vars, producer.value, is_large);
-        // If the producer shrinks nothing, each term of a sum that teams share out counts as an element.
-        let is_as_large =
-            |&read: &TensorId| graph.tensor(read).elements() / 2 < graph.points(&producer.vars);
-        let keeps_size = graph.producers(producer.tensor).iter().all(is_as_large);
-        let walked = self.longest(stage).filter(|longest| longest.by_teams);
-        // Else each part of a long sum would compute it again.
-        let is_repeated = |sum: &Longest| {
-            sum.parts > 1 && graph.tensors_read(&[sum.id]).contains(&producer.tensor)
-        };
-        if !keeps_size && walked.as_ref().is_some_and(is_repeated) {
-            return false;
-        }
-        let walked = walked.filter(|_| keeps_size);
-        let vars = [
-            stage.vars.clone(),
-            walked.map_or(Vec::new(), |longest| longest.fold.vars()),
-        ]
-        .concat();
-        let reads = reads_per_element(graph, &vars, stage.value, |tensor| {
-            tensor == producer.tensor
-        });
-        let evaluations = graph.points(&vars).saturating_mul(reads);
-        work.saturating_mul(reads) <= MOST_WINDOW_READS
-            && evaluations / MOST_REPEATS <= graph.points(&producer.vars)
     }
 }

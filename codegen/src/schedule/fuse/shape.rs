@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Fuser, Stage};
-use crate::ir::{Fold, Graph, Id, Var, ceil_div};
+use crate::ir::{Fold, Graph, Id, Node, Var, ceil_div};
 use crate::schedule::access::Access;
 use crate::schedule::group::fixed_terms;
 use crate::target::{LINE_BYTES, WARP};
@@ -12,7 +12,7 @@ use crate::target::{LINE_BYTES, WARP};
 const WIDEST_WINDOW: i64 = 31;
 /// From this many terms in a run of memory, threads with a row each read it badly.
 const LONG_ROW: i64 = 256;
-const FEW_CHANNELS: i64 = 4;
+pub const FEW_CHANNELS: i64 = 4;
 /// With this many outputs, one thread for each fills a GPU.
 const MANY_OUTPUTS: i64 = 1 << 14;
 /// With this few, even a short sum across memory is shared out.
@@ -54,7 +54,10 @@ pub fn is_tap(graph: &Graph, loads: &[Access], var: Var) -> bool {
 /// cache lines: the taps of a window, or a few interleaved channels.
 pub fn is_taken_whole(graph: &Graph, loads: &[Access], var: Var) -> bool {
     let is_fastest = |load: &Access| load.stride(graph, var) == 1.0;
-    is_tap(graph, loads, var) || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
+    let looks_up = |&at: &Id| graph.mentions(at, var) && matches!(graph.node(at), Node::Load(..));
+    let is_looked_up = loads.iter().flat_map(|load| &load.index).any(looks_up);
+    is_tap(graph, loads, var) && !is_looked_up
+        || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
 }
 
 /// The folds under `roots` that a team could share out, with their lengths: those of fixed length

@@ -10,7 +10,7 @@ use crate::ir::{
     Comparison, Fold, Graph, Id, IntOp, Node, RealOp, ReduceOp, TensorId, Type, Var, ceil_div,
 };
 use crate::schedule::group::{Group, fixed_terms};
-use crate::transform::{load_at, one_per_axis};
+use crate::transform::{load_at, mentioned, one_per_axis};
 
 /// One thread adds at most this many reals in a row before it starts a new subtotal.
 const LONGEST_RUN: i64 = 4096;
@@ -18,6 +18,8 @@ const LONGEST_RUN: i64 = 4096;
 const LONG_INNER: i64 = 256;
 /// So is a shorter one along memory, if it has this many results.
 const MANY_ROWS: i64 = 4096;
+/// Or one of this length for each term of the outer sum, whose few teams would have all the work.
+const LONG_COLUMN: i64 = 32;
 
 /// `root`, with `state` in the place of the components of `fold`.
 fn replace(graph: &mut Graph, root: Id, fold: &Fold, state: &[Id]) -> Id {
@@ -53,6 +55,10 @@ impl Fuser<'_> {
 
     /// Runs a reduction over part of a row, as under a causal mask, over the whole row with a guard.
     fn pad_ragged_rows(&mut self, stage: &mut Stage) {
+        // Within a sum over the rows, it can then get a stage of its own.
+        let outers = own_reductions(&self.program.graph, &stage.vars, &[stage.value]);
+        let mut rows = stage.vars.clone();
+        rows.extend(outers.iter().flat_map(|outer| outer.1.vars()));
         for id in self
             .program
             .graph
@@ -77,7 +83,7 @@ impl Fuser<'_> {
             if fixed_terms(graph, &ragged).is_some()
                 || !ragged.commutes()
                 || loops_per_term
-                || !free.iter().all(|var| stage.vars.contains(var))
+                || !free.iter().all(|var| rows.contains(var))
                 || graph.points(&free).saturating_mul(terms) / 2 >= elements.unwrap_or(0)
             {
                 continue;
@@ -124,14 +130,17 @@ impl Fuser<'_> {
                 .into_iter()
                 .rev()
                 .find_map(|(id, fold, terms)| {
-                    let free = graph.free_vars(id).to_vec();
+                    let free = mentioned(graph, &vars, &[id]);
                     outer.over.iter().find(|(var, _)| free.contains(var))?;
                     let reads = graph.tensors_read(&[id]).into_iter();
                     let elements = reads.map(|read| graph.tensor(read).elements()).max()?;
                     let rows = graph.points(&free);
                     let is_a_pass = rows >= MANY_ROWS && rows.saturating_mul(terms) / 2 < elements;
                     let inner = self.assess(&free, id, fold.clone(), terms);
-                    (inner.by_teams && (terms >= LONG_INNER || is_a_pass && inner.along_memory))
+                    let for_teams =
+                        inner.by_teams && (terms >= LONG_INNER || is_a_pass && inner.along_memory);
+                    let is_each_term = outer.over.iter().all(|(var, _)| free.contains(var));
+                    (for_teams || is_a_pass && is_each_term && terms >= LONG_COLUMN)
                         .then_some((free, fold))
                 })
         })
@@ -242,13 +251,14 @@ fn with_inner(graph: &Graph, outer: &Fold) -> Option<Fold> {
 
 /// A long reduction of a like reduction is one reduction over the variables of both.
 fn join_nested(graph: &mut Graph, id: Id) -> Id {
-    if let Some(outer) = graph.as_fold(id)
-        && let Some(joined) = with_inner(graph, outer)
-        && fixed_terms(graph, &joined).is_some_and(|terms| terms >= LONG_INNER)
-    {
-        return graph.fold(joined)[0];
+    let first = graph.as_fold(id).and_then(|outer| with_inner(graph, outer));
+    let joined = std::iter::successors(first, |outer| with_inner(graph, outer))
+        .take_while(|joined| fixed_terms(graph, joined).is_some())
+        .last();
+    match joined.filter(|joined| fixed_terms(graph, joined) >= Some(LONG_INNER)) {
+        Some(joined) => graph.fold(joined)[0],
+        None => id,
     }
-    id
 }
 
 /// `(c ? Σ a : 0) + (d ? Σ b : 0) = Σ (c ? a : 0) + (d ? b : 0)`, which takes one walk for both pieces of
