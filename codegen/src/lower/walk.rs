@@ -57,11 +57,7 @@ impl Lowering<'_> {
         values: &[Id],
     ) -> Vec<Leg> {
         let loads = Access::loads(g, self.memory, values);
-        let mut moved = Vec::from_iter(
-            loads
-                .iter()
-                .filter(|load| vars.iter().any(|&var| load.stride(g, var) > 0.0)),
-        );
+        let mut moved = Vec::from_iter(loads.iter().filter(|load| load.moves_with(g, vars)));
         let largest = moved.first().map_or(0, |load| load.bytes);
         moved.retain(|load| load.bytes == largest);
         let runs_along = |var: Var| moved.iter().any(|load| load.stride(g, var) == 1.0);

@@ -62,6 +62,11 @@ impl Access {
         moving.min_by(f64::total_cmp).unwrap_or(0.0)
     }
 
+    /// Whether any of `vars` moves it.
+    pub fn moves_with(&self, graph: &Graph, vars: &[Var]) -> bool {
+        vars.iter().any(|&var| self.stride(graph, var) > 0.0)
+    }
+
     /// The stride of a long variable that moves several axes with each of its steps.
     fn diagonal_stride(&self, graph: &Graph, var: Var) -> Option<f64> {
         let moved =

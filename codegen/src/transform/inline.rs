@@ -201,6 +201,14 @@ impl Stage {
             .all(|var| vars.contains(var))
     }
 
+    /// Whether the read is the whole term of a reduction like the producer's, so that the two are one.
+    fn reduces_again(&self, graph: &Graph, read: &Read, producer: &Stage) -> bool {
+        let own = graph.as_reduce(producer.value()).map(|own| own.op);
+        let mut outers = self.nodes.iter().filter_map(|&id| graph.as_reduce(id));
+        (read.index.iter()).all(|&at| matches!(graph.node(at), Node::Var(_)))
+            && outers.any(|outer| outer.body == read.id && Some(outer.op) == own)
+    }
+
     /// Whether this only moves elements, by index math alone.
     fn is_remapping(&self, graph: &mut Graph, tensor: TensorId) -> bool {
         let stored = graph.stored(graph.tensor(tensor).dtype, self.value());
@@ -324,18 +332,11 @@ fn should_fuse(
         let crowds = !consumer.operands.is_empty()
             || !consumer.running.is_empty()
             || (consumer.has_reduction && !producer.operands.is_empty());
-        // A reduction of a like reduction is one, however it is spelled.
-        let own = graph.as_reduce(producer.value()).map(|own| own.op);
-        let mut outers = consumer.nodes.iter().filter_map(|&id| graph.as_reduce(id));
-        let is_whole = read
-            .index
-            .iter()
-            .all(|&at| matches!(graph.node(at), Node::Var(_)));
-        let is_nested =
-            is_whole && outers.any(|outer| outer.body == read.id && Some(outer.op) == own);
         return is_read_once
             && !crowds
-            && (read.scope.loops.is_empty() || is_oversized || is_nested);
+            && (read.scope.loops.is_empty()
+                || is_oversized
+                || consumer.reduces_again(graph, read, producer));
     }
     if repeats <= elements || is_oversized && !producer.gathers_by_data(graph) {
         return true;

@@ -220,10 +220,10 @@ impl Binder<'_> {
             Reduction::ArgMin => (ReduceOp::Min, "argmin", Terms::Counted),
         };
         let wants_place = matches!(reduction, Reduction::ArgMax | Reduction::ArgMin);
-        if !wants_place && let Some(wide) = self.widened(op, &nest, body[0]) {
-            return Ok(wide);
-        }
         if !wants_place {
+            if let Some(wide) = self.widened(op, &nest, body[0]) {
+                return Ok(wide);
+            }
             body[0] = self.fix_windows(op, &mut nest, body[0]);
         }
         self.close_loops(&mut nest, &mut body, terms);

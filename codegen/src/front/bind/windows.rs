@@ -10,6 +10,7 @@ use crate::transform::mentions_any;
 
 /// A length is tried at no more than this many places.
 const MOST_PLACES: i64 = 1 << 16;
+/// A window of up to so many taps is fixed even if that narrows nothing.
 const SHORT: i64 = 16;
 /// Within this, no difference of two ends overflows.
 const MODEST: Interval = Interval::new(-(1 << 40), 1 << 40);

@@ -94,18 +94,18 @@ impl Rows {
                 walks.push(fold.vars());
             }
         }
-        let is_heavy = |var: &Var| {
+        let is_heavy = |vars: &[Var]| {
             pattern
                 .heavy
                 .iter()
-                .any(|load| load.stride(graph, *var) > 0.0)
+                .any(|load| load.moves_with(graph, vars))
         };
         let walked = walks
             .iter()
-            .max_by_key(|vars| (graph.points(vars), vars.iter().any(is_heavy)));
+            .max_by_key(|vars| (graph.points(vars), is_heavy(vars)));
         let walked = walked.cloned().unwrap_or_default();
         let order = pattern.input_order().into_iter();
-        let is_walked = |load: &&Access| walked.iter().any(|&var| load.stride(graph, var) > 0.0);
+        let is_walked = |load: &&Access| load.moves_with(graph, &walked);
         let main_bytes = pattern.loads.first().map_or(0, |main| main.bytes);
         let streams = pattern
             .heavy
@@ -161,8 +161,7 @@ impl Rows {
     /// How many terms of the walk follow each other in the largest tensor.
     fn run(&self, pattern: &Pattern) -> i64 {
         let (graph, mut run) = (pattern.graph, 1);
-        let is_walked =
-            |load: &&Access| self.walked.iter().any(|&var| load.stride(graph, var) > 0.0);
+        let is_walked = |load: &&Access| load.moves_with(graph, &self.walked);
         let Some(main) = pattern.loads.iter().find(is_walked) else {
             return run;
         };

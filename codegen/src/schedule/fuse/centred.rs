@@ -15,7 +15,7 @@ use crate::ir::{
     Comparison, Fold, Graph, Id, Node, RealOp, ReduceOp, Source, TensorId, Unary, Var,
 };
 use crate::schedule::access::Access;
-use crate::transform::{extents, replaced, unflatten_vars};
+use crate::transform::{extents, mentions_any, replaced, unflatten_vars};
 
 /// The terms of a part that runs along memory, and of one that runs across it.
 const PART_ALONG: i64 = 4096;
@@ -42,7 +42,7 @@ impl Centred {
         let Node::RealOp(RealOp::Sub, mut term, mut centre) = *graph.node(difference) else {
             return None;
         };
-        let is_steady = |id: Id| sum.vars().iter().all(|&var| !graph.mentions(id, var));
+        let is_steady = |id: Id| !mentions_any(graph, id, &sum.vars());
         if op == ReduceOp::Sum && is_steady(term) {
             (term, centre) = (centre, term);
         }

@@ -197,14 +197,7 @@ impl Fuser<'_> {
             && graph.points(&host.rows) >= FEWEST_ROWS
             && (!host.is_abreast || length <= LONGEST_ABREAST)
             && (!sum.along_memory || host.has_teams && !(host.is_abreast && host.only_reduces));
-        // A tensor that is also read transposed would be read an element from each row.
-        let loads = Access::loads(graph, self.memory, &[sum.id]);
-        let crosses = |load: &Access| stepped.iter().any(|&var| load.stride(graph, var) == 1.0);
-        let large = loads.iter().filter(|load| load.bytes == loads[0].bytes);
-        let is_turned = large.filter(|load| crosses(load)).any(|turned| {
-            (loads.iter()).any(|other| other.tensor == turned.tensor && !crosses(other))
-        });
-        (suits && (host.is_abreast || !is_turned)).then_some(())?;
+        (suits && (host.is_abreast || !self.is_also_transposed(sum, &stepped))).then_some(())?;
 
         // Lone sums need few registers for an element, and have no arithmetic to hide their reads behind.
         let elements = HELD_ELEMENTS * if host.has_teams { 1 } else { 4 };
@@ -260,6 +253,17 @@ impl Fuser<'_> {
         (decision.rows, decision.stepping) = (Some(rows), Some(stepping));
         self.decisions.entry(host.tensor).or_default().rows = Some(host.own_rows.clone());
         Some(())
+    }
+
+    /// Whether the sum reads a large tensor both along the rows and across them, an element from each.
+    fn is_also_transposed(&self, sum: &Longest, stepped: &[Var]) -> bool {
+        let graph = &self.program.graph;
+        let loads = Access::loads(graph, self.memory, &[sum.id]);
+        let crosses = |load: &Access| stepped.iter().any(|&var| load.stride(graph, var) == 1.0);
+        let large = loads.iter().filter(|load| load.bytes == loads[0].bytes);
+        large.filter(|load| crosses(load)).any(|turned| {
+            (loads.iter()).any(|other| other.tensor == turned.tensor && !crosses(other))
+        })
     }
 
     /// Takes in the stages that a team computes for each of these `rows`.

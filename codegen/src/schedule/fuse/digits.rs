@@ -16,6 +16,9 @@ impl Fuser<'_> {
             Node::Fold(fold, at) if fixed_terms(graph, &fold).is_some() => {
                 let (mut vars, mut body) = (fold.vars(), fold.body.to_vec());
                 while split_one(graph, &mut vars, &mut body, i64::MAX) {}
+                if vars.len() == fold.over.len() {
+                    return id;
+                }
                 let (over, body) = (graph.whole_extents(&vars), body.into());
                 graph.fold(Fold {
                     over,

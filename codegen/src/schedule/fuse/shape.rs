@@ -55,8 +55,8 @@ pub fn is_tap(graph: &Graph, loads: &[Access], var: Var) -> bool {
 pub fn is_taken_whole(graph: &Graph, loads: &[Access], var: Var) -> bool {
     let is_fastest = |load: &Access| load.stride(graph, var) == 1.0;
     let looks_up = |&at: &Id| graph.mentions(at, var) && matches!(graph.node(at), Node::Load(..));
-    let is_looked_up = loads.iter().flat_map(|load| &load.index).any(looks_up);
-    is_tap(graph, loads, var) && !is_looked_up
+    let is_looked_up = || loads.iter().flat_map(|load| &load.index).any(looks_up);
+    is_tap(graph, loads, var) && !is_looked_up()
         || (graph.extent(var) <= FEW_CHANNELS && loads.iter().any(is_fastest))
 }
 
@@ -83,7 +83,7 @@ impl Fuser<'_> {
         let graph = &self.program.graph;
         let reduced = fold.vars();
         let mut loads = Access::loads(graph, self.memory, &fold.body);
-        loads.retain(|load| reduced.iter().any(|&var| load.stride(graph, var) > 0.0));
+        loads.retain(|load| load.moves_with(graph, &reduced));
         let mut kept = vars.to_vec();
         // With results to spare, channels are results of their own.
         let is_unrolled = match graph.points(vars) {

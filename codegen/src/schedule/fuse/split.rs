@@ -19,7 +19,7 @@ const LONG_INNER: i64 = 256;
 /// So is a shorter one along memory, if it has this many results.
 const MANY_ROWS: i64 = 4096;
 /// Or one of this length for each term of the outer sum, whose few teams would have all the work.
-const LONG_COLUMN: i64 = 32;
+const HEAVY_TERM: i64 = 32;
 
 /// `root`, with `state` in the place of the components of `fold`.
 fn replace(graph: &mut Graph, root: Id, fold: &Fold, state: &[Id]) -> Id {
@@ -140,7 +140,7 @@ impl Fuser<'_> {
                     let for_teams =
                         inner.by_teams && (terms >= LONG_INNER || is_a_pass && inner.along_memory);
                     let is_each_term = outer.over.iter().all(|(var, _)| free.contains(var));
-                    (for_teams || is_a_pass && is_each_term && terms >= LONG_COLUMN)
+                    (for_teams || is_a_pass && is_each_term && terms >= HEAVY_TERM)
                         .then_some((free, fold))
                 })
         })

@@ -19,6 +19,7 @@ pub(super) fn plain(graph: &mut Graph, mut problem: Problem) -> Id {
     let mut lengths = Lengths::default();
     take_lengths(graph, &mut problem, &mut lengths);
     drop_padding_guards(graph, &mut problem, has_terms);
+    // That may have added the lengths of computed tensors.
     take_lengths(graph, &mut problem, &mut lengths);
     let over = problem.over.clone();
     let known = problem.take_conditions(graph, |graph, id| !mentions_any(graph, id, &over));
