@@ -1,4 +1,4 @@
-//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--seeds A..B] [--generic] [--pause]`.
+//! GPU benchmarks: `cargo bench --bench gpu -- SUITE OUT.json [--only OP]... [--seeds A..B | --rows FILE] [--generic] [--pause]`.
 //!
 //! | Suite | What it times |
 //! |---|---|
@@ -11,6 +11,7 @@
 //! | `conv`, `conv-other` | Those rows, checked too: NCHW, channels-last, and `im2col` with cuBLAS |
 //! | `conv-sweep`, `product-sweep` | The best-rated schedules of both sets of convolutions, and of matrix products |
 //!
+//! `--rows` gives a JSON list of rows with a `source`, as in the output, in place of the generated ones.
 //! `--generic` makes constants parameters. `--pause` waits for a line of input before timing, so
 //! that suites can compile and check side by side. `score.py` compares the output with `peers.py`'s.
 
@@ -39,11 +40,12 @@ use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--seeds A..B] [--generic] [--pause]";
+const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--seeds A..B | --rows FILE] [--generic] [--pause]";
 
 struct Options {
     only: Vec<String>,
     seeds: std::ops::Range<u64>,
+    rows: Option<String>,
     generic: bool,
     pause: bool,
 }
@@ -95,6 +97,7 @@ fn run() -> Result<()> {
     let mut options = Options {
         only: Vec::new(),
         seeds: 0..100,
+        rows: None,
         generic: false,
         pause: false,
     };
@@ -106,6 +109,7 @@ fn run() -> Result<()> {
                 let (first, end) = range.split_once("..").ok_or(USAGE)?;
                 options.seeds = first.parse()?..end.parse()?;
             }
+            "--rows" => options.rows = Some(words.next().ok_or(USAGE)?),
             "--generic" => options.generic = true,
             "--pause" => options.pause = true,
             _ => return Err(USAGE.into()),
