@@ -50,20 +50,24 @@ pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Va
     let rows = in_parallel(&rows, 1, |row| compile(device, row, tuning))?;
     let checks = in_parallel(&rows, CHECKS_AT_ONCE, |row| {
         let mut case = case(device, row, 1)?;
-        case.expect_cpu()?;
-        Ok(case.check(tuning))
+        Ok(case.expect_cpu().and_then(|()| case.check(tuning)))
     })?;
     options.await_turn()?;
     let copy_speed = copy_bytes_per_us(device)?;
     let mut results = Vec::new();
     for (mut row, check) in rows.into_iter().zip(checks) {
-        if let Err(error) = check {
-            results.push(failure(&row, &error));
-            continue;
-        }
-        let mut case = case(device, &row, SETS)?;
-        let time = case.time(tuning, REPLAYS)?;
-        row.0["profile"] = json!(case.profile(tuning)?);
+        let measured = check.and_then(|()| {
+            let mut case = case(device, &row, SETS)?;
+            Ok((case.time(tuning, REPLAYS)?, case.profile(tuning)?))
+        });
+        let (time, profile) = match measured {
+            Ok(measured) => measured,
+            Err(error) => {
+                results.push(failure(&row, &error));
+                continue;
+            }
+        };
+        row.0["profile"] = json!(profile);
         let floor = row.0["floor_bytes"].as_f64().unwrap_or(0.0) / copy_speed;
         println!("{row:60} {time:8.1} µs {:4.0}%", 100.0 * floor / time);
         (row.0["opforge"], row.0["floor"]) = (json!(time), json!(floor));
