@@ -40,7 +40,8 @@ use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const USAGE: &str = "usage: gpu SUITE OUT.json [--only OP]... [--seeds A..B | --rows FILE] [--generic] [--pause]";
+const USAGE: &str =
+    "usage: gpu SUITE OUT.json [--only OP]... [--seeds A..B | --rows FILE] [--generic] [--pause]";
 
 struct Options {
     only: Vec<String>,

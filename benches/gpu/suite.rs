@@ -63,6 +63,8 @@ pub fn checked(device: &Device, suite: &str, options: &Options) -> Result<Vec<Va
         let (time, profile) = match measured {
             Ok(measured) => measured,
             Err(error) => {
+                // A fault stands until a wait has reported it.
+                let error = device.synchronize().map_or_else(Into::into, |()| error);
                 results.push(failure(&row, &error));
                 continue;
             }

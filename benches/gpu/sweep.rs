@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 
 use opforge::__private::codegen::plan::Plan;
-use opforge::__private::runtime::cuda::Nvrtc;
 use opforge::Device;
 use serde_json::{Value, json};
 
 use crate::case::{Measurable, case};
 use crate::rows::{Row, rows};
 use crate::subject::Tuning;
-use crate::timing::architecture;
 use crate::{Options, Result, in_parallel};
 
 /// How many of a kernel's best-rated schedules are timed.
@@ -37,7 +35,7 @@ fn long_launches(plan: &Plan) -> impl Iterator<Item = (usize, String)> {
     (0..plan.launches.len()).filter(is_long).map(name)
 }
 
-/// The chooser's own pick and the plans with well-rated kernels, compiled into the disk cache.
+/// The chooser's own pick and the plans with well-rated kernels, each compiled and checked.
 fn prepare(device: &Device, row: &Row) -> Result<Prepared> {
     let mut case = case(device, row, 1)?;
     let choices = case.plan(Tuning::default())?.choices;
@@ -71,19 +69,18 @@ fn prepare(device: &Device, row: &Row) -> Result<Prepared> {
             .chain(best)
             .filter_map(|&at| plans[at].take()),
     );
-    for launch in plans.iter().flat_map(|(_, plan)| &plan.launches) {
-        Nvrtc::get()?.image(launch, architecture(device)?)?;
+    case.expect_own(Tuning::default())?;
+    for &(tuning, _) in &plans {
+        case.check(tuning)
+            .map_err(|error| format!("{error} with choice {:?}", tuning.choice))?;
     }
     Ok((case, plans))
 }
 
 /// An entry for each long kernel of the row.
 fn measure(row: &Row, (mut case, plans): Prepared) -> Result<Vec<Value>> {
-    case.expect_own(Tuning::default())?;
     let mut kernels = BTreeMap::<String, Vec<Value>>::new();
     for (tuning, plan) in plans {
-        case.check(tuning)
-            .map_err(|error| format!("{error} with choice {:?}", tuning.choice))?;
         let profile = case.profile(tuning)?;
         let times = Vec::from_iter(
             profile
