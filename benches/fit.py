@@ -119,11 +119,13 @@ def in_loops(k: Constants, n: Counts) -> Array:
     overflow = 1 + n["spilled"] * n["resident_warps"] / k["SPILL_ROOM"]
     second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"] * overflow
     waves = np.maximum(n["warps"] / n["resident_warps"], 1)
-    per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
+    issuing = np.maximum(n["instructions"], 2 * n.get("decisions", np.zeros(1)))
+    per_warp = [k["INSTRUCTION"] * issuing, first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
     copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
     busy = overlapped(k, [copy, np.ceil(waves) * lifetime, n["blocks"] * k["BLOCK"], *(n["warps"] * cycles for cycles in per_warp)])
     busy += (n["team_barriers"] > 0) * k["LOCKSTEP"] * waves * lifetime / n["resident_blocks"] ** 3
+    busy *= 1 + (n["cluster_barriers"] > 0) * k["CLUSTER_WARP"] * n["resident_warps"] / n["resident_blocks"]
     busy *= 1 + k["LARGE_TILE"] * (n["registers"] / 128) ** 2
     waves = np.maximum(waves * np.minimum(k["CALIBRATED_ELEMENTS"] / n["elements"], 1), 1)
     return np.asarray(k["LAUNCH"] + busy * (1 + k["RAMP"] / (waves + k["RAMP_WAVES"])))

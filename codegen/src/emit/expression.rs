@@ -259,6 +259,9 @@ impl Printer<'_> {
             Unary::Tanh if coarse => return self.call("coarse", "coarse_tanh", &[x]),
             Unary::Tanh if beside_one => return self.call("beside_one", "tanh_beside_one", &[x]),
             Unary::Erf if beside_one => return self.call("beside_one", "erf_beside_one", &[x]),
+            Unary::Ln1p if self.g.precision() == DType::F32 && self.g.is_fraction(x) => {
+                return self.call("fraction", "ln_1p_of_fraction", &[x]);
+            }
             Unary::Neg => return format!("-({})", self.text(x)),
             Unary::Detach => return self.text(x),
             Unary::Exp if quick => return self.call("quick", "quick_exp", &[x]),
@@ -296,7 +299,13 @@ impl Printer<'_> {
     fn real_op(&mut self, id: Id, op: RealOp, a: Id, b: Id) -> String {
         let shortcut = self.shortcuts.get(&id).copied();
         match op {
-            RealOp::Add => self.infix(a, "+", b),
+            RealOp::Add => match [(a, b), (b, a)]
+                .into_iter()
+                .find_map(|(term, other)| Some((self.g.as_exact_product(term)?, other)))
+            {
+                Some(([scale, x], other)) => self.library("fma", &[scale, x, other]),
+                None => self.infix(a, "+", b),
+            },
             RealOp::Sub => self.infix(a, "-", b),
             RealOp::Mul => self.infix(a, "*", b),
             RealOp::Div => match shortcut {
@@ -305,6 +314,7 @@ impl Printer<'_> {
                 }
                 Some(Shortcut::RootDivision) => self.call("shared_div", "moderate_div", &[a, b]),
                 Some(Shortcut::SharedDivision) => match self.g.as_real(b) {
+                    Some(1e-18..1e18) => self.call("shared_div", "moderate_div<true>", &[a, b]),
                     Some(_) => self.call("shared_div", "shared_div<true>", &[a, b]),
                     None => self.call("shared_div", "shared_div", &[a, b]),
                 },

@@ -1,6 +1,7 @@
 //! From the kernel IR to CUDA C. Decisions are made here; the templates only lay them out.
 
 mod bulk;
+mod cluster;
 mod expression;
 mod fields;
 mod flow;
@@ -23,7 +24,7 @@ pub use launch::{Argument, Launch, TensorMap};
 
 use crate::DType;
 use crate::ir::{Graph, Id, Var};
-use crate::kernel::{Kernel, Statement, flattened};
+use crate::kernel::{Kernel, Statement};
 use crate::schedule::{Memory, Request};
 use bulk::BoxCopy;
 use fields::Field;
@@ -42,7 +43,10 @@ pub fn emit(
 ) -> Result<Launch, String> {
     let mut printer = Printer::new(kernel, memory, request, shortcuts);
     printer.declare_ids();
-    printer.body();
+    match kernel.cluster {
+        1 => printer.statements(&kernel.body),
+        _ => printer.in_cluster(),
+    }
 
     let shared = printer.shared_arrays();
     let mut context = printer.context();
@@ -174,6 +178,7 @@ impl<'a> Printer<'a> {
 
     fn declare_ids(&mut self) {
         let (block, thread) = match self.kernel.cluster {
+            1 if self.kernel.backwards => ("gridDim.x - 1 - blockIdx.x", "threadIdx.x"),
             1 => ("blockIdx.x", "threadIdx.x"),
             _ => ("cluster_number()", "thread_in_cluster()"),
         };
@@ -193,23 +198,6 @@ impl<'a> Printer<'a> {
             let name = self.parameters.lifted(self.c_type(id), value);
             self.texts.insert(id, name);
         }
-    }
-
-    fn body(&mut self) {
-        let body = &self.kernel.body;
-        if self.kernel.cluster == 1 {
-            return self.statements(body);
-        }
-        // A block must have started before another writes to its shared memory.
-        let writes_shared = |statement: &Statement| {
-            let mut all = flattened(std::slice::from_ref(statement)).into_iter();
-            all.any(|each| matches!(each, Statement::Write(place, _) if place.is_shared()))
-        };
-        let (alone, together) = body.split_at(body.iter().position(writes_shared).unwrap_or(0));
-        self.line("announce_start();".into());
-        self.statements(alone);
-        self.line("await_cluster();".into());
-        self.statements(together);
     }
 
     fn shared_arrays(&mut self) -> Vec<String> {

@@ -97,7 +97,6 @@ impl Printer<'_> {
                 self.constant(result, format!("__popc({bits})"));
             }
             Statement::WarpBarrier => self.line("__syncwarp();".into()),
-            Statement::Barrier if self.kernel.cluster > 1 => self.line("sync_cluster();".into()),
             // Peers share nothing but signals, whose priming has a fence of its own.
             Statement::Barrier if self.kernel.peers > 1 => {
                 self.line("announce_start(); __syncthreads(); await_cluster();".into());

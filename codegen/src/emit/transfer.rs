@@ -236,9 +236,11 @@ impl Printer<'_> {
             let test = guard.map_or(String::new(), |on| format!("if ({on}) "));
             let maker = if bytes > 4 { "make_" } else { "" };
             let value = format!("{maker}{unit}({words})");
-            match self.kernel.cluster {
-                1 => format!("{test}*({unit}*)({pointer}) = {value}"),
-                _ => format!("{test}broadcast(({unit}*)({pointer}), {value})"),
+            match place.space {
+                Space::Shared(array) if self.kernel.cluster > 1 => {
+                    format!("{test}broadcast({array}, ({unit}*)({pointer}), {value})")
+                }
+                _ => format!("{test}*({unit}*)({pointer}) = {value}"),
             }
         };
         self.line(statement + ";");

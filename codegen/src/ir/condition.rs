@@ -3,6 +3,9 @@
 use super::work;
 use super::{Comparison, Graph, Id, IntOp, Interval, Node, Source, TensorId, Type, floor_div, gcd};
 
+/// An integer from data that is clamped to this still fits in 32 bits when an index is added.
+const FAR: i64 = 1 << 30;
+
 /// `x = factor × core + constant`, where `core` is in the form that [`Node::AtLeast`] asks for.
 struct Factored {
     core: Id,
@@ -310,10 +313,21 @@ impl Graph {
         (self.reads_data(condition) && is_costly()).then_some([condition, then, otherwise])
     }
 
+    /// `a == b` for integers. An index is compared with a wide label in 32 bits, and neighbours then
+    /// share the difference.
+    pub fn narrowed_equal(&mut self, mut a: Id, mut b: Id) -> Id {
+        let near = Interval::new(-FAR / 4, FAR / 4);
+        match [a, b].map(|side| self.range(side).within(near)) {
+            [false, true] => a = self.clamp(a, -FAR, FAR),
+            [true, false] => b = self.clamp(b, -FAR, FAR),
+            _ => {}
+        }
+        self.compare(Comparison::Equal, a, b)
+    }
+
     /// `x >= bound`, with one term from data clamped to 30 bits if the rest is too small to tell.
     /// A bound from data is then compared in 32 bits.
     pub fn narrowed_at_least(&mut self, x: Id, bound: i64) -> Id {
-        const FAR: i64 = 1 << 30;
         let mut sum = self.as_linear(x);
         let is_far = |&(term, _): &(Id, i64)| !self.range(term).within(Interval::new(-FAR, FAR));
         let far: Vec<_> = sum.terms.extract_if(.., |term| is_far(term)).collect();

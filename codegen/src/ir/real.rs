@@ -19,6 +19,25 @@ impl Graph {
         }
     }
 
+    /// Whether `id` is `exp(-|x|)`, and so between 0 and 1.
+    pub fn is_fraction(&self, id: Id) -> bool {
+        let operand = |id: Id, op: Unary| match *self.node(id) {
+            Node::Unary(own, x) if own == op => Some(x),
+            _ => None,
+        };
+        let ops = [Unary::Exp, Unary::Neg, Unary::Abs];
+        ops.into_iter().try_fold(id, operand).is_some()
+    }
+
+    /// The factors of a product with a power of two, which rounds nothing.
+    pub fn as_exact_product(&self, id: Id) -> Option<[Id; 2]> {
+        let is_power = |id: Id| self.as_real(id).is_some_and(|x| x.to_bits() << 12 == 0);
+        match *self.node(id) {
+            Node::RealOp(RealOp::Mul, a, b) if is_power(a) || is_power(b) => Some([a, b]),
+            _ => None,
+        }
+    }
+
     pub fn unary(&mut self, op: Unary, x: Id) -> Id {
         match (op, self.node(x)) {
             (_, &Node::Real(bits)) => self.real(op.apply(f64::from_bits(bits))),
@@ -33,6 +52,7 @@ impl Graph {
             (RealOp::Mul | RealOp::Div, _, Some(1.0)) => a,
             (RealOp::Mul, Some(1.0), _) => b,
             (RealOp::Sub, ..) if self.is_zero(b) => a,
+            (RealOp::Add, Some(0.0), _) if !self.is_zero(a) => b,
             // Dividing by a power of two is multiplying by its exact reciprocal.
             (RealOp::Div, _, Some(divisor))
                 if divisor.to_bits() << 12 == 0 && (1e-30..1e30).contains(&divisor.abs()) =>

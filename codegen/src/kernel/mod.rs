@@ -25,13 +25,15 @@ pub struct Kernel {
     /// Its extent is the size of a block.
     pub thread: Var,
     /// How many of the device's blocks make up one of these. They run as a cluster, in which each
-    /// keeps a whole copy of the shared arrays.
+    /// keeps a whole copy of the shared arrays. One statement fills each of those.
     pub cluster: i64,
     /// So many neighbouring blocks run at once, as a cluster. Each has shared memory of its own, which
     /// the others reach through [`Bulk`] statements alone.
     pub peers: i64,
     /// How many blocks must fit in one multiprocessor, which bounds a thread's registers.
     pub resident: Option<i64>,
+    /// Whether the last block starts first. No block may then wait for another.
+    pub backwards: bool,
     /// Externals that are parameters, and their values in this launch.
     pub constants: Vec<(Id, i64)>,
     /// If the kernel's tiles are the same at every size: the variables that walk its tensors. Only

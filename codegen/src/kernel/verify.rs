@@ -87,6 +87,12 @@ impl Kernel {
                 && (flattened(statement.body()).into_iter()).any(Statement::is_collective)
         })
     }
+
+    /// Whether the blocks of a cluster would fill an array more than once, which their signals cannot count.
+    pub fn repeats_exchanges(&self) -> bool {
+        let mut within = self.body.iter().flat_map(|each| flattened(each.body()));
+        self.cluster > 1 && within.any(|each| matches!(each, Statement::Barrier))
+    }
 }
 
 struct Scope<'a> {

@@ -77,6 +77,7 @@ impl<'a> Builder<'a> {
             cluster: 1,
             peers: 1,
             resident,
+            backwards: false,
             constants: self.constants,
             walkers: Some(self.walkers),
             shared: self.lowering.shared,

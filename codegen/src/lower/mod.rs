@@ -9,6 +9,7 @@ mod ahead;
 mod blocks;
 mod builder;
 mod chain;
+mod contest;
 mod matrix;
 mod order;
 mod pipeline;
@@ -36,7 +37,7 @@ pub use shorten::shorten;
 pub use sort::lower as sort;
 
 use crate::DType;
-use crate::ir::{Fold, Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
+use crate::ir::{Comparison, Fold, Graph, Id, Interval, Node, ReduceOp, TensorId, Type, Var};
 use crate::kernel::{Accumulator, Kernel, Place, SharedArray, Space, Statement};
 use crate::schedule::form::{Form, Loops};
 use crate::schedule::group::{Destination, Group, Sink};
@@ -143,6 +144,7 @@ pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) ->
         cluster,
         peers: 1,
         resident: None,
+        backwards: false,
         constants: Vec::new(),
         walkers: None,
         shared: lowering.shared,
@@ -151,7 +153,8 @@ pub fn loops(graph: &Graph, memory: &Memory, group: &Group, schedule: &Loops) ->
     if let Some(step) = lowering.stepping {
         ahead::read_ahead(&mut kernel, step);
     }
-    (kernel.blocks() <= MOST_BLOCKS / cluster && !kernel.diverges()).then_some(kernel)
+    (kernel.blocks() <= MOST_BLOCKS / cluster && !kernel.diverges() && !kernel.repeats_exchanges())
+        .then_some(kernel)
 }
 
 struct Lowering<'a> {
@@ -238,7 +241,11 @@ impl<'a> Lowering<'a> {
                 let x = self.value(g, x);
                 g.narrowed_at_least(x, bound)
             }
-            _ => match self.fold_if(g, id) {
+            Node::Compare(Comparison::Equal, a, b) if g.ty(a) == Type::Int => {
+                let (a, b) = (self.value(g, a), self.value(g, b));
+                g.narrowed_equal(a, b)
+            }
+            _ => match self.fold_if(g, id).or_else(|| self.sum_of_runs(g, id)) {
                 Some(result) => result,
                 None => g.rebuild(id, |g, operand| self.value(g, operand)),
             },

@@ -4,9 +4,7 @@
 use std::sync::Arc;
 
 use super::{Definition, Lowering};
-use crate::ir::{
-    Comparison, Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Type, Var,
-};
+use crate::ir::{Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Type, Var};
 use crate::kernel::Accumulator;
 use crate::schedule::form::LONGEST_UNROLLED;
 
@@ -16,9 +14,6 @@ const LONGEST_STEP: i64 = 8;
 /// The lowered components of a fold's state.
 pub type State = Vec<Id>;
 
-/// The values of a fold's variables at one term, and whether there is such a term.
-pub type Term = (Vec<(Var, Id)>, Id);
-
 impl Lowering<'_> {
     /// `condition ? fold : otherwise`, where data decides and the fold is worth skipping.
     pub(super) fn fold_if(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
@@ -27,8 +22,16 @@ impl Lowering<'_> {
             return None;
         };
         let (condition, otherwise) = (self.value(g, condition), self.value(g, otherwise));
-        let state = self.fold_serially(g, &fold, Some(condition));
+        let first = self.first_state(g, &fold);
+        let state = self.fold_serially(g, &fold, first, Some(condition));
         Some(g.select(condition, state[component], otherwise))
+    }
+
+    /// Sums that data count, and that are only added up, go on in one set of registers.
+    pub(super) fn sum_of_runs(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
+        let (earlier, last) = last_run(g, id)?;
+        let so_far = vec![self.value(g, earlier)];
+        Some(self.fold_serially(g, &last, so_far, None)[0])
     }
 
     fn skippable(&self, g: &Graph, id: Id) -> Option<[Id; 3]> {
@@ -65,7 +68,10 @@ impl Lowering<'_> {
         }
         let state = match self.group.shares(g, id) {
             true => self.fold_by_team(g, fold),
-            false => self.fold_serially(g, fold, None),
+            false => {
+                let first = self.first_state(g, fold);
+                self.fold_serially(g, fold, first, None)
+            }
         };
         self.folds.insert(key, state.clone());
         state
@@ -77,13 +83,18 @@ impl Lowering<'_> {
     }
 
     /// The result is needed only where `needed`, if there is such a condition, holds.
-    fn fold_serially(&mut self, g: &mut Graph, fold: &Fold, needed: Option<Id>) -> State {
+    fn fold_serially(
+        &mut self,
+        g: &mut Graph,
+        fold: &Fold,
+        first: State,
+        needed: Option<Id>,
+    ) -> State {
         let mut over = fold.over.to_vec();
         for (var, count) in &mut over {
             let wanted = self.value(g, *count);
             *count = g.with_constant(IntOp::Min, wanted, g.extent(*var));
         }
-        let first = self.first_state(g, fold);
         self.fold_over(g, fold, &over, first, needed)
     }
 
@@ -164,12 +175,15 @@ impl Lowering<'_> {
         terms: i64,
         so_far: State,
     ) -> State {
-        let is_extremum = matches!(fold.op(), Some(ReduceOp::Max | ReduceOp::Min));
-        if !(is_extremum && g.ty(so_far[0]) == Type::Real && terms > 1) {
-            return self.fold_over(g, fold, inner, so_far, None);
-        }
-        // max(a, b, c, d) = max(max(a, b), max(c, d)), so overlapping windows share their rows'.
-        let first = g.first_state(fold);
+        let first = match fold.op().filter(|_| g.ty(so_far[0]) == Type::Real) {
+            Some(ReduceOp::Max | ReduceOp::Min) if terms > 1 => g.first_state(fold),
+            // Adding to -0 changes nothing, and so costs nothing.
+            Some(ReduceOp::Sum) if !inner.is_empty() && adds_up_a_box(g, fold) => {
+                vec![g.real(-0.0)]
+            }
+            _ => return self.fold_over(g, fold, inner, so_far, None),
+        };
+        // a + b + c + d = (a + b) + (c + d), so overlapping windows share their rows' results.
         let row = self.fold_over(g, fold, inner, first, None);
         g.combine(fold, &so_far, &row)
     }
@@ -224,41 +238,6 @@ impl Lowering<'_> {
             g.real_op(RealOp::Add, so_far, term)
         };
         g.select(guard, next, so_far)
-    }
-
-    /// Several steps of a winner. Through a run of terms whose places are known to fall, it goes
-    /// with no test of a place, which halves the instructions.
-    pub(super) fn contest(
-        &mut self,
-        g: &mut Graph,
-        fold: &Fold,
-        op: ReduceOp,
-        terms: Vec<Term>,
-        mut so_far: State,
-    ) -> State {
-        let idle = g.first_state(fold);
-        // The winner of each run, and the place at which the last run starts.
-        let (mut runs, mut start): (Vec<State>, _) = (Vec::new(), None);
-        for (point, valid) in terms.into_iter().rev() {
-            if self.over_budget(g) {
-                return so_far;
-            }
-            let term = self.at(&point, |this| this.values(g, &fold.body));
-            let later = start.replace(term[1]);
-            let is_before = later.map(|later| g.compare(Comparison::Less, term[1], later));
-            match runs.last_mut() {
-                Some(best) if is_before.and_then(|id| g.as_bool(id)) == Some(true) => {
-                    let wins = g.wins_from_before(op, term[0], best[0]);
-                    let wins = g.and(wins, valid);
-                    *best = g.select_state(wins, &term, best);
-                }
-                _ => runs.push(g.select_state(valid, &term, &idle)),
-            }
-        }
-        for best in runs.iter().rev() {
-            so_far = g.combine(fold, &so_far, best);
-        }
-        so_far
     }
 
     /// Carries `so_far` through `count` uses of `body`, which takes the index and the state.
@@ -347,6 +326,33 @@ impl Lowering<'_> {
         self.definitions.extend(defined);
         state
     }
+}
+
+/// Whether the terms are reads, all with one weight, and each variable moves them along one axis.
+fn adds_up_a_box(g: &mut Graph, sum: &Fold) -> bool {
+    let (_, term) = g.as_guarded(sum.body[0]);
+    let factors = g.as_exact_product(term).unwrap_or([term; 2]);
+    factors.iter().any(|&id| match g.node(id) {
+        Node::Load(_, index) => (sum.over.iter())
+            .all(|&(var, _)| index.iter().filter(|&&at| g.mentions(at, var)).count() == 1),
+        _ => false,
+    })
+}
+
+/// If `id` adds up sums of reals that data count: all but the last, and the last.
+fn last_run(g: &Graph, id: Id) -> Option<(Id, Arc<Fold>)> {
+    let as_run = |id: Id| {
+        let is_counted = |fold: &&Arc<Fold>| fold.header().any(|count| g.reads_data(count));
+        (g.as_fold(id).filter(is_counted)).filter(|fold| fold.op() == Some(ReduceOp::Sum))
+    };
+    let Node::RealOp(RealOp::Add, a, b) = *g.node(id) else {
+        return None;
+    };
+    [(a, b), (b, a)].into_iter().find_map(|(earlier, last)| {
+        let last = as_run(last)?;
+        (as_run(earlier).is_some() || last_run(g, earlier).is_some())
+            .then(|| (earlier, last.clone()))
+    })
 }
 
 fn has_integers(g: &Graph, state: &[Id]) -> bool {

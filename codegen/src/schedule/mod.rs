@@ -13,6 +13,7 @@ pub mod product;
 mod request;
 pub mod scan;
 pub mod sort;
+mod turns;
 mod writes;
 
 pub use choose::Choice;
@@ -55,8 +56,9 @@ pub struct Scheduled {
     pub steps: Vec<Step>,
 }
 
-/// Beside kernels of parts, those that hold long rows take about this much longer than their rating.
-const LONG_ROWS_BIAS: f64 = 1.1;
+/// Beside kernels of parts, those that hold long rows take about this much longer than their rating:
+/// in a block, and in a cluster.
+const LONG_ROWS_BIAS: [f64; 2] = [1.05, 1.15];
 
 pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, String> {
     let on_chip = schedule_with(program, request, LongRows::OnChip)?;
@@ -69,12 +71,14 @@ pub fn schedule(program: &Program, request: &Request) -> Result<Scheduled, Strin
         generic: false,
         ..request.clone()
     };
-    let cycles = |own: &Scheduled, long_rows| match request.generic {
-        true => schedule_with(program, &specialised, long_rows).map(|other| other.cycles()),
-        false => Ok(own.cycles()),
+    let is_faster = match request.generic {
+        true => schedule_with(program, &specialised, LongRows::InParts)?.beats(&schedule_with(
+            program,
+            &specialised,
+            LongRows::OnChip,
+        )?),
+        false => in_parts.beats(&on_chip),
     };
-    let is_faster = cycles(&in_parts, LongRows::InParts)?
-        < LONG_ROWS_BIAS * cycles(&on_chip, LongRows::OnChip)?;
     Ok(if is_faster { in_parts } else { on_chip })
 }
 
@@ -84,6 +88,11 @@ impl Scheduled {
             .iter()
             .map(|step| step.rating.cycles + cost::BETWEEN_KERNELS)
             .sum()
+    }
+
+    fn beats(&self, on_chip: &Scheduled) -> bool {
+        let has_clusters = on_chip.steps.iter().any(|step| step.kernel.cluster > 1);
+        self.cycles() < LONG_ROWS_BIAS[usize::from(has_clusters)] * on_chip.cycles()
     }
 
     fn holds_long_rows(&self) -> bool {
@@ -190,6 +199,7 @@ fn schedule_with(
             lower::shorten(&mut step.kernel);
         }
     }
+    turns::alternate_directions(&mut steps);
     Ok(Scheduled {
         program,
         memory,

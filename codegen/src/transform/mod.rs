@@ -2,6 +2,7 @@
 
 mod adjoints;
 mod batches;
+mod boxes;
 mod build;
 pub mod chain;
 mod checks;
@@ -33,6 +34,7 @@ mod tabulate;
 pub mod writes;
 
 pub use batches::SHORTEST_DIAGONAL;
+pub use boxes::separate_windows;
 pub use build::{
     as_index, convert, copied, detached, extents, load_at, mentioned, mentions_any, new_axes,
     one_per_axis, replaced, times, unflatten_vars,

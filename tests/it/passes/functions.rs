@@ -19,11 +19,11 @@ const SPECIAL: [f64; 9] = [
 ];
 
 /// Runs an op on points that crowd near zero and reach ±`reach`. `error` gives what is allowed at an exact value.
-fn check(
+fn check<const N: usize>(
     op: &str,
     reach: f64,
-    exact: [fn(f64) -> f64; 3],
-    error: [fn(f64) -> f64; 3],
+    exact: [fn(f64) -> f64; N],
+    error: [fn(f64) -> f64; N],
 ) -> Result<()> {
     let mut trial = Trial::new(&format!("{op} x={POINTS}"), DType::F32)?;
     let x = trial.values("x");
@@ -64,6 +64,18 @@ fn gpu_activations_are_within_a_few_units() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_softplus_is_within_a_few_units() -> Result<()> {
+    let error = |y: f64| 3.0 * f32::EPSILON as f64 * y + 3e-45;
+    check(
+        "soft_corner",
+        110.0,
+        [|x| (-x.abs()).exp().ln_1p()],
+        [error],
+    )
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_quick_functions_round_to_16_bits() -> Result<()> {
     let half_a_unit = |y: f64| 1.01 / 256.0 * y.min(f64::MAX) + 1e-38;
     check(
@@ -79,6 +91,7 @@ fn functions_that_are_added_to_one_take_short_forms() -> Result<()> {
     for (op, forms) in [
         ("activations", ["erf_beside_one", "tanh_beside_one"]),
         ("narrow_functions", ["quick_sigmoid", "quick_pow"]),
+        ("soft_corner", ["expf", "ln_1p_of_fraction"]),
     ] {
         let launches = Trial::new(&format!("{op} x=64"), DType::F32)?
             .plan()?

@@ -99,6 +99,75 @@ fn short_forms_match(executors: &[Executor]) -> Result<()> {
     Ok(())
 }
 
+/// A label's low 32 bits may be those of an index.
+fn wide_labels_match(executors: &[Executor]) -> Result<()> {
+    let mut trial = Trial::new("at_labels x=6,16 labels=6%16", DType::F32)?;
+    let wrap = 2_f64.powi(32);
+    *trial.values("labels") = vec![3.0, wrap + 3.0, 3.0 - wrap, -1.0, -(2_f64.powi(63)), 15.0];
+    trial.values("x").fill(1.0);
+    let expected = (0..6 * 16).map(|at| f64::from([3, 5 * 16 + 15].contains(&at)));
+    trial.expect(executors, &[expected.collect()], 0.0)
+}
+
+/// Arrays of 32 and of 64 bits cross between the blocks, several behind one barrier.
+fn clusters_match(executors: &[Executor]) -> Result<()> {
+    for dtype in [DType::F32, DType::F64] {
+        let trial = Trial::new("less_the_best x=17,65536", dtype)?;
+        let explanation = trial.plan()?.explanation;
+        assert!(explanation.contains("clusters of"), "{explanation}");
+        match executors {
+            [] => trial.compile()?,
+            _ => trial.expect(executors, &trial.run(Executor::Cpu)?, 1e-6)?,
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_wide_label_is_no_index() -> Result<()> {
+    wide_labels_match(&WITHOUT_GPU)
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_clusters() -> Result<()> {
+    clusters_match(&[])
+}
+
+#[test]
+fn one_launch_finishes_the_sums_between_two_passes() -> Result<()> {
+    let trial = Trial::new("rectified_norm x=2000,64,1 gain=64", DType::F32)?.differentiated()?;
+    let plan = trial.plan_for(1)?;
+    let is_pass = |at: usize| plan.ratings[at].bytes >= 4.0 * 2000.0 * 64.0;
+    let passes = Vec::from_iter((0..plan.launches.len()).filter(|&at| is_pass(at)));
+    assert_eq!(passes, [0, 2, 4], "{}", plan.explanation);
+    Ok(())
+}
+
+#[test]
+fn a_sum_equals_the_greatest_of_its_kind() -> Result<()> {
+    let trial = Trial::new("is_heaviest x=3000,70", DType::F32)?;
+    for executor in [Executor::Interpreter(1), Executor::Interpreter(132)] {
+        assert_eq!(trial.run(executor)?[0].iter().sum::<f64>(), 1.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn passes_over_a_large_tensor_take_turns_in_direction() -> Result<()> {
+    let plan = Trial::new("channel_norm x=25000,128,1 gain=128", DType::F32)?.plan()?;
+    let backwards = plan
+        .launches
+        .iter()
+        .map(|launch| launch.source.contains("gridDim.x - 1"));
+    let backwards = Vec::from_iter(backwards);
+    assert_eq!(
+        backwards.iter().position(|&turned| turned),
+        Some(backwards.len() - 1)
+    );
+    Ok(())
+}
+
 #[test]
 fn a_centred_sum_takes_one_pass() -> Result<()> {
     centred_sums_match(&WITHOUT_GPU[1..2])
@@ -119,5 +188,7 @@ fn short_forms_of_functions() -> Result<()> {
 fn gpu_passes() -> Result<()> {
     centred_sums_match(&ON_GPU[..1])?;
     gradients_match(&ON_GPU)?;
+    wide_labels_match(&ON_GPU[..1])?;
+    clusters_match(&ON_GPU[..1])?;
     short_forms_match(&ON_GPU)
 }

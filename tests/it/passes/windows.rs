@@ -3,7 +3,7 @@
 use opforge::Result;
 use opforge_codegen::DType;
 
-use crate::trial::{Executor, Trial, WITHOUT_GPU, check_slopes};
+use crate::trial::{Executor, ON_GPU, Trial, WITHOUT_GPU, check_slopes};
 
 #[test]
 fn a_window_ends_at_the_borders() -> Result<()> {
@@ -80,4 +80,83 @@ fn a_tap_beyond_the_border_has_no_part_in_a_gradient() -> Result<()> {
         assert_eq!(filter.run(executor)?[1], [f64::INFINITY, 15.0, 10.0]);
     }
     Ok(())
+}
+
+/// The places in an image of the taps of each window, row by row.
+fn windows([height, width]: [usize; 2], k: usize, stride: usize) -> Vec<Vec<usize>> {
+    let window = |at: usize| {
+        let is_near = |other: &usize| {
+            (other / width).abs_diff(at / width * stride) <= k / 2
+                && (other % width).abs_diff(at % width) <= k / 2
+        };
+        (0..height * width).filter(is_near).collect()
+    };
+    (0..height / stride * width).map(window).collect()
+}
+
+fn wide_windows_match(executors: &[Executor]) -> Result<()> {
+    for (shape, k, stride, has_stage) in [
+        ([14, 11], 5, 1, false),
+        ([40, 9], 7, 1, true),
+        ([60, 10], 13, 2, true),
+        ([3, 20], 31, 1, false),
+    ] {
+        let line = format!(
+            "wide_windows x=1,{},{} k={k} stride={stride}",
+            shape[0], shape[1]
+        );
+        let mut trial = Trial::new(&line, DType::F64)?;
+        assert_eq!(
+            trial.plan()?.explanation.contains("`rows`"),
+            has_stage,
+            "{line}"
+        );
+        let (x, windows) = (trial.values("x").clone(), windows(shape, k, stride));
+        let each = |result: fn(f64, f64) -> f64, first: f64| {
+            let fold = |taps: &Vec<usize>| taps.iter().map(|&at| x[at]).fold(first, result);
+            Vec::from_iter(windows.iter().map(fold))
+        };
+        let expected = [
+            each(|total, x| total + x * x, 0.0),
+            each(f64::max, f64::NEG_INFINITY),
+        ];
+        trial.expect(executors, &expected, 1e-12)?;
+        let (gradients, expected) = check_slopes(&trial, Executor::Cpu)?;
+        gradients.expect(executors, &expected, 1e-12)?;
+    }
+    Ok(())
+}
+
+fn the_first_of_equal_peaks_wins(executors: &[Executor]) -> Result<()> {
+    for k in [3, 5, 9] {
+        let mut trial =
+            Trial::new(&format!("wide_peaks x=40,12 k={k}"), DType::F64)?.differentiated()?;
+        trial
+            .values("x")
+            .iter_mut()
+            .for_each(|x| *x = (*x * 3.0).round());
+        trial.values("").fill(1.0);
+        let (x, mut wins) = (trial.values("x").clone(), vec![0.0; 40 * 12]);
+        for taps in windows([40, 12], k, 1) {
+            let first = taps
+                .into_iter()
+                .reduce(|best, at| if x[at] > x[best] { at } else { best });
+            wins[first.unwrap()] += 1.0;
+        }
+        trial.expect(executors, &[wins], 0.0)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn windows_share_their_rows() -> Result<()> {
+    wide_windows_match(&WITHOUT_GPU[..2])?;
+    the_first_of_equal_peaks_wins(&WITHOUT_GPU[..2])
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_windows_share_their_rows() -> Result<()> {
+    wide_windows_match(&ON_GPU[..1])?;
+    the_first_of_equal_peaks_wins(&ON_GPU[..1])
 }

@@ -225,7 +225,11 @@ impl<'a> Binder<'a> {
         let name = wanted.name.unwrap_or(self.frame.decl.name());
         let counts = |axis: &Vec<Var>| axis.iter().map(|&var| self.count_of(var)).collect();
         let sizes: Vec<Vec<Id>> = axes.iter().map(counts).collect();
-        let value = transform::expose_groups(&mut self.graph, &mut axes, &sizes, value);
+        let mut value = transform::expose_groups(&mut self.graph, &mut axes, &sizes, value);
+        let has_lengths = |&id: &Id| self.graph.has_lengths(id);
+        if !sizes.iter().flatten().any(has_lengths) && !has_lengths(&value) {
+            value = transform::separate_windows(&mut self.graph, &axes.concat(), value);
+        }
         let map = self.graph.new_map(name, dtype, axes, value);
         Ok(self.with_lengths(map, &sizes))
     }

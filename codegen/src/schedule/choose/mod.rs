@@ -116,6 +116,10 @@ pub fn choose(
                 request.target.multiprocessors.into(),
             ));
         }
+        // A cluster's blocks wait for each other, so they need all the neighbours that they were rated with.
+        if kernel.cluster > 1 && rating.resident_blocks > 1.0 {
+            kernel.resident = Some(rating.resident_blocks as i64);
+        }
         // With no such bound, an assembler that must spill may keep just 32 registers.
         if rating.spilled > 0.0 {
             kernel.resident = kernel.resident.or(Some(1));

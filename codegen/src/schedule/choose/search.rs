@@ -9,6 +9,8 @@ use crate::schedule::form::Loops;
 const GOOD_ENOUGH: f64 = 0.96;
 /// Below this efficiency, the best family's knobs are turned a second time.
 const POOR: f64 = 0.8;
+/// Or all its candidates are rated, if it has no more than this. Some gain only when two knobs turn at once.
+const SMALL_FAMILY: usize = 64;
 /// A family is given up if, its first knob turned, it is this many times slower than the best.
 const HOPELESS: f64 = 1.6;
 
@@ -36,7 +38,13 @@ pub fn descend(
         && !search.has_reached(POOR)
     {
         let family = families.find(|family| family[0].knobs[0] == leader.knobs[0])?;
-        search.turn_each_knob(family, leader);
+        if family.len() <= SMALL_FAMILY {
+            family
+                .iter()
+                .for_each(|candidate| _ = search.rate(candidate));
+        } else {
+            search.turn_each_knob(family, leader);
+        }
     }
     Some(search.best?.1)
 }

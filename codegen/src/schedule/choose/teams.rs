@@ -300,6 +300,10 @@ pub fn candidates(pattern: &Pattern, largest_cluster: i64) -> Vec<Candidate> {
     if terms >= SHORTEST_PEELED * vector {
         tiles.insert(0, [1, vector]);
     }
+    // Half vectors may fill whole warps, where whole ones would leave lanes idle.
+    if !sliding && has_sums && terms % (WARP * vector) == WARP * vector / 2 {
+        tiles.push([1, (vector / 2).max(1)]);
+    }
     // A row of several runs of memory has only the vectors that each run has.
     let run = rows.run(pattern);
     tiles.extend((!sliding && 1 < run && run < terms).then(|| [1, gcd(run, vector)]));

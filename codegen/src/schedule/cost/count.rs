@@ -8,8 +8,8 @@ use super::{Rating, model};
 use crate::ir::{Graph, Id, IntOp, Interval, Node, RealOp, Type, Unary, ceil_div};
 use crate::kernel::{Kernel, Place, Space, Statement, flattened};
 use crate::target::{
-    LINE_BYTES, REGISTERS, RESERVED_SHARED_BYTES, SECTOR_BYTES, THREAD_REGISTERS, Target,
-    VECTOR_BYTES, WARP,
+    BLOCK_THREADS, LINE_BYTES, REGISTERS, RESERVED_SHARED_BYTES, SECTOR_BYTES, THREAD_REGISTERS,
+    Target, VECTOR_BYTES, WARP,
 };
 
 const SAMPLED_WARPS: f64 = (LANES as i64 / WARP) as f64;
@@ -19,6 +19,8 @@ const SCHEDULERS: i64 = 4;
 const READS_IN_FLIGHT: f64 = 48.0;
 /// What a loop is taken to do if data give its count. Most are the levels of a scatter, and most of those are empty.
 const STEPS_BY_DATA: f64 = 0.75;
+/// With the few registers of a full block's thread, the assembler spills about this many for each that is missing.
+const FULL_BLOCK_SPILLS: f64 = 3.0;
 /// NVRTC takes most of a second for this many statements. A longer kernel must be faster to be chosen.
 const LONG_TEXT: f64 = 1900.0;
 
@@ -56,6 +58,12 @@ impl Rating {
             registers
         };
         let spilled = (needed - available).max(0) as f64;
+        let spilled = spilled
+            * if threads == BLOCK_THREADS {
+                FULL_BLOCK_SPILLS
+            } else {
+                1.0
+            };
         rating.instructions += 4.0 * spilled;
         rating.lines += 4.0 * spilled;
         rating.registers = registers as f64;
@@ -110,6 +118,9 @@ impl Counter<'_> {
             let instructions = match statement {
                 Statement::Let(id) => {
                     let moves = matches!(graph.node(*id), Node::Select(..));
+                    if moves || graph.ty(*id) == Type::Bool {
+                        self.rating.decisions += times * instructions(graph, *id);
+                    }
                     let unpacked = uses.iter().filter(|id| !moves && self.packed.remove(id));
                     unpacked.count() as f64
                         + match *graph.node(*id) {
@@ -308,8 +319,10 @@ pub fn instructions(graph: &Graph, id: Id) -> f64 {
         Node::ToInt(_) | Node::ToReal(_) => 3.0,
         Node::RealOp(RealOp::Div, ..) | Node::Unary(Unary::Exp | Unary::Sqrt, _) => 7.0,
         Node::Unary(Unary::Sigmoid, _) => 8.0,
+        Node::Unary(Unary::Ln1p, x) if graph.is_fraction(x) => 9.0,
         Node::Unary(Unary::Tanh | Unary::Erf, _) => 12.0,
         Node::Unary(Unary::Floor | Unary::Ceil | Unary::RoundTiesEven, _) => 3.0,
+        Node::RealOp(RealOp::Pow, a, b) if graph.as_real(a).or(graph.as_real(b)).is_none() => 70.0,
         Node::RealOp(RealOp::Pow | RealOp::Rem | RealOp::Atan2 | RealOp::Hypot, ..)
         | Node::Unary(..) => 20.0,
         _ => 1.0,

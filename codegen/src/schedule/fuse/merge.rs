@@ -148,7 +148,13 @@ fn earlier_host(
 /// Whether one schedule is likely to suit the readers of both lists.
 fn same_shapes(graph: &Graph, reads: &[TensorId], other_reads: &[TensorId]) -> bool {
     let shape = |&tensor: &TensorId| &graph.tensor(tensor).shape;
-    reads.iter().map(shape).eq(other_reads.iter().map(shape))
+    let largest = |reads: &[TensorId]| {
+        reads
+            .iter()
+            .copied()
+            .max_by_key(|&id| graph.tensor(id).bytes())
+    };
+    largest(reads).as_ref().map(shape) == largest(other_reads).as_ref().map(shape)
 }
 
 /// `guest` run on the rows of `host`, if they match and that saves a large read or a launch.

@@ -84,6 +84,8 @@ struct Fuser<'a> {
     /// The variables for so many teams and steps.
     steppings: FxHashMap<[i64; 2], [Var; 2]>,
     statistics: Vec<TensorId>,
+    /// The brief stages that add up the parts of sums, or follow from such.
+    finishing: FxHashSet<TensorId>,
 }
 
 /// A map's definition.
@@ -115,6 +117,7 @@ pub fn fuse(
         readers: FxHashMap::default(),
         steppings: FxHashMap::default(),
         statistics: Vec::new(),
+        finishing: FxHashSet::default(),
     };
     fuser.for_each_stage(Fuser::split_digits);
     fuser.for_each_stage(Fuser::split_equal_pieces);

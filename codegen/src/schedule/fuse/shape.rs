@@ -138,13 +138,17 @@ impl Fuser<'_> {
             outputs.saturating_mul(terms) / if has_long_rows { 32 } else { 4 } >= elements;
 
         let along_memory = run > 1;
+        let adds_up_parts = loads
+            .first()
+            .is_some_and(|main| self.has_teams(main.tensor));
         let by_teams = match terms {
+            16..32 if adds_up_parts && outputs <= 4 * FEW_OUTPUTS => true,
             ..32 => false,
             _ if spread > 1 => true,
             _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32 || outputs <= FEW_OUTPUTS,
             _ if overlapping || kept.len() < vars.len() && terms <= 64 => false,
             _ if along_memory => run >= 16 && (terms > WARP || !is_scattered),
-            _ => graph.points(vars) < 16 * MANY_OUTPUTS && terms >= 64,
+            _ => graph.points(vars) < 64 * MANY_OUTPUTS && terms >= 64,
         };
         let multiprocessors = i64::from(self.target.multiprocessors);
         let (teams_wanted, shortest_part, fewest_parts) = if along_memory {
