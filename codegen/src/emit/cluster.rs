@@ -18,18 +18,16 @@ fn array_written(statement: &Statement) -> Option<usize> {
 }
 
 impl Printer<'_> {
-    pub(super) fn in_cluster(&mut self) {
-        let kernel = self.kernel;
-        for array in kernel.body.iter().filter_map(array_written) {
-            let bytes = kernel.shared[array].len * kernel.shared[array].dtype.size() as i64;
+    /// `body` has all of the kernel's barriers. Every thread of a cluster runs it, or none does.
+    pub(super) fn in_cluster(&mut self, body: &[Statement]) {
+        let shared = &self.kernel.shared;
+        for array in body.iter().filter_map(array_written) {
+            let bytes = shared[array].len * shared[array].dtype.size() as i64;
             self.line(format!("expect_array({array}, {bytes});"));
         }
         // A block must expect its arrays before another writes to them.
-        let first_write = kernel
-            .body
-            .iter()
-            .position(|each| array_written(each).is_some());
-        let (alone, together) = kernel.body.split_at(first_write.unwrap_or(0));
+        let first_write = body.iter().position(|each| array_written(each).is_some());
+        let (alone, together) = body.split_at(first_write.unwrap_or(0));
         self.line("announce_start();".into());
         self.statements(alone);
         self.line("await_cluster();".into());

@@ -43,10 +43,7 @@ pub fn emit(
 ) -> Result<Launch, String> {
     let mut printer = Printer::new(kernel, memory, request, shortcuts);
     printer.declare_ids();
-    match kernel.cluster {
-        1 => printer.statements(&kernel.body),
-        _ => printer.in_cluster(),
-    }
+    printer.statements(&kernel.body);
 
     let shared = printer.shared_arrays();
     let mut context = printer.context();

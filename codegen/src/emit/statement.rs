@@ -7,6 +7,10 @@ use crate::kernel::{Accumulator, Lane, Place, Statement};
 
 impl Printer<'_> {
     pub(super) fn statements(&mut self, statements: &[Statement]) {
+        let is_barrier = |each: &Statement| matches!(each, Statement::Barrier);
+        if self.kernel.cluster > 1 && statements.iter().any(is_barrier) {
+            return self.in_cluster(statements);
+        }
         for statement in statements {
             self.statement(statement);
         }

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use super::{Definition, Lowering};
-use crate::ir::{Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Type, Var};
+use crate::ir::{
+    Fold, Graph, Id, IntOp, Interval, Node, RealOp, ReduceOp, Rule, Source, Type, Var,
+};
 use crate::kernel::Accumulator;
 use crate::schedule::form::LONGEST_UNROLLED;
 
@@ -27,7 +29,7 @@ impl Lowering<'_> {
         Some(g.select(condition, state[component], otherwise))
     }
 
-    /// Sums that data count, and that are only added up, go on in one set of registers.
+    /// The levels of a scatter's sum go on in one set of registers.
     pub(super) fn sum_of_runs(&mut self, g: &mut Graph, id: Id) -> Option<Id> {
         let (earlier, last) = last_run(g, id)?;
         let so_far = vec![self.value(g, earlier)];
@@ -339,7 +341,7 @@ fn adds_up_a_box(g: &mut Graph, sum: &Fold) -> bool {
     })
 }
 
-/// If `id` adds up sums of reals that data count: all but the last, and the last.
+/// If `id` adds up a run of terms and then runs of subtotals, which data count: all but the last, and the last.
 fn last_run(g: &Graph, id: Id) -> Option<(Id, Arc<Fold>)> {
     let as_run = |id: Id| {
         let is_counted = |fold: &&Arc<Fold>| fold.header().any(|count| g.reads_data(count));
@@ -349,10 +351,18 @@ fn last_run(g: &Graph, id: Id) -> Option<(Id, Arc<Fold>)> {
         return None;
     };
     [(a, b), (b, a)].into_iter().find_map(|(earlier, last)| {
-        let last = as_run(last)?;
+        let last = as_run(last).filter(|sum| is_subtotal(g, sum.body[0]))?;
         (as_run(earlier).is_some() || last_run(g, earlier).is_some())
             .then(|| (earlier, last.clone()))
     })
+}
+
+/// Whether `term` reads a stored sum that data may skip, as those of a scatter's chunks are.
+fn is_subtotal(g: &Graph, term: Id) -> bool {
+    let Node::Load(tensor, _) = *g.node(term) else {
+        return false;
+    };
+    matches!(g.tensor(tensor).source, Source::Map { value, .. } if g.as_skippable(value).is_some())
 }
 
 fn has_integers(g: &Graph, state: &[Id]) -> bool {

@@ -5,10 +5,12 @@
 
 use super::build::{mentioned, mentions_only, store};
 use super::scope::scopes;
-use crate::ir::{Graph, Id, Node, Type, Var};
+use crate::ir::{Graph, Id, Node, ReduceOp, Type, Var};
 
 /// How many times fewer terms two stages must have. Below that, a thread's tile shares the rows.
 const LEAST_SAVING: i64 = 3;
+/// How many times larger than what it reads the stage may be.
+const MOST_GROWTH: i64 = 2;
 
 /// The `value` of a map over `vars`, with such stages.
 pub fn separate_windows(graph: &mut Graph, vars: &[Var], value: Id) -> Id {
@@ -36,7 +38,14 @@ fn by_rows(graph: &mut Graph, vars: &[Var], id: Id) -> Option<Id> {
         && window.over == graph.whole_extents(&window.vars())
         && mentions_only(graph, id, vars)
         && parts.iter().all(|&part| graph.as_fold(part).is_none());
-    suits.then_some(())?;
+    // A row's winner may win no window, and its cotangent of zero must then meet no infinite slope.
+    let has_slopes = |&part: &Id| {
+        matches!(
+            graph.node(part),
+            Node::RealOp(..) | Node::Unary(..) | Node::MulAdd(..)
+        )
+    };
+    (suits && (window.op == ReduceOp::Sum || !parts.iter().any(has_slopes))).then_some(())?;
     let (slow, stride) = parts
         .iter()
         .find_map(|&part| slides(graph, part, tap, vars))?;
@@ -54,6 +63,12 @@ fn by_rows(graph: &mut Graph, vars: &[Var], id: Id) -> Option<Id> {
     let of_row = graph.reduce(window.op, rest, term);
     let axes = Vec::from_iter(vars.iter().map(|&var| if var == slow { row } else { var }));
     let axes = mentioned(graph, &axes, &[of_row]);
+    let largest = graph
+        .tensors_read(&[id])
+        .into_iter()
+        .map(|read| graph.tensor(read).elements())
+        .max()?;
+    (graph.points(&axes) / MOST_GROWTH <= largest).then_some(())?;
     let of_row = separate_windows(graph, &axes, of_row);
     let stage = store(graph, "rows", &axes, of_row);
     let place = graph.linear(&[(own, stride), (offset, 1)], 0);

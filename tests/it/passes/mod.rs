@@ -111,16 +111,37 @@ fn wide_labels_match(executors: &[Executor]) -> Result<()> {
 
 /// Arrays of 32 and of 64 bits cross between the blocks, several behind one barrier.
 fn clusters_match(executors: &[Executor]) -> Result<()> {
-    for dtype in [DType::F32, DType::F64] {
-        let trial = Trial::new("less_the_best x=17,65536", dtype)?;
-        let explanation = trial.plan()?.explanation;
-        assert!(explanation.contains("clusters of"), "{explanation}");
+    for (op, dtype) in [
+        ("less_the_best", DType::F32),
+        ("less_the_best", DType::F64),
+        ("less_the_best_of_any_rows", DType::F32),
+    ] {
+        let trial = Trial::new(&format!("{op} x=17,65536"), dtype)?;
+        let source = &trial.plan()?.launches[0].source;
+        assert!(
+            source.contains("    await_array(2);") && !source.contains("__syncthreads"),
+            "{source}"
+        );
         match executors {
             [] => trial.compile()?,
             _ => trial.expect(executors, &trial.run(Executor::Cpu)?, 1e-6)?,
         }
     }
     Ok(())
+}
+
+#[test]
+fn sums_that_are_written_apart_stay_apart() -> Result<()> {
+    let mut trial = Trial::new("two_runs x=20000,25 counts=20000%25", DType::F32)?;
+    trial.values("counts").fill(1.0);
+    for (at, x) in trial.values("x").iter_mut().enumerate() {
+        *x = if at % 25 == 0 { 2_f64.powi(24) } else { 1.0 };
+    }
+    trial.expect(
+        &WITHOUT_GPU[1..2],
+        &[vec![2_f64.powi(24) + 24.0; 20000]],
+        0.0,
+    )
 }
 
 #[test]

@@ -160,3 +160,23 @@ fn gpu_windows_share_their_rows() -> Result<()> {
     wide_windows_match(&ON_GPU[..1])?;
     the_first_of_equal_peaks_wins(&ON_GPU[..1])
 }
+
+#[test]
+fn a_row_that_wins_no_window_has_no_part_in_a_gradient() -> Result<()> {
+    let mut trial = Trial::new("weighted_peaks x=60,20 gain=9", DType::F64)?.differentiated()?;
+    trial.values("x")[30 * 20..31 * 20].fill(f64::NEG_INFINITY);
+    trial.values("gain").fill(1.0);
+    assert!(
+        trial.run(Executor::Cpu)?[1]
+            .iter()
+            .all(|slope| slope.is_finite())
+    );
+    Ok(())
+}
+
+#[test]
+fn rows_that_would_dwarf_the_data_are_not_stored() -> Result<()> {
+    let plan = Trial::new("lagged x=256,135,16 k=128", DType::F16)?.plan()?;
+    assert!(!plan.explanation.contains("`rows`"), "{}", plan.explanation);
+    Ok(())
+}

@@ -4,6 +4,7 @@ mod centred;
 mod columns;
 mod cut;
 mod digits;
+mod finish;
 mod merge;
 mod on_chip;
 mod recompute;
@@ -84,8 +85,6 @@ struct Fuser<'a> {
     /// The variables for so many teams and steps.
     steppings: FxHashMap<[i64; 2], [Var; 2]>,
     statistics: Vec<TensorId>,
-    /// The brief stages that add up the parts of sums, or follow from such.
-    finishing: FxHashSet<TensorId>,
 }
 
 /// A map's definition.
@@ -117,7 +116,6 @@ pub fn fuse(
         readers: FxHashMap::default(),
         steppings: FxHashMap::default(),
         statistics: Vec::new(),
-        finishing: FxHashSet::default(),
     };
     fuser.for_each_stage(Fuser::split_digits);
     fuser.for_each_stage(Fuser::split_equal_pieces);
@@ -132,7 +130,7 @@ pub fn fuse(
     fuser.for_each_stage(Fuser::sum_along_rows);
     fuser.for_each_stage(Fuser::store_statistics);
     fuser.for_each_stage(Fuser::split_if_long);
-    fuser.for_each_stage(Fuser::finish_with_sums);
+    fuser.finish_with_sums();
     fuser.merged_work()
 }
 

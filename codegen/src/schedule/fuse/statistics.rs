@@ -5,7 +5,6 @@
 
 use rustc_hash::FxHashSet;
 
-use super::on_chip::{LARGEST_PRODUCER, indices};
 use super::{Fuser, Stage};
 use crate::ir::{Graph, Id, Node, Source, TensorId, Type, Var};
 use crate::schedule::cost::instructions;
@@ -46,7 +45,7 @@ impl Fuser<'_> {
         self.redefine(&mut stage, value);
     }
 
-    fn fewest_elements(&self) -> i64 {
+    pub(super) fn fewest_elements(&self) -> i64 {
         FEWEST_ELEMENTS * i64::from(self.target.multiprocessors)
     }
 
@@ -72,67 +71,6 @@ impl Fuser<'_> {
             map
         });
         graph.load(map, &index)
-    }
-
-    /// Lets the kernel that adds up the parts of a sum compute what follows from it, which saves launches.
-    pub(super) fn finish_with_sums(&mut self, mut stage: Stage) {
-        if !self.follows_sums(&stage) {
-            return;
-        }
-        self.finishing.insert(stage.tensor);
-        let mut earlier = self.program.graph.producers(stage.tensor);
-        earlier.retain(|producer| self.finishing.contains(producer));
-        // With one left out the stage would still need a launch, and its copy of a sum might differ.
-        if !earlier
-            .iter()
-            .all(|&producer| self.can_take_in(&stage, producer))
-        {
-            return;
-        }
-        for producer in earlier {
-            self.inline(&mut stage, producer);
-        }
-        // It can share a kernel with those that it has taken in only if it works as they do.
-        let taken = (self.decisions.get(&stage.tensor)).map_or(&[][..], |own| &own.on_chip);
-        if taken
-            .iter()
-            .any(|&sum| self.finishing.contains(&sum) && self.has_teams(sum))
-        {
-            self.decisions.entry(stage.tensor).or_default().rows = Some(stage.vars);
-        }
-    }
-
-    /// Whether the stage is brief, has one result for a row, and comes straight after sums that teams took.
-    fn follows_sums(&self, stage: &Stage) -> bool {
-        let graph = &self.program.graph;
-        let reads = graph.producers(stage.tensor);
-        let rows = (self.decisions.get(&stage.tensor)).and_then(|decision| decision.rows.as_ref());
-        let is_brief =
-            |&tensor: &TensorId| graph.tensor(tensor).elements() < self.fewest_elements();
-        reads.iter().all(is_brief)
-            && reads
-                .iter()
-                .any(|&read| self.finishing.contains(&read) || self.has_teams(read))
-            && rows.is_none_or(|rows| rows.len() == stage.vars.len())
-            && !self.is_stepping(stage.tensor)
-            && self.program.dynamic.lengths.is_empty()
-    }
-
-    /// Whether each element of the stage reads one of the producer's, and the two make a small kernel.
-    fn can_take_in(&self, stage: &Stage, producer: TensorId) -> bool {
-        let graph = &self.program.graph;
-        let is_own = |&at: &Id| {
-            !graph.reads_data(at)
-                && graph
-                    .free_vars(at)
-                    .iter()
-                    .all(|var| stage.vars.contains(var))
-        };
-        self.stage(producer).is_some_and(|sum| {
-            graph.points(&sum.vars) == graph.points(&stage.vars)
-                && matches!(&indices(graph, stage.value, producer)[..], [index] if index.iter().all(is_own))
-                && graph.reachable(&[sum.value, stage.value]).len() <= LARGEST_PRODUCER
-        })
     }
 }
 
