@@ -119,8 +119,7 @@ def in_loops(k: Constants, n: Counts) -> Array:
     overflow = 1 + n["spilled"] * n["resident_warps"] / k["SPILL_ROOM"]
     second_level += k["SECTOR_TORN"] * n["sectors_torn"] + k["SPILL"] * n["spilled"] * overflow
     waves = np.maximum(n["warps"] / n["resident_warps"], 1)
-    issuing = np.maximum(n["instructions"], 2 * n.get("decisions", np.zeros(1)))
-    per_warp = [k["INSTRUCTION"] * issuing, first_level, second_level]
+    per_warp = [k["INSTRUCTION"] * n["instructions"], first_level, second_level]
     crowding = (n["revisited_bytes"] / waves / k["CACHE_BYTES"]) ** 4
     copy = n["copy"] * (1 + n["reread_bytes"] / n["bytes"] * crowding / (1 + crowding))
     busy = overlapped(k, [copy, np.ceil(waves) * lifetime, n["blocks"] * k["BLOCK"], *(n["warps"] * cycles for cycles in per_warp)])

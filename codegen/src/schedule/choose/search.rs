@@ -9,8 +9,10 @@ use crate::schedule::form::Loops;
 const GOOD_ENOUGH: f64 = 0.96;
 /// Below this efficiency, the best family's knobs are turned a second time.
 const POOR: f64 = 0.8;
-/// Or all its candidates are rated, if it has no more than this. Some gain only when two knobs turn at once.
+/// The rest of it is then rated too, if it has no more candidates than this.
 const SMALL_FAMILY: usize = 64;
+/// One of those wins only by so much, since the likelier settings are the better bet in a near tie.
+const CLEAR_GAIN: f64 = 1.04;
 /// A family is given up if, its first knob turned, it is this many times slower than the best.
 const HOPELESS: f64 = 1.6;
 
@@ -38,12 +40,9 @@ pub fn descend(
         && !search.has_reached(POOR)
     {
         let family = families.find(|family| family[0].knobs[0] == leader.knobs[0])?;
+        search.turn_each_knob(family, leader);
         if family.len() <= SMALL_FAMILY {
-            family
-                .iter()
-                .for_each(|candidate| _ = search.rate(candidate));
-        } else {
-            search.turn_each_knob(family, leader);
+            search.rate_the_rest(family);
         }
     }
     Some(search.best?.1)
@@ -75,6 +74,18 @@ impl<'a, F: Fn(&Loops) -> Option<Choice>> Search<'a, F> {
             self.best = choice.map(|choice| (candidate, choice));
         }
         cycles
+    }
+
+    /// Some candidates gain only when two knobs turn at once.
+    fn rate_the_rest(&mut self, family: &'a [Candidate]) {
+        let found = self.best.take();
+        family.iter().for_each(|candidate| _ = self.rate(candidate));
+        if found
+            .as_ref()
+            .is_some_and(|(_, found)| found.rating.cycles < CLEAR_GAIN * self.least_cycles())
+        {
+            self.best = found;
+        }
     }
 
     fn turn_each_knob(&mut self, family: &'a [Candidate], mut current: &'a Candidate) {

@@ -118,9 +118,6 @@ impl Counter<'_> {
             let instructions = match statement {
                 Statement::Let(id) => {
                     let moves = matches!(graph.node(*id), Node::Select(..));
-                    if moves || graph.ty(*id) == Type::Bool {
-                        self.rating.decisions += times * instructions(graph, *id);
-                    }
                     let unpacked = uses.iter().filter(|id| !moves && self.packed.remove(id));
                     unpacked.count() as f64
                         + match *graph.node(*id) {

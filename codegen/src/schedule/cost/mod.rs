@@ -20,8 +20,6 @@ use crate::target::{Engine, Target};
 pub struct Rating {
     pub warps: f64,
     pub instructions: f64,
-    /// Those of them that compare or choose.
-    pub decisions: f64,
     /// Reads and writes of global memory, and the cache lines touched by each, summed.
     pub accesses: f64,
     pub lines: f64,

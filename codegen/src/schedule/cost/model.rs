@@ -21,35 +21,35 @@ pub const BETWEEN_KERNELS: f64 = 1000.0;
 
 // Cycles of the busiest unit, for each of a warp's counts.
 const INSTRUCTION: f64 = 0.292;
-const ACCESS: f64 = 1.86;
-const LINE: f64 = 0.226;
-const PASS: f64 = 0.159;
-const BANK_PASS: f64 = 0.798;
-const LINE_READ: f64 = 2.53;
-const LINE_WRITTEN: f64 = 1.56;
-const SECTOR_TORN: f64 = 1.28;
+const ACCESS: f64 = 1.67;
+const LINE: f64 = 0.246;
+const PASS: f64 = 0.19;
+const BANK_PASS: f64 = 0.805;
+const LINE_READ: f64 = 2.5;
+const LINE_WRITTEN: f64 = 1.52;
+const SECTOR_TORN: f64 = 1.24;
 const SPILL: f64 = 4.38;
 // Cycles of a warp's life: to start, and for each count.
-const START: f64 = 145.0;
-const ROUND_TRIP: f64 = 909.0;
-const PREFETCHED_TRIP: f64 = 330.0;
-const INSTRUCTION_LATENCY: f64 = 1.84;
-const BARRIER: f64 = 50.3;
+const START: f64 = 182.0;
+const ROUND_TRIP: f64 = 977.0;
+const PREFETCHED_TRIP: f64 = 366.0;
+const INSTRUCTION_LATENCY: f64 = 1.56;
+const BARRIER: f64 = 53.7;
 const CLUSTER_BARRIER: f64 = 1270.0;
-const STRAGGLER: f64 = 17.6;
+const STRAGGLER: f64 = 18.2;
 // The whole device starts one block in so many cycles.
-const BLOCK: f64 = 1.25;
+const BLOCK: f64 = 1.2;
 // How the limits add up to a kernel's time. The formulas below give each its reason.
 const SHARPNESS: f64 = 3.19;
-const LOCKSTEP: f64 = 0.253;
+const LOCKSTEP: f64 = 0.274;
 const CLUSTER_WARP: f64 = 0.00711;
-const LARGE_TILE: f64 = 0.0243;
-const RAMP: f64 = 0.552;
-const RAMP_WAVES: f64 = 2.13;
+const LARGE_TILE: f64 = 0.0277;
+const RAMP: f64 = 0.574;
+const RAMP_WAVES: f64 = 2.01;
 const LAUNCH: f64 = 239.0;
 // The spilled registers that the L1 cache holds, and the bytes that the L2 cache does.
 const SPILL_ROOM: f64 = 500.0;
-const CACHE_BYTES: f64 = 40100000.0;
+const CACHE_BYTES: f64 = 45600000.0;
 
 // A tiled product. Multiply-adds a cycle with no operands to fetch, of 16-bit elements on tensor cores.
 const SCALAR_RATE: f64 = 128.0;
@@ -182,8 +182,7 @@ fn in_loops(rating: &Rating, copying: f64, multiprocessors: f64) -> (f64, f64) {
     // A later pass misses the L2 cache once the rows in flight outgrow it.
     let crowding = libm::pow(rating.revisited_bytes / waves / CACHE_BYTES, 4.0);
     let missed = rating.reread_bytes * crowding / (1.0 + crowding);
-    // The unit that compares and chooses takes an instruction every other cycle.
-    let issuing = warps * INSTRUCTION * rating.instructions.max(2.0 * rating.decisions);
+    let issuing = warps * INSTRUCTION * rating.instructions;
     let first_level = ACCESS * rating.accesses
         + LINE * rating.lines
         + PASS * rating.passes

@@ -148,7 +148,7 @@ impl Fuser<'_> {
             _ if outputs < MANY_OUTPUTS => terms >= 64 || run >= 32 || outputs <= FEW_OUTPUTS,
             _ if overlapping || kept.len() < vars.len() && terms <= 64 => false,
             _ if along_memory => run >= 16 && (terms > WARP || !is_scattered),
-            _ => graph.points(vars) < 64 * MANY_OUTPUTS && terms >= 64,
+            _ => graph.points(vars) < 32 * MANY_OUTPUTS && terms >= 64,
         };
         let multiprocessors = i64::from(self.target.multiprocessors);
         let (teams_wanted, shortest_part, fewest_parts) = if along_memory {
