@@ -10,7 +10,9 @@ use crate::{Options, Result, data, generate};
 pub struct Row(pub Value);
 
 pub fn rows(suite: &str, options: &Options) -> Result<Vec<Row>> {
-    if let Some(path) = &options.rows {
+    if suite == "generated"
+        && let Some(path) = &options.rows
+    {
         let rows: Vec<Value> = serde_json::from_slice(&std::fs::read(path)?)?;
         return Ok(rows.into_iter().map(Row).collect());
     }
