@@ -3,6 +3,11 @@
 use super::{Graph, Id, Interval, Node, RealOp, Type, Unary, scalar};
 use crate::DType;
 
+/// Whether `x` is a power of two of either sign, a zero or an infinity.
+fn has_no_fraction_bits(x: f64) -> bool {
+    x.to_bits() << 12 == 0
+}
+
 impl Graph {
     /// The operands of a node for which a last-place error in them could become a whole step.
     pub fn jumps_on(&self, id: Id) -> Vec<Id> {
@@ -31,7 +36,7 @@ impl Graph {
 
     /// The factors of a product with a power of two, which rounds nothing.
     pub fn as_exact_product(&self, id: Id) -> Option<[Id; 2]> {
-        let is_power = |id: Id| self.as_real(id).is_some_and(|x| x.to_bits() << 12 == 0);
+        let is_power = |id: Id| self.as_real(id).is_some_and(has_no_fraction_bits);
         match *self.node(id) {
             Node::RealOp(RealOp::Mul, a, b) if is_power(a) || is_power(b) => Some([a, b]),
             _ => None,
@@ -52,10 +57,11 @@ impl Graph {
             (RealOp::Mul | RealOp::Div, _, Some(1.0)) => a,
             (RealOp::Mul, Some(1.0), _) => b,
             (RealOp::Sub, ..) if self.is_zero(b) => a,
+            // -0 + b = b, which does not hold of +0.
             (RealOp::Add, Some(0.0), _) if !self.is_zero(a) => b,
             // Dividing by a power of two is multiplying by its exact reciprocal.
             (RealOp::Div, _, Some(divisor))
-                if divisor.to_bits() << 12 == 0 && (1e-30..1e30).contains(&divisor.abs()) =>
+                if has_no_fraction_bits(divisor) && (1e-30..1e30).contains(&divisor.abs()) =>
             {
                 let reciprocal = self.real(1.0 / divisor);
                 self.real_op(RealOp::Mul, a, reciprocal)

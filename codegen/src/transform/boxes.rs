@@ -33,9 +33,9 @@ fn by_rows(graph: &mut Graph, vars: &[Var], id: Id) -> Option<Id> {
     let window = graph.as_reduce(id).filter(|_| graph.ty(id) == Type::Real)?;
     let (&(tap, count), rest) = window.over.split_first()?;
     let (taps, width) = (graph.extent(tap), graph.points(&window.vars()[1..]));
+    (width > LEAST_SAVING).then_some(())?;
     let parts = graph.reachable(&[window.body]);
-    let suits = width > LEAST_SAVING
-        && window.over == graph.whole_extents(&window.vars())
+    let suits = window.over == graph.whole_extents(&window.vars())
         && mentions_only(graph, id, vars)
         && parts.iter().all(|&part| graph.as_fold(part).is_none());
     // A row's winner may win no window, and its cotangent of zero must then meet no infinite slope.

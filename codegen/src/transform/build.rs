@@ -87,7 +87,7 @@ pub fn mentions_any(graph: &Graph, id: Id, vars: &[Var]) -> bool {
     graph.free_vars(id).iter().any(|var| vars.contains(var))
 }
 
-pub(super) fn mentions_only(graph: &Graph, id: Id, vars: &[Var]) -> bool {
+pub fn mentions_only(graph: &Graph, id: Id, vars: &[Var]) -> bool {
     graph.free_vars(id).iter().all(|var| vars.contains(var))
 }
 

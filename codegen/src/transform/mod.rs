@@ -36,8 +36,8 @@ pub mod writes;
 pub use batches::SHORTEST_DIAGONAL;
 pub use boxes::separate_windows;
 pub use build::{
-    as_index, convert, copied, detached, extents, load_at, mentioned, mentions_any, new_axes,
-    one_per_axis, replaced, times, unflatten_vars,
+    as_index, convert, copied, detached, extents, load_at, mentioned, mentions_any, mentions_only,
+    new_axes, one_per_axis, replaced, times, unflatten_vars,
 };
 pub use cost::instructions;
 pub use differentiate::{gradient_sources, vjp};

@@ -5,6 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::on_chip::{LARGEST_PRODUCER, indices};
 use super::{Fuser, Stage};
 use crate::ir::{Id, TensorId};
+use crate::transform::mentions_only;
 
 impl Fuser<'_> {
     pub(super) fn finish_with_sums(&mut self) {
@@ -63,13 +64,7 @@ impl Fuser<'_> {
     /// Whether each element of the stage reads one of the producer's, and the two make a small kernel.
     fn can_take_in(&self, stage: &Stage, producer: TensorId) -> bool {
         let graph = &self.program.graph;
-        let is_own = |&at: &Id| {
-            !graph.reads_data(at)
-                && graph
-                    .free_vars(at)
-                    .iter()
-                    .all(|var| stage.vars.contains(var))
-        };
+        let is_own = |&at: &Id| !graph.reads_data(at) && mentions_only(graph, at, &stage.vars);
         let places = indices(graph, stage.value, producer);
         self.stage(producer).is_some_and(|sum| {
             graph.points(&sum.vars) == graph.points(&stage.vars)
